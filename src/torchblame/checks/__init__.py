@@ -1,0 +1,1 @@
+"""Internal. Holds what the compiler promised against what really happened."""

@@ -1,0 +1,1 @@
+"""Internal. Plain data that every other layer shares. Imports no torch."""

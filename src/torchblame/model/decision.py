@@ -1,0 +1,61 @@
+"""One thing that the compiler chose to do."""
+
+from enum import Enum
+
+from msgspec import Struct
+
+from torchblame.model.source import Source
+
+
+class Stage(str, Enum):
+    """The part of the compiler that a diagnosis blames."""
+
+    DYNAMO = "dynamo"
+    AOT_AUTOGRAD = "aot_autograd"
+    DECOMPOSITION = "decomposition"
+    FAKE_TENSOR = "fake_tensor"
+    INDUCTOR = "inductor"
+    COMPILED_AUTOGRAD = "compiled_autograd"
+
+
+class Kind(str, Enum):
+    """The kinds of decision, upstream first. docs/decisions.md says what switching each one off means."""
+
+    CACHE = "cache"
+    SETTING = "setting"
+    GRAPH = "graph"
+    OP = "op"
+    BACKEND = "backend"
+    DECOMPOSITION = "decomposition"
+    PARTITIONER = "partitioner"
+    CSE = "cse"
+    DIRECTION = "direction"
+    PASS = "pass"
+    PATTERN = "pattern"
+    LOWERING = "lowering"
+    VECTORIZATION = "vectorization"
+    FUSION = "fusion"
+    INPLACE = "inplace"
+    CUDAGRAPHS = "cudagraphs"
+
+
+class Decision(Struct, frozen=True, omit_defaults=True):
+    kind: Kind
+    id: str
+    """What a plan calls it. It stays the same from run to run, and while unrelated decisions change."""
+    name: str
+    """What a person calls it."""
+    ops: tuple[str, ...] = ()
+    source: tuple[Source, ...] = ()
+    """Most telling first, as are the ops."""
+    graph: str | None = None
+    """The function whose graph it was made in."""
+    direction: str | None = None
+    """`forward`, `backward` or `joint`."""
+    detail: str = ""
+    parent: str | None = None
+    """The id of a decision without which this one cannot arise."""
+
+
+def decision_id(kind: Kind, *parts: object) -> str:
+    return f"{kind.value}:{'/'.join(map(str, parts))}"

@@ -1,0 +1,75 @@
+"""What a probe allows the compiler to do."""
+
+from collections.abc import Collection, Iterable
+from enum import Enum
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from torchblame.model.decision import Kind
+
+
+class Rung(str, Enum):
+    """How far down the compiler a graph goes. Each rung includes those before it."""
+
+    NONE = "none"
+    DYNAMO = "dynamo"
+    AOT_AUTOGRAD = "aot_autograd"
+    DECOMPOSITION = "decomposition"
+    INDUCTOR = "inductor"
+    """Plain Inductor in place of the script's own backend."""
+    FULL = "full"
+    """The backend that the script asked for, with its mode and options."""
+
+
+class Caches(str, Enum):
+    """Where compiled graphs come from. Whatever a probe writes goes under the output folder."""
+
+    USER = "user"
+    """The user's entries may be read, as in a plain run."""
+    EMPTY = "empty"
+    """Graph caches are on, and start empty."""
+    OFF = "off"
+
+
+class Plan(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A decision is on unless it is in `off`, or its kind is in `closed` and it is not in `on`.
+
+    Closing a kind also covers decisions that arise only because others are off. The tuples are sorted, so that
+    equal plans are equal values.
+    """
+
+    rung: Rung = Rung.FULL
+    caches: Caches = Caches.OFF
+    off: tuple[str, ...] = ()
+    closed: tuple[Kind, ...] = ()
+    on: tuple[str, ...] = ()
+
+    def at(self, rung: Rung) -> "Plan":
+        return replace(self, rung=rung)
+
+    def using(self, caches: Caches) -> "Plan":
+        return replace(self, caches=caches)
+
+    def without(self, ids: Iterable[str]) -> "Plan":
+        """This plan with these decisions off as well."""
+        gone = set(ids)
+        return replace(self, off=tuple(sorted({*self.off, *gone})), on=tuple(i for i in self.on if i not in gone))
+
+    def only(self, kinds: Collection[Kind], ids: Iterable[str] = ()) -> "Plan":
+        """This plan with every decision of these kinds off, except those named."""
+        prefixes = tuple(f"{kind.value}:" for kind in kinds)
+        kept = (i for i in self.on if not i.startswith(prefixes))
+        return replace(self, closed=tuple(sorted({*self.closed, *kinds})), on=tuple(sorted({*kept, *ids})))
+
+    def reopened(self, kinds: Collection[Kind]) -> "Plan":
+        """This plan with these kinds no longer closed."""
+        return replace(self.only(kinds), closed=tuple(kind for kind in self.closed if kind not in kinds))
+
+    @property
+    def switches_nothing(self) -> bool:
+        return not self.off and not self.closed
+
+
+AS_IT_IS = Plan(caches=Caches.USER)
+UNCOMPILED = Plan(rung=Rung.NONE)

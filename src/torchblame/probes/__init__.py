@@ -1,0 +1,1 @@
+"""Internal. Runs the workload under a plan, and keeps the record of having done so."""

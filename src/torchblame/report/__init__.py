@@ -1,0 +1,1 @@
+"""Internal. Shows a diagnosis, and the progress towards it, to a person."""
