@@ -1,12 +1,17 @@
 """What a probe allows the compiler to do."""
 
+import json
 from collections.abc import Collection, Iterable
 from enum import Enum
+from pathlib import Path
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from torchblame.model.decision import Kind
+from torchblame.model.errors import UsageError
+from torchblame.model.settings import settings_in
 
 
 class Rung(str, Enum):
@@ -66,10 +71,41 @@ class Plan(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
         """This plan with these kinds no longer closed."""
         return replace(self.only(kinds), closed=tuple(kind for kind in self.closed if kind not in kinds))
 
-    @property
-    def switches_nothing(self) -> bool:
-        return not self.off and not self.closed
-
 
 AS_IT_IS = Plan(caches=Caches.USER)
 UNCOMPILED = Plan(rung=Rung.NONE)
+
+FORMAT = 1
+
+
+class _PlanFile(Struct, frozen=True):
+    format: int
+    plan: msgspec.Raw = msgspec.Raw(b"null")
+
+
+def stored(plan: Plan) -> bytes:
+    return msgspec.json.format(msgspec.json.encode({"format": FORMAT, "plan": plan})) + b"\n"
+
+
+def load(path: Path) -> Plan:
+    """Reads a plan file, which a person may have edited."""
+    try:
+        content = path.read_bytes()
+        file = msgspec.json.decode(content.decode(json.detect_encoding(content)), type=_PlanFile)
+        if file.format > FORMAT:
+            raise UsageError(f"{path} has format {file.format}, from a newer torchblame. Upgrade to use it.")
+        plan = msgspec.json.decode(file.plan, type=Plan)
+    except OSError as error:
+        raise UsageError(f"cannot read the plan {path}: {error.strerror}.") from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise UsageError(f"{path} is not a plan: {error}.") from error
+    check_ids([*plan.off, *plan.on])
+    return plan
+
+
+def check_ids(ids: Iterable[str]) -> None:
+    for id in ids:
+        kind, colon, _ = id.partition(":")
+        if not colon or kind not in {known.value for known in Kind}:
+            raise UsageError(f"{id!r} is not the id of a decision. `torchblame decisions SCRIPT` lists them.")
+        settings_in((id,))

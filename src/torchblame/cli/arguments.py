@@ -1,0 +1,66 @@
+"""What the commands have in common: how a workload is written, and how wrong usage is reported."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from torchblame.model.errors import UsageError
+from torchblame.model.workload import Form, Workload
+
+out_option = click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    default="torchblame-out",
+    show_default=True,
+    metavar="DIR",
+    help="The folder for results and all other state.",
+)
+timeout_option = click.option(
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    metavar="SECONDS",
+    help="End a probe that takes longer, and count it as a hang. [default: 1800]",
+)
+
+
+class _WrongUsage(click.ClickException):
+    exit_code = 2
+
+
+class Group(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            if os.name != "posix":
+                raise UsageError("torchblame needs Linux or macOS. On Windows, run it under WSL.")
+            return super().invoke(ctx)
+        except UsageError as error:
+            raise _WrongUsage(str(error)) from None
+
+
+class WorkloadCommand(click.Command):
+    """Takes `SCRIPT`, `-m MODULE` or `-- COMMAND` after its options. All that follows belongs to the workload."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        takes_value = {
+            name
+            for option in self.params
+            if isinstance(option, click.Option) and not option.is_flag
+            for name in option.opts
+        }
+        start = 0
+        while start < len(args) and args[start].startswith("-") and args[start] not in ("-m", "--"):
+            start += 2 if args[start] in takes_value else 1
+        super().parse_args(ctx, args[:start])
+        words = args[start:]
+        form = {"-m": Form.MODULE, "--": Form.COMMAND}.get(words[0] if words else "", Form.SCRIPT)
+        words = words if form is Form.SCRIPT else words[1:]
+        if not words and not ctx.resilient_parsing:
+            raise click.UsageError(f"Name a {form.value} to run.", ctx)
+        if words:
+            ctx.params["workload"] = Workload(form, words[0], tuple(words[1:]), os.getcwd())
+        return []
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return ["[OPTIONS]", "(SCRIPT | -m MODULE | -- COMMAND)", "[ARGS...]"]

@@ -1,0 +1,36 @@
+"""`torchblame decisions`: one run, and what the compiler chose in it."""
+
+from pathlib import Path
+
+import click
+from rich.console import Console
+
+from torchblame.model.decision import Kind
+from torchblame.model.diagnosis import Verdict
+from torchblame.model.plan import Plan
+from torchblame.model.probing import Request
+from torchblame.model.workload import Workload
+from torchblame.probes import preflight
+from torchblame.probes.folder import claimed
+from torchblame.probes.launcher import launching
+from torchblame.probes.pool import FIRST_TIMEOUT
+from torchblame.report.text import decisions_text
+
+
+def list_decisions(workload: Workload, out: Path, timeout: float | None, kinds: frozenset[Kind]) -> int:
+    preflight.check_workload(workload)
+    preflight.torch_version()
+    with claimed(out) as folder, launching(workload, folder.scratch, warm=False) as launcher:
+        outcome = launcher.launch(Request(Plan()), timeout or FIRST_TIMEOUT)
+    preflight.check_first_run(outcome)
+    Console(soft_wrap=True).print(decisions_text(outcome.of(*(kinds or Kind))), end="")
+    for what in outcome.unavailable:
+        click.echo(f"Unavailable in this torch: {what}.", err=True)
+    if not outcome.passed:
+        click.echo(
+            f"The script ended early, so later decisions may be missing: {outcome.void or outcome.failure}", err=True
+        )
+    if not outcome.decisions:
+        click.echo("The script compiled nothing.", err=True)
+        return Verdict.INCONCLUSIVE.exit_status
+    return 0

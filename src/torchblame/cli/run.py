@@ -1,0 +1,56 @@
+"""`torchblame run`: joins the probes, the investigation and the report."""
+
+import signal
+import time
+from pathlib import Path
+
+import msgspec
+from msgspec import structs
+from rich.console import Console
+
+from torchblame.investigate.findings import Scope
+from torchblame.investigate.lab import Lab
+from torchblame.investigate.run import investigate
+from torchblame.model.diagnosis import Diagnosis
+from torchblame.model.plan import stored
+from torchblame.model.workload import Workload
+from torchblame.probes import journal, preflight
+from torchblame.probes.folder import Folder, claimed
+from torchblame.probes.launcher import launching
+from torchblame.probes.pool import Limits, Pool
+from torchblame.report.progress import showing_progress
+from torchblame.report.text import FAILING_PLAN, PASSING_PLAN, diagnosis_text
+
+_WARNING = (
+    "torchblame will run {} many times, some of them at once. Whatever it sends or changes, it will do each time."
+)
+
+
+def diagnose(
+    workload: Workload, out: Path, scope: Scope, limits: Limits, *, repeat: int = 1, resume: bool = False
+) -> Diagnosis:
+    started = time.monotonic()
+    preflight.check_workload(workload)
+    torch = preflight.torch_version()
+    preflight.check_settings(scope.extra_settings)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+    with claimed(out) as folder:
+        header = journal.header_for(workload, torch, limits.timeout)
+        record = (journal.resume if resume else journal.start)(folder.journal, header)
+        folder.clear_results()
+        with showing_progress() as progress, launching(workload, folder.scratch) as launcher:
+            progress.tell(f"Resuming after {len(record)} probes." if resume else _WARNING.format(workload.target))
+            diagnosis = investigate(Lab(Pool(launcher, record, progress, limits), progress, repeat), scope)
+        seconds = round(time.monotonic() - started, 1)
+        diagnosis = structs.replace(diagnosis, workload=workload, torch=torch, seconds=seconds)
+        Console(soft_wrap=True).print(diagnosis_text(diagnosis, folder.path))
+        _store(diagnosis, folder)
+    return diagnosis
+
+
+def _store(diagnosis: Diagnosis, folder: Folder) -> None:
+    if diagnosis.proof:
+        folder.write(FAILING_PLAN, stored(diagnosis.proof.failing))
+        folder.write(PASSING_PLAN, stored(diagnosis.proof.passing))
+    folder.write("diagnosis.json", msgspec.json.format(msgspec.json.encode(diagnosis)) + b"\n")

@@ -1,0 +1,65 @@
+"""Gives an exception an identity that stays the same from one plan to the next."""
+
+import os
+import re
+import traceback
+
+from torchblame.model.outcome import Ending, Failure
+from torchblame.model.source import Owner, owner, pick_sources
+
+LONGEST_MESSAGE = 4000
+_COMPILED_CALL = os.path.join("_dynamo", "eval_frame.py")
+
+
+def describe(error: BaseException, *, compiling: bool = False) -> Failure:
+    compiling = compiling or any(kind.__name__ == "TorchDynamoException" for kind in type(error).__mro__)
+    root = _unwrapped(error)
+    stack = _stack(error)
+    raised_at = next(reversed(_stack(root) or stack), None)
+    parts = []
+    if raised_at and owner(raised_at.filename) in (Owner.TORCH, Owner.LIBRARY):
+        parts.append(f"{os.path.basename(raised_at.filename)}:{raised_at.name}")
+    # The wording of a failed check follows the values, but any other error from torch has one wording per cause.
+    if compiling or (raised_at and owner(raised_at.filename) is not Owner.USER and not _is_check(root)):
+        parts.append(re.sub(r"0x[0-9a-f]+|\d+", "#", _text(root).partition("\n")[0])[:40])
+    # Inside a compiled call, line numbers move with graph breaks.
+    entered = next((i for i, frame in enumerate(stack) if frame.filename.endswith(_COMPILED_CALL)), len(stack))
+    caller = next((frame for frame in reversed(stack[:entered]) if owner(frame.filename) is Owner.USER), None)
+    if caller and not compiling:
+        parts.append(f"{os.path.basename(caller.filename)}:{caller.lineno}")
+    traced = getattr(root, "real_stack", None) or getattr(error, "real_stack", None) or ()
+    return Failure(
+        Ending.EXCEPTION,
+        type(root).__name__,
+        " ".join(parts),
+        _text(root)[:LONGEST_MESSAGE],
+        pick_sources((frame.filename, frame.lineno or 0) for frame in reversed([*stack, *traced])),
+        compiling,
+    )
+
+
+def is_ours(error: BaseException) -> bool:
+    """Whether torchblame's own code raised it, in which case it says nothing about the compiler."""
+    stack = _stack(_unwrapped(error))
+    return bool(stack) and owner(stack[-1].filename) is Owner.TORCHBLAME and isinstance(error, Exception)
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
+        error = inner
+    return error
+
+
+def _is_check(error: BaseException) -> bool:
+    return isinstance(error, AssertionError) or not isinstance(error, Exception)
+
+
+def _stack(error: BaseException) -> list[traceback.FrameSummary]:
+    return list(traceback.StackSummary.extract(traceback.walk_tb(error.__traceback__), lookup_lines=False))
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error).strip()
+    except Exception:
+        return ""

@@ -1,0 +1,107 @@
+"""Traces a node of any later graph back to the op in Dynamo's graph, and to the user's lines."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from torchblame.model.source import Frame, Source, distinct, pick_sources
+
+MOST_OPS, MOST_LINES = 12, 12
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+_MODULE_ROOT = re.compile(r"^[LG]\['(\w+)'\]")
+_MODULE_STEP = re.compile(r"(?:\._modules)?\[(?:'([^']*)'|(\d+))\]")
+
+
+@dataclass
+class Graph:
+    """One graph of Dynamo's, for as long as anything made from it is being compiled."""
+
+    id: str
+    name: str
+    call_stack: tuple[Frame, ...]
+    """The stack of the call that was compiled. A node's own trace may hold nothing but torch's frames."""
+    op_sources: dict[str, tuple[Source, ...]] = field(default_factory=dict)
+    anchors: dict[int, str] = field(default_factory=dict)
+    """For each autograd sequence number, the op that made it. Backward nodes have no other link to the forward."""
+
+    def anchor(self, meta: Mapping[str, Any]) -> str | None:
+        """The name of the op in Dynamo's graph that a node with this metadata came from."""
+        name = None
+        links = meta.get("from_node")
+        while links:
+            name = links[0].name if links[0].name in self.op_sources else name
+            links = links[0].from_node
+        return name or self.anchors.get(meta.get("seq_nr", -1))
+
+    def learn_anchors(self, nodes: Iterable[Any]) -> None:
+        for node in nodes:
+            if node.meta.get("from_node") and "seq_nr" in node.meta and (anchor := self.anchor(node.meta)):
+                self.anchors.setdefault(node.meta["seq_nr"], anchor)
+
+    def sources(self, meta: Mapping[str, Any]) -> tuple[Source, ...]:
+        if known := self.op_sources.get(self.anchor(meta) or ""):
+            return known
+        frames = _frames(meta.get("stack_trace") or "")
+        return pick_sources((*frames, *self.call_stack), _module_path(meta)) if frames else ()
+
+    def sources_of(self, nodes: Iterable[Any]) -> tuple[Source, ...]:
+        """The lines of several nodes: the innermost line of each, then the lines that called those."""
+        each = [self.sources(node.meta) for node in nodes]
+        return distinct([*(s for found in each for s in found[:1]), *(s for found in each for s in found[1:])])[
+            :MOST_LINES
+        ]
+
+    def place(self, node: Any) -> str:
+        """The steadiest name there is for where a node came from."""
+        if anchor := self.anchor(node.meta):
+            return anchor
+        if node.name in self.op_sources and "example_value" in node.meta:
+            return str(node.name)
+        return next((f"line{source.line}" for source in self.sources(node.meta)), "-")
+
+    def node_keys(self, nodes: Iterable[Any]) -> dict[Any, str]:
+        """A name for each call in a graph. Unlike the node's own, it survives changes to the other nodes."""
+        seen: Counter[str] = Counter()
+        keys = {}
+        for node in nodes:
+            if node.op.startswith("call"):
+                original = node.meta.get("original_aten")
+                via = f"{original}>" if original is not None and str(original) != op_name(node) else ""
+                key = f"{self.place(node)}/{via}{op_name(node)}"
+                keys[node] = f"{key}#{seen[key]}" if seen[key] else key
+                seen[key] += 1
+        return keys
+
+
+def op_name(node: Any) -> str:
+    target = node.target
+    if node.op == "call_method":
+        return f"Tensor.{target}"
+    if isinstance(target, str) or type(target).__module__ == "torch._ops":
+        return str(target)
+    return str(getattr(target, "__name__", type(target).__name__))
+
+
+def ops_of(nodes: Iterable[Any]) -> tuple[str, ...]:
+    """The ops of these nodes, then the ops that they were decomposed from."""
+    calls = [node for node in nodes if node.op.startswith("call")]
+    originals = (str(node.meta["original_aten"]) for node in calls if node.meta.get("original_aten") is not None)
+    return tuple(dict.fromkeys([*map(op_name, calls), *originals]))[:MOST_OPS]
+
+
+@lru_cache(maxsize=4096)
+def _frames(stack_trace: str) -> tuple[Frame, ...]:
+    return tuple((file, int(line)) for file, line in reversed(_FRAME.findall(stack_trace)))
+
+
+def _module_path(meta: Mapping[str, Any]) -> str | None:
+    """Turns Dynamo's `L['self']._modules['layers'][0]` into `layers.0`."""
+    stack = meta.get("nn_module_stack") or meta.get("fwd_nn_module_stack")
+    if not stack:
+        return None
+    path = str(next(reversed(stack.values()))[0])
+    path = _MODULE_STEP.sub(lambda step: f".{step[1] or step[2]}", _MODULE_ROOT.sub(r"\1", path))
+    return re.sub(r"^(self|fn|mod)(\.|$)", "", path) or None

@@ -1,0 +1,65 @@
+"""Pays torch's start-up costs in a process that will be forked for each probe."""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from unittest import mock
+
+from torchblame.model.places import Places
+
+
+def warm_up(places: Places) -> Callable[[], None]:
+    """Returns what each child must call first. Raises RuntimeError if this process is not safe to fork."""
+    # Counting GPUs through the driver would initialise it, and that does not survive a fork.
+    with mock.patch.dict(os.environ, {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
+        import torch
+
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # A thread pool that has been used does not survive a fork either.
+        for module in ("torchblame.compiler.hooks", "torch._inductor.compile_fx", "torch._inductor.codegen.cpp"):
+            importlib.import_module(module)
+        # With a GPU present, Dynamo initialises CUDA even for a CPU graph.
+        if not torch.cuda.is_available() and not torch.xpu._is_compiled():
+            with suppress(Exception):  # Without a C++ compiler, scripts with another backend can still be probed.
+                _compile_something(places)
+            _forget()
+    if torch.cuda.is_initialized():
+        raise RuntimeError("CUDA was initialised while torch was imported")
+
+    def resume() -> None:
+        torch.set_num_threads(threads)
+        torch.default_generator.seed()
+        if "numpy.random" in sys.modules:
+            sys.modules["numpy.random"].seed()
+
+    return resume
+
+
+def _compile_something(places: Places) -> None:
+    import torch
+
+    from torchblame.compiler.caches import borrowing_kernels
+
+    def throwaway(x: torch.Tensor) -> torch.Tensor:
+        return (x @ x).sin().sum(0)
+
+    with (
+        borrowing_kernels(Path(places.users_cache), links=True),
+        torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        torch.compile(throwaway)(torch.ones(4, 4))
+
+
+def _forget() -> None:
+    """Drops what the throwaway compile worked out from tables and settings that a script may go on to change."""
+    import torch
+
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    torch._inductor.metrics.reset()
+    torch._inductor.decomposition.fast_random_decomps.cache_clear()
+    torch._subclasses.FakeTensorMode.cache_clear()

@@ -1,0 +1,1 @@
+"""Internal. The script that `torchblame demo` diagnoses."""

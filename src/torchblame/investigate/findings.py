@@ -1,0 +1,64 @@
+"""What an investigation has established so far."""
+
+from dataclasses import dataclass, field
+
+from torchblame.investigate.lab import Scene
+from torchblame.model.decision import Decision, Kind, Stage
+from torchblame.model.diagnosis import Cure, Step
+from torchblame.model.outcome import Outcome
+from torchblame.model.plan import Plan, Rung
+from torchblame.model.settings import Setting
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What the user has asked of the search."""
+
+    stage: Stage | None = None
+    kinds: frozenset[Kind] = frozenset()
+    """If there are any, only these are searched."""
+    extra_settings: tuple[Setting, ...] = ()
+    culprit_only: bool = False
+
+    def includes(self, kind: Kind) -> bool:
+        return not self.kinds or kind in self.kinds
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Decisions that fail together."""
+
+    decisions: tuple[Decision, ...]
+    stage: Stage | None
+    witness: Scene
+    """Fails with these on, and with as much else off as can be."""
+    control: Plan
+    """Differs from the witness only in having these off, and passes."""
+    conditions: tuple[Decision, ...] = ()
+    alike: tuple[str, ...] = ()
+    """The ids of other decisions of the same kind and name, which must be off too."""
+
+    @property
+    def ids(self) -> tuple[str, ...]:
+        """What to switch off to be rid of this cause."""
+        return (*(decision.id for decision in self.decisions), *self.alike)
+
+    def __str__(self) -> str:
+        return " with ".join(f"{decision.kind.value} {decision.name}" for decision in self.decisions)
+
+
+@dataclass
+class Notebook:
+    """Filled in along the way, so that there is something to say if the investigation is cut short."""
+
+    first: Outcome | None = None
+    baseline: Outcome | None = None
+    ladder: dict[Rung, Step] = field(default_factory=dict)
+    stage: Stage | None = None
+    learned: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    cures: list[Cure] = field(default_factory=list)
+
+    def step(self, rung: Rung, outcome: Outcome) -> None:
+        if not outcome.void:
+            self.ladder.setdefault(rung, Step(rung, outcome.passed, str(outcome.failure or "")))

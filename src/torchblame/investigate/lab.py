@@ -1,0 +1,122 @@
+"""Puts plans to the test: repeats them, judges the outcomes, and notices contradictions."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torchblame.model.decision import Decision, Kind
+from torchblame.model.outcome import Failure, Outcome
+from torchblame.model.plan import Caches, Plan
+from torchblame.model.probing import Prober, Progress, Request
+from torchblame.search.answer import Answer, Ask
+from torchblame.search.repeats import passes_needed
+
+
+class InconclusiveError(Exception):
+    """The evidence does not allow a verdict."""
+
+    def __init__(self, reason: str, *advice: str) -> None:
+        super().__init__(reason)
+        self.advice = advice
+
+
+@dataclass(frozen=True)
+class Scene:
+    """A plan that was seen to fail. Other outcomes are judged against its failure."""
+
+    plan: Plan
+    outcome: Outcome
+
+    @property
+    def failure(self) -> Failure:
+        assert self.outcome.failure is not None
+        return self.outcome.failure
+
+    def decisions(self, *kinds: Kind) -> list[Decision]:
+        return self.outcome.of(*kinds)
+
+    def judge(self, plan: Plan, outcome: Outcome) -> Answer:
+        if outcome.void:
+            return Answer.VOID
+        if outcome.failure:
+            return Answer.FAILS if outcome.failure.same_as(self.failure) else Answer.OTHER
+        # A pass counts only if it is the plan's doing, and not because the compiler gave up.
+        thrown = set(plan.off) - set(self.plan.off)
+        never_fired = bool(thrown) and thrown.isdisjoint(outcome.refused)
+        gave_up = set(outcome.fallbacks) - set(self.outcome.fallbacks if not self.failure.compiling else ())
+        return Answer.VOID if never_fired or gave_up else Answer.PASSES
+
+
+class Lab:
+    def __init__(self, prober: Prober, progress: Progress, repeat: int = 1) -> None:
+        self.prober, self.progress, self.repeat = prober, progress, repeat
+        self.fresh_only = False
+        """Set when a short cut has been seen to change the result."""
+        self._known: dict[tuple[Plan, bool], Outcome] = {}
+        self._attempts: Counter[tuple[Plan, bool]] = Counter()
+        self._failures = self._runs_of_failing_plans = 0
+
+    @property
+    def width(self) -> int:
+        return self.prober.width
+
+    def run(self, plans: Sequence[Plan], *, fresh: bool = False) -> list[Outcome]:
+        """For each plan, the first of its repeats that does not pass, or else the last."""
+        keys = [self._key(plan, fresh) for plan in plans]
+        new = [key for key in dict.fromkeys(keys) if key not in self._known]
+        self._known.update(zip(new, self._repeat(new, [self.repeat] * len(new)), strict=True))
+        return [self._known[key] for key in keys]
+
+    def rerun(self, plans: Sequence[Plan], *, fresh: Plan | None = None) -> list[Outcome]:
+        """Runs plans anew, as often as it takes to rule out luck. `fresh` gets one run as a user would start it."""
+        times = 1 if self.repeat == 1 else max(self.repeat, passes_needed(self._failures, self._runs_of_failing_plans))
+        keys = [self._key(plan, plan == fresh) for plan in plans]
+        if fresh is None or times == 1:
+            return self._repeat(keys, [times] * len(keys))
+        *outcomes, once = self._repeat(
+            [*(self._key(plan, False) for plan in plans), self._key(fresh, True)], [times] * len(plans) + [1]
+        )
+        return [
+            once if plan == fresh and outcome.passed else outcome for plan, outcome in zip(plans, outcomes, strict=True)
+        ]
+
+    def scene(self, plan: Plan) -> Scene:
+        """The scene of a plan that is known to fail."""
+        return Scene(plan, self.run([plan])[0])
+
+    def answers(self, scene: Scene, plans: Sequence[Plan]) -> list[Answer]:
+        return [scene.judge(plan, outcome) for plan, outcome in zip(plans, self.run(plans), strict=True)]
+
+    def answer(self, scene: Scene, plan: Plan) -> Answer:
+        return self.answers(scene, [plan])[0]
+
+    def asker(self, scene: Scene, plan_for: Callable[[frozenset[str]], Plan]) -> Ask[str]:
+        """What the search calls, with sets of decision ids."""
+        return lambda sets: self.answers(scene, [plan_for(ids) for ids in sets])
+
+    def flaky(self, sign: str) -> InconclusiveError:
+        more = 8 if self.repeat == 1 else 2 * self.repeat
+        return InconclusiveError(
+            f"the probes contradict each other: {sign}",
+            f"The failure seems to come and go. Run again with --repeat {more}, which tries each plan that many times.",
+        )
+
+    def _key(self, plan: Plan, fresh: bool) -> tuple[Plan, bool]:
+        return plan, fresh or self.fresh_only or plan.caches is Caches.USER
+
+    def _repeat(self, keys: Sequence[tuple[Plan, bool]], times: Sequence[int]) -> list[Outcome]:
+        seen: list[list[Outcome]] = [[] for _ in keys]
+        while open_ := [i for i, runs in enumerate(seen) if len(runs) < times[i] and all(run.passed for run in runs)]:
+            share = max(1, self.width // len(open_))
+            batch = [i for i in open_ for _ in range(min(share, times[i] - len(seen[i])))]
+            for i, outcome in zip(batch, self.prober.run([self._next(keys[i]) for i in batch]), strict=True):
+                seen[i].append(outcome)
+        for runs in seen:
+            if failures := sum(run.failure is not None for run in runs):
+                self._failures += failures
+                self._runs_of_failing_plans += len(runs)
+        return [next((run for run in runs if not run.passed), runs[-1]) for runs in seen]
+
+    def _next(self, key: tuple[Plan, bool]) -> Request:
+        self._attempts[key] += 1
+        return Request(key[0], self._attempts[key] - 1, key[1])

@@ -1,0 +1,112 @@
+"""Which kind of decision does the failure need, and which decisions of that kind?
+
+Many switches cure one bug, because each takes away something that the bug needs. So kinds are switched off from the
+last that the compiler applies to the first, and stay off for as long as the failure remains. The first kind that
+cannot be spared is the most specific explanation, and is searched with all the later ones off.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torchblame.investigate.findings import Cause
+from torchblame.investigate.lab import Lab, Scene
+from torchblame.model.decision import Decision, Kind, Stage
+from torchblame.model.plan import Plan
+from torchblame.search.answer import Answer
+from torchblame.search.boundary import first_true
+from torchblame.search.minimise import isolate
+
+Layer = tuple[Kind, ...]
+
+REWRITES: Layer = (Kind.PASS, Kind.PATTERN)
+INDUCTOR: tuple[Layer, ...] = (
+    (Kind.CUDAGRAPHS,),
+    (Kind.INPLACE,),
+    (Kind.FUSION,),
+    (Kind.VECTORIZATION,),
+    (Kind.LOWERING,),
+    REWRITES,
+)
+AOT_AUTOGRAD: tuple[Layer, ...] = ((Kind.CSE,), (Kind.PARTITIONER,), (Kind.DECOMPOSITION,))
+
+_STAGES = {
+    **{kind: Stage.INDUCTOR for layer in INDUCTOR for kind in layer},
+    Kind.DIRECTION: Stage.INDUCTOR,
+    Kind.CSE: Stage.AOT_AUTOGRAD,
+    Kind.PARTITIONER: Stage.AOT_AUTOGRAD,
+    Kind.DECOMPOSITION: Stage.DECOMPOSITION,
+}
+
+
+def peel(lab: Lab, scene: Scene, layers: Sequence[Layer]) -> tuple[Cause | None, Scene]:
+    """The cause among these layers, if there is one, and the scene with as many layers off as still fails."""
+    while layers := [layer for layer in layers if scene.decisions(*layer)]:
+        lab.progress.question("Which kind of decision does it need?")
+        spared = _spared(lab, scene, layers)
+        if spared:
+            scene = lab.scene(_closing(scene.plan, layers[:spared]))
+        if spared == len(layers):
+            break
+        cause, scene = search_layer(lab, scene, layers[spared])
+        if cause:
+            return cause, scene
+        layers = layers[spared + 1 :]
+    return None, scene
+
+
+def search_layer(lab: Lab, scene: Scene, layer: Layer) -> tuple[Cause | None, Scene]:
+    """The smallest set in one layer that fails with the rest of it off, and the scene with only that set on."""
+    suspects = {decision.id: decision for decision in scene.decisions(*layer)}
+    lab.progress.question(f"Which {' or '.join(kind.value for kind in layer)}?")
+    found = isolate(
+        list(suspects),
+        lab.asker(scene, lambda ids: scene.plan.only(layer, ids)),
+        width=lab.width,
+        likely=likely(scene, list(suspects.values())),
+        narrowed=lab.progress.suspects,
+    )
+    if found is None:
+        return None, scene
+    witness = lab.scene(scene.plan.only(layer, [*found.needed, *found.supporting]))
+    # An enclosing decomposition is needed only to get to the one inside it.
+    parents = {suspects[id].parent for id in found.needed}
+    as_seen = suspects | {decision.id: decision for decision in witness.outcome.decisions}
+    guilty = tuple(as_seen[id] for id in found.needed if id not in parents)
+    if not guilty:
+        return None, witness
+    kept = [id for id in (*found.needed, *found.supporting) if id != guilty[0].id]
+    return Cause(guilty, _STAGES.get(guilty[0].kind), witness, scene.plan.only(layer, kept)), witness
+
+
+def with_rewrites_needed(lab: Lab, cause: Cause) -> Cause:
+    """Adds the passes and patterns that set the stage for a later decision, if any does."""
+    witness = cause.witness
+    if not witness.decisions(*REWRITES) or lab.answer(witness, witness.plan.only(REWRITES)) is not Answer.PASSES:
+        return cause
+    rewrites, _ = search_layer(lab, witness, REWRITES)
+    return replace(cause, conditions=(*cause.conditions, *rewrites.decisions)) if rewrites else cause
+
+
+def likely(scene: Scene, suspects: Sequence[Decision]) -> set[str]:
+    """A compiler that dies does so in the decision it met last. Otherwise, favour those that changed something."""
+    if scene.failure.compiling and suspects:
+        died_here = any(decision.id == scene.outcome.last_decision for decision in suspects)
+        if died_here or suspects[-1].kind is Kind.GRAPH:
+            return {suspects[-1].id}
+    return {decision.id for decision in suspects if decision.ops}
+
+
+def _spared(lab: Lab, scene: Scene, layers: Sequence[Layer]) -> int:
+    """How many of the layers can be off, one after another, before the failure goes."""
+
+    def gone(counts: Sequence[int]) -> list[bool]:
+        plans = [_closing(scene.plan, layers[:count]) for count in counts]
+        return [answer is not Answer.FAILS for answer in lab.answers(scene, plans)]
+
+    # With lowerings off there are no kernels to build, which makes that the cheapest place to start.
+    lowering = next((index for index, layer in enumerate(layers) if Kind.LOWERING in layer), len(layers) - 1)
+    return first_true(gone, 0, len(layers) + 1, width=lab.width, guesses=(lowering + 1, lowering)) - 1
+
+
+def _closing(plan: Plan, layers: Sequence[Layer]) -> Plan:
+    return plan.only([kind for layer in layers for kind in layer])

@@ -1,0 +1,87 @@
+"""Holds each cause against the script as it really runs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torchblame.investigate.findings import Cause
+from torchblame.investigate.lab import InconclusiveError, Lab, Scene
+from torchblame.model.decision import Kind
+from torchblame.model.outcome import Ending, Outcome
+from torchblame.model.plan import Plan
+from torchblame.search.answer import Answer
+
+
+class ForkDisagreesError(Exception):
+    """A fresh process does not behave as the forked probes did, so what they showed cannot be trusted."""
+
+
+def remove(lab: Lab, top: Scene, cause: Cause) -> tuple[Cause, Scene | None] | None:
+    """Switches the cause off with everything else on. Returns the cause and what still fails, if anything does.
+
+    None means that this shows nothing, because the switch never fired.
+    """
+    lab.progress.question("Does the script pass with only that off?")
+    plan = top.plan.without(cause.ids)
+    outcome = lab.run([plan])[0]
+    answer = top.judge(plan, outcome)
+    if answer is Answer.PASSES:
+        return cause, None
+    # One bad lowering goes wrong in every layer of a model, and finding each would teach nothing.
+    for alike in _alike(top, outcome, cause):
+        if lab.answer(top, plan.without(alike)) is Answer.PASSES:
+            return replace(cause, alike=alike), None
+    if answer is Answer.VOID or set(cause.ids).isdisjoint(outcome.refused):
+        return None
+    return cause, Scene(plan, outcome)
+
+
+def necessary(lab: Lab, top: Scene, causes: list[Cause]) -> list[Cause]:
+    """Drops any cause that the script passes without removing: that one showed only with other decisions off."""
+    for cause in list(causes) if len(causes) > 1 else ():
+        others = [other for other in causes if other is not cause]
+        if others and lab.answer(top, cured(top, others)) is Answer.PASSES:
+            causes = others
+    return causes
+
+
+def cured(top: Scene, causes: Sequence[Cause]) -> Plan:
+    return top.plan.without(id for cause in causes for id in cause.ids)
+
+
+def confirm(lab: Lab, top: Scene, causes: Sequence[Cause], cure: Plan) -> None:
+    """Runs everything that the verdict rests on once more, since the search kept whatever happened to suit it."""
+    lab.progress.question("Does the proof hold when it is run again?")
+    claims = {cure: (top, Answer.PASSES)}
+    for cause in causes:
+        claims.setdefault(cause.control, (cause.witness, Answer.PASSES))
+        claims.setdefault(cause.witness.plan, (cause.witness, Answer.FAILS))
+    outcomes = dict(zip(claims, lab.rerun(list(claims), fresh=cure), strict=True))
+    for plan, (scene, expected) in reversed(claims.items()):
+        outcome = outcomes[plan]
+        answer = scene.judge(plan, outcome)
+        if answer is Answer.VOID:
+            raise InconclusiveError(f"the proof could not be run again: {outcome.void or 'a switch did not fire'}")
+        if answer is not expected:
+            if plan == cure and not lab.run([cure])[0].fresh:
+                raise ForkDisagreesError
+            raise lab.flaky(f"a plan that {expected.value} in one run {answer.value} in the next")
+    _rule_out_slowness(top, outcomes[cure])
+
+
+def _rule_out_slowness(top: Scene, cured: Outcome) -> None:
+    if top.failure.ending is Ending.TIMEOUT and cured.seconds > top.outcome.seconds * 2 / 3:
+        raise InconclusiveError(
+            f"the script may be slow and not stuck: a passing run took {cured.seconds:.0f} s of the {top.failure.what}",
+            "Run again with a larger --timeout.",
+        )
+
+
+def _alike(top: Scene, still_failing: Outcome, cause: Cause) -> list[tuple[str, ...]]:
+    """The other decisions with the same kind and name: those on the same line, and then all of them."""
+    guilty = [decision for decision in cause.decisions if decision.kind not in (Kind.GRAPH, Kind.DIRECTION)]
+    others = [d for d in (*top.outcome.decisions, *still_failing.decisions) if d.id not in cause.ids]
+    same_name = [d for d in others if any((d.kind, d.name) == (g.kind, g.name) for g in guilty)]
+    lines = {(source.file, source.line) for decision in guilty for source in decision.source[:1]}
+    same_line = [d for d in same_name if any((source.file, source.line) in lines for source in d.source[:1])]
+    groups = (tuple(dict.fromkeys(decision.id for decision in group)) for group in (same_line, same_name))
+    return [group for group in dict.fromkeys(groups) if group]

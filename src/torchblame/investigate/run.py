@@ -1,0 +1,151 @@
+"""From a script to a diagnosis: the questions in the order that an expert would ask them."""
+
+from torchblame.investigate import layers, proof, reproduce, settings, verdicts
+from torchblame.investigate.explain import candidates
+from torchblame.investigate.findings import Cause, Notebook, Scope
+from torchblame.investigate.lab import InconclusiveError, Lab, Scene
+from torchblame.investigate.locate import with_lines
+from torchblame.model.decision import Kind
+from torchblame.model.diagnosis import Cure, Diagnosis
+from torchblame.model.outcome import Ending, Outcome
+from torchblame.model.plan import AS_IT_IS, Caches, Plan, Rung
+from torchblame.model.probing import StoppedError
+from torchblame.search.answer import Answer
+
+MOST_FAULTS = 5
+_RESUME = "Run again with --resume to go on from here."
+
+
+def investigate(lab: Lab, scope: Scope) -> Diagnosis:
+    notebook = Notebook()
+    try:
+        diagnosis = _diagnose(lab, scope, notebook)
+    except InconclusiveError as stop:
+        diagnosis = verdicts.inconclusive(notebook, str(stop), stop.advice)
+    except StoppedError as stop:
+        diagnosis = verdicts.inconclusive(notebook, str(stop), (_RESUME,))
+    except KeyboardInterrupt:
+        diagnosis = verdicts.inconclusive(notebook, "the search was interrupted", (_RESUME,))
+    return verdicts.completed(diagnosis, notebook, lab.prober.count)
+
+
+def _diagnose(lab: Lab, scope: Scope, notebook: Notebook) -> Diagnosis:
+    lab.progress.question("Does the script fail as it is?")
+    first = notebook.first = lab.run([AS_IT_IS])[0]
+    if first.failure is None:
+        raise _nothing_to_chase(first, lab.repeat)
+    if not first.called_compile and first.failure.ending is not Ending.TIMEOUT:
+        return verdicts.fails_without_compile(first.failure, "it fails before it ever calls torch.compile")
+    notebook.step(Rung.FULL, first)
+
+    plain = reproduce.uncompiled(lab)
+    notebook.step(Rung.NONE, plain)
+    if plain.void:
+        raise InconclusiveError(f"the run without the compiler proved nothing: {plain.void}")
+    if plain.failure and plain.failure.ending is Ending.TIMEOUT:
+        raise InconclusiveError(
+            f"even without the compiler the script has {plain.failure}", "Run again with a larger --timeout."
+        )
+    if plain.failure:
+        differs = "" if plain.failure.same_as(first.failure) else f" Compiled, it ends with {first.failure}."
+        return verdicts.fails_without_compile(plain.failure, "it also fails with no compiler at all", differs)
+
+    top = reproduce.reproduce(lab, Scene(AS_IT_IS, first), notebook)
+    try:
+        return _blame(lab, top, scope, notebook)
+    except proof.ForkDisagreesError:
+        lab.progress.tell("A fresh process disagrees with the forked ones. Starting again with fresh processes only.")
+        lab.fresh_only = True
+        return _blame(lab, reproduce.reproduce(lab, Scene(AS_IT_IS, first), notebook), scope, notebook)
+
+
+def _blame(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> Diagnosis:
+    if top.plan.caches is Caches.USER:
+        stale = reproduce.stale_entry(top)
+        proof.confirm(lab, top, [stale], stale.control)
+        return verdicts.fault([stale], stale.control)
+
+    if harmless := settings.harmless_difference(lab, top):
+        proof.confirm(lab, top, [harmless], harmless.control)
+        return verdicts.expected_difference(harmless, settings.explanation(harmless))
+
+    causes = proof.necessary(lab, top, _causes(lab, top, scope, notebook))
+    cure = proof.cured(top, causes)
+    proof.confirm(lab, top, causes, cure)
+
+    # The verdict stands from here on, so running out of time costs only detail.
+    try:
+        for index, cause in enumerate(causes):
+            causes[index] = cause = with_lines(lab, cause) if scope.includes(Kind.OP) else cause
+            others = proof.cured(top, [other for other in causes if other is not cause])
+            causes[index] = _with_conditions(lab, top, others, cause, scope, notebook)
+    except (StoppedError, KeyboardInterrupt):
+        notebook.notes.append(
+            "The search was cut short after the proof, so the source lines may be wider than need be."
+        )
+    return verdicts.fault(causes, cure)
+
+
+def _causes(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> list[Cause]:
+    """Removes one cause after another until the script passes."""
+    causes: list[Cause] = []
+    remaining: Scene | None = top
+    while remaining is not None:
+        if len(causes) == MOST_FAULTS:
+            raise InconclusiveError(f"the script still fails with {MOST_FAULTS} separate causes removed")
+        removals = (proof.remove(lab, remaining, cause) for cause in candidates(lab, remaining, scope, notebook))
+        removal = next(filter(None, removals), None)
+        if removal is None:
+            raise _unexplained(lab, top, scope)
+        cause, remaining = removal
+        causes.append(cause)
+        enough = "The script passes with that off." if remaining is None else "With that off, the script still fails."
+        notebook.learned.append(f"Suspect: {cause}, which fails with the others of its kind off. {enough}")
+    return causes
+
+
+def _with_conditions(lab: Lab, top: Scene, others_off: Plan, cause: Cause, scope: Scope, notebook: Notebook) -> Cause:
+    kind = cause.decisions[0].kind
+    if kind in (Kind.LOWERING, Kind.VECTORIZATION, Kind.FUSION, Kind.INPLACE) and scope.includes(Kind.PASS):
+        cause = layers.with_rewrites_needed(lab, cause)
+    # Several lowerings that fail only together often share a layout, which a setting explains better.
+    vague = kind is Kind.LOWERING and len(cause.decisions) > 1
+    wanted = scope.extra_settings or vague or not scope.culprit_only
+    if wanted and scope.includes(Kind.SETTING) and kind not in (Kind.SETTING, Kind.CACHE):
+        cause, ids = settings.with_settings_needed(lab, cause, scope)
+        if ids and lab.answer(top, others_off.without(ids)) is Answer.PASSES:
+            notebook.cures.append(Cure(settings.statements(ids), others_off.without(ids)))
+    return cause
+
+
+def _nothing_to_chase(first: Outcome, repeat: int) -> InconclusiveError:
+    if first.void:
+        return InconclusiveError(f"the first run proved nothing: {first.void}")
+    if not first.backends:
+        did = (
+            "calls torch.compile, but no graph was ever compiled"
+            if first.called_compile
+            else "never calls torch.compile"
+        )
+        return InconclusiveError(
+            f"the script {did}, so there is nothing to examine",
+            "Check that the compiled function is called, and that TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE are unset.",
+            "A command must run a Python that has torchblame installed, without -I, -E or -S.",
+        )
+    return InconclusiveError(
+        "the script passes, and none of its compiled calls was compared with eager",
+        "Make it fail when the result is wrong, for example with torch.testing.assert_close against the uncompiled model.",
+        f"If it fails only now and then, run again with --repeat {8 if repeat == 1 else 2 * repeat}.",
+    )
+
+
+def _unexplained(lab: Lab, top: Scene, scope: Scope) -> InconclusiveError:
+    """A search that finds nothing is often a search that was lied to."""
+    if any(top.judge(top.plan, lab.rerun([top.plan])[0]) is not Answer.FAILS for _ in range(4)):
+        return lab.flaky("the same plan both failed and passed")
+    advice = ["Run again without --only or --stage."] if scope.kinds or scope.stage else []
+    return InconclusiveError(
+        "no decision could be shown to cause the failure",
+        *advice,
+        "Add settings to flip with --try, or look through `torchblame decisions`.",
+    )

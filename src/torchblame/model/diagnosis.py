@@ -1,0 +1,90 @@
+"""The result of an investigation, as it is stored in diagnosis.json."""
+
+from enum import Enum
+
+from msgspec import Struct
+
+from torchblame.model.decision import Kind, Stage
+from torchblame.model.outcome import Failure
+from torchblame.model.plan import Plan, Rung
+from torchblame.model.source import Source
+from torchblame.model.workload import Workload
+
+FORMAT = 1
+
+
+class Verdict(str, Enum):
+    HEALTHY = "healthy"
+    EXPECTED_DIFFERENCE = "expected_difference"
+    FAULT = "fault"
+    FAILS_WITHOUT_COMPILE = "fails_without_compile"
+    INCONCLUSIVE = "inconclusive"
+
+    @property
+    def exit_status(self) -> int:
+        return {Verdict.FAULT: 1, Verdict.FAILS_WITHOUT_COMPILE: 3, Verdict.INCONCLUSIVE: 4}.get(self, 0)
+
+
+class Role(str, Enum):
+    CAUSE = "cause"
+    CONDITION = "condition"
+    """The failure needs it too, but it is a less specific explanation."""
+
+
+class Culprit(Struct, frozen=True):
+    kind: Kind
+    name: str
+    ops: tuple[str, ...] = ()
+    source: tuple[Source, ...] = ()
+    id: str = ""
+    role: Role = Role.CAUSE
+    fault: int = 1
+    """Culprits with the same number fail together. Those with different numbers fail independently."""
+    graph: str | None = None
+    direction: str | None = None
+    detail: str = ""
+    alike: int = 0
+    """How many more decisions of the same kind and name must be off as well."""
+
+
+class Step(Struct, frozen=True):
+    """One rung of the ladder."""
+
+    rung: Rung
+    passes: bool
+    failure: str = ""
+
+
+class Proof(Struct, frozen=True):
+    failing: Plan
+    passing: Plan
+    statement: str
+
+
+class Cure(Struct, frozen=True):
+    """Another change that was seen to make the script pass."""
+
+    description: str
+    plan: Plan
+
+
+class Diagnosis(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    verdict: Verdict
+    summary: str
+    stage: Stage | None = None
+    culprits: tuple[Culprit, ...] = ()
+    probes: int = 0
+    failure: Failure | None = None
+    ladder: tuple[Step, ...] = ()
+    proof: Proof | None = None
+    cures: tuple[Cure, ...] = ()
+    learned: tuple[str, ...] = ()
+    """What is known, when there is no proven culprit."""
+    advice: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    unavailable: tuple[str, ...] = ()
+    """Hooks and settings that do not fit the installed torch, and so were not searched."""
+    workload: Workload | None = None
+    torch: str | None = None
+    seconds: float = 0.0

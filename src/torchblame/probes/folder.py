@@ -1,0 +1,84 @@
+"""The output folder. It may hold the user's files too, and those are never touched."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from torchblame.model.errors import UsageError
+
+STATE = ".torchblame"
+RESULTS = ("diagnosis.json", "failing-plan.json", "passing-plan.json")
+EXAMPLE = "example.py"
+
+
+class Folder:
+    """A result counts as ours while it is exactly as we wrote it. `.torchblame/written/` holds the digests."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.journal = path / STATE / "journal.jsonl"
+        self.scratch = path / STATE / "scratch"
+        self._written = path / STATE / "written"
+
+    def write(self, name: str, content: bytes) -> Path:
+        assert name in (*RESULTS, EXAMPLE)
+        self._check(name)
+        draft = self.path / STATE / "draft"
+        draft.write_bytes(content)
+        self._written.mkdir(exist_ok=True)
+        with (self._written / name).open("a") as digests:
+            digests.write(hashlib.sha256(content).hexdigest() + "\n")
+        return draft.replace(self.path / name)
+
+    def check_results(self) -> None:
+        for name in RESULTS:
+            self._check(name)
+
+    def clear_results(self) -> None:
+        """Removes the results of an earlier run, so that none is taken for this run's."""
+        self.check_results()
+        for name in RESULTS:
+            (self.path / name).unlink(missing_ok=True)
+            (self._written / name).unlink(missing_ok=True)
+
+    def _check(self, name: str) -> None:
+        result, digests = self.path / name, self._written / name
+        if not os.path.lexists(result):
+            return
+        is_plain = result.is_file() and not result.is_symlink() and digests.exists()
+        if not is_plain or hashlib.sha256(result.read_bytes()).hexdigest() not in digests.read_text().split():
+            raise UsageError(
+                f"{result} was not written by torchblame, or has been edited since. Move it, or choose another --out."
+            )
+
+
+@contextmanager
+def claimed(path: Path) -> Iterator[Folder]:
+    """The folder, for this process alone, with an empty scratch folder that is removed afterwards."""
+    folder = Folder(path.absolute())
+    state = folder.path / STATE
+    try:
+        folder.check_results()
+        if state.exists() and any(state.iterdir()) and not (state / "lock").exists():
+            raise UsageError(f"{state} was not made by torchblame. Move it, or choose another --out.")
+        state.mkdir(parents=True, exist_ok=True)
+        lock = (state / "lock").open("a")
+    except OSError as error:
+        reason = "it is not a folder" if isinstance(error, (FileExistsError, NotADirectoryError)) else error.strerror
+        raise UsageError(f"cannot use {path} for output: {reason}. Choose another --out.") from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"another torchblame is using {path}. Wait for it, or choose another --out.") from None
+        # A kill may have left a half-built kernel behind.
+        shutil.rmtree(folder.scratch, ignore_errors=True)
+        folder.scratch.mkdir(exist_ok=True)
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder.scratch, ignore_errors=True)

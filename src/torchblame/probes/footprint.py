@@ -1,0 +1,49 @@
+"""Notices, from inside the first run, what would collide if the script ran twice at once."""
+
+import atexit
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torchblame.compiler import saving
+from torchblame.model.events import Event, Imported, Listened, Wrote
+from torchblame.model.source import Owner, owner
+from torchblame.probes.imports import when_imported
+
+_WRITING = os.O_WRONLY | os.O_RDWR
+
+
+def watch(emit: Callable[[Event], None], lifetime: ExitStack) -> None:
+    seen: set[str] = set()
+
+    def wrote(path: object) -> None:
+        if isinstance(path, (str, bytes, os.PathLike)):
+            name = os.path.abspath(os.fsdecode(path))
+            if name not in seen:
+                seen.add(name)
+                emit(Wrote(name.encode(errors="replace").decode()))
+
+    def audit(event: str, args: tuple[Any, ...]) -> None:
+        if event == "open":
+            if args[2] & _WRITING:
+                wrote(args[0])
+        elif event == "os.rename":
+            wrote(args[1])
+        elif event == "sqlite3.connect":
+            wrote(args[0])
+        elif event == "socket.bind" and isinstance(args[1], tuple) and args[1][1]:
+            emit(Listened(int(args[1][1])))
+
+    sys.addaudithook(audit)
+    when_imported("torch", lambda: lifetime.enter_context(saving.watched(wrote, hidden_from_dynamo=audit)))
+    atexit.register(report_imports, emit)
+
+
+def report_imports(emit: Callable[[Event], None]) -> None:
+    """Names the user's own source files, so that resuming can tell when one has changed."""
+    # Some modules make up any attribute that they are asked for.
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    own = {os.path.abspath(file) for file in files if isinstance(file, str) and owner(file) is Owner.USER}
+    emit(Imported(tuple(sorted(file for file in own if os.path.isfile(file)))))

@@ -1,0 +1,114 @@
+"""A process that has torch imported and warm, and forks once for each probe.
+
+For each probe it is sent two descriptors: a socket, on which it reads a job and reports a process id and then an
+exit status, and the pipe for the script's output.
+"""
+
+import atexit
+import gc
+import os
+import runpy
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+import msgspec
+
+from torchblame.compiler.warmup import warm_up
+from torchblame.model.places import Places
+from torchblame.model.workload import Form, Workload
+from torchblame.probes import inside
+
+READY = b"R"
+
+
+class Job(msgspec.Struct, frozen=True):
+    workload: Workload
+    environment: dict[bytes, bytes]
+
+
+def main(descriptor: str, places: str) -> None:
+    control = socket.socket(fileno=int(descriptor))
+    resume = warm_up(msgspec.json.decode(places, type=Places))
+    gc.freeze()  # Or else each child's collector would touch, and so copy, every page.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    control.sendall(READY)
+    while (received := socket.recv_fds(control, 1, 2))[0]:
+        channel, output = received[1]
+        if os.fork() == 0:
+            control.close()
+            _monitor(socket.socket(fileno=channel), output, resume)
+        os.close(channel)
+        os.close(output)
+
+
+def _monitor(channel: socket.socket, output: int, resume: Callable[[], None]) -> NoReturn:
+    """Only a parent can learn an exit status, so each probe has one of its own."""
+    try:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        with channel.makefile("rb") as lines:
+            job = msgspec.json.decode(lines.readline(), type=Job)
+        pid = os.fork()
+        if pid == 0:
+            os.setsid()
+            channel.sendall(b"%d\n" % os.getpid())
+            channel.close()
+            _become(job, output, resume)
+        os.close(output)
+        channel.sendall(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    finally:
+        os._exit(125)
+
+
+def _become(job: Job, output: int, resume: Callable[[], None]) -> NoReturn:
+    """Does what `python SCRIPT` would do, except for the slow tearing down of modules at the end."""
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.close(output)
+    os.chdir(job.workload.cwd)
+    os.environb.clear()
+    os.environb.update(job.environment)
+    resume()
+    inside.enter()
+    status = _run(job.workload)
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    os._exit(status)
+
+
+def _run(workload: Workload) -> int:
+    sys.argv = [workload.target, *workload.args]
+    try:
+        if workload.form is Form.MODULE:
+            sys.path.insert(0, workload.cwd)
+            runpy.run_module(workload.target, run_name="__main__", alter_sys=True)
+        else:
+            _run_script(workload.target)
+    except SystemExit as end:
+        if end.code is None or isinstance(end.code, int):
+            return (end.code or 0) & 0xFF
+        print(end.code, file=sys.stderr)
+        return 1
+    except BaseException as error:
+        sys.last_value = error
+        sys.excepthook(type(error), error, error.__traceback__)
+        return 1
+    return 0
+
+
+def _run_script(script: str) -> None:
+    """runpy would give the script a relative `__file__`, and take its module away before its threads have ended."""
+    path = os.path.join(os.getcwd(), script)
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    module = sys.modules["__main__"] = type(sys)("__main__")
+    module.__file__ = path
+    with open(path, "rb") as file:
+        code = compile(file.read(), path, "exec", dont_inherit=True)
+    exec(code, vars(module))

@@ -1,0 +1,70 @@
+"""Runs inside the script's process: waits for the first torch.compile, and then puts the plan into force."""
+
+import atexit
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import msgspec
+
+from torchblame.compiler import entry
+from torchblame.compiler.failures import describe, is_ours
+from torchblame.compiler.patching import UnavailableError
+from torchblame.model.events import Event, Raised, Void
+from torchblame.probes import footprint
+from torchblame.probes.imports import when_imported
+from torchblame.probes.order import Order, read_order
+
+Emit = Callable[[Event], None]
+
+_for_life = ExitStack()
+"""Holds the hooks. It is never closed: the script's own exit handlers may still compile."""
+
+
+def enter() -> None:
+    try:
+        order = read_order()
+        emit = _appender(order.events)
+    except OSError:
+        return  # This process has outlived its probe, or has inherited the variable on another machine.
+    atexit.register(_report_exception, emit)
+    if order.watch_footprint:
+        footprint.watch(emit, _for_life)
+    when_imported(entry.MODULE, lambda: _arm(order, emit))
+
+
+def _appender(path: str) -> Emit:
+    os.close(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600))
+
+    def emit(event: Event) -> None:
+        # Opened anew each time, since the script may fork, or close descriptors that it does not own.
+        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
+        try:
+            os.write(descriptor, msgspec.json.encode(event) + b"\n")
+        finally:
+            os.close(descriptor)
+
+    return emit
+
+
+def _arm(order: Order, emit: Emit) -> None:
+    def install() -> None:
+        from torchblame.compiler.hooks import in_force
+
+        _for_life.enter_context(in_force(order.plan, order.places, emit))
+        if order.watch_footprint:
+            footprint.report_imports(emit)
+
+    try:
+        _for_life.enter_context(entry.before_first_compile(install))
+    except UnavailableError as error:
+        emit(Void(f"torchblame cannot steer this torch: {error}"))
+
+
+def _report_exception(emit: Emit) -> None:
+    # Python sets this whichever exception hook the script has installed.
+    error = getattr(sys, "last_value", None)
+    if isinstance(error, BaseException):
+        failure = describe(error)
+        emit(Void(f"torchblame itself raised {failure}") if is_ours(error) else Raised(failure))

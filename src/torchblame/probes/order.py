@@ -1,0 +1,47 @@
+"""What a probe's processes are told, and how they are made to listen."""
+
+import os
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from torchblame.model.places import CACHE_VARIABLE, Places
+from torchblame.model.plan import Caches, Plan
+
+ORDER_VARIABLE = "TORCHBLAME_PROBE"
+BOOT_FOLDER = str(Path(__file__).with_name("boot"))
+# With these set, every probe would add to the user's debug folders.
+_DUMP_VARIABLES = ("TORCH_COMPILE_DEBUG", "TORCH_TRACE", "TORCH_LOGS_OUT")
+
+
+class Order(Struct, frozen=True):
+    plan: Plan
+    places: Places
+    events: str
+    """The file to append events to."""
+    watch_footprint: bool = False
+
+
+def read_order() -> Order:
+    return msgspec.json.decode(Path(os.environ[ORDER_VARIABLE]).read_bytes(), type=Order)
+
+
+def environment_for(order: Order, folder: Path) -> dict[str, str]:
+    """Writes the order into the probe's folder, and returns the environment in which Python will follow it."""
+    path = folder / "order.json"
+    path.write_bytes(msgspec.json.encode(order))
+    environment = plain_environment(order.places, as_it_is=order.plan.caches is Caches.USER)
+    search_path = os.pathsep.join(filter(None, [BOOT_FOLDER, environment.get("PYTHONPATH")]))
+    return environment | {ORDER_VARIABLE: str(path), "PYTHONPATH": search_path}
+
+
+def plain_environment(places: Places, *, as_it_is: bool = False) -> dict[str, str]:
+    """Our own environment, less whatever would make torch write outside `places`."""
+    dropped = (*_DUMP_VARIABLES, ORDER_VARIABLE)
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in dropped and (as_it_is or not name.startswith("TORCH_BISECT_"))
+    }
+    return environment | {CACHE_VARIABLE: places.kernels}

@@ -1,0 +1,56 @@
+"""Ends every process of a run when the run ends, even by SIGKILL.
+
+Each process that a run starts has the run's mark in its environment. The reaper is a small process that waits for
+the other end of its input to close, and then kills whatever bears that mark.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+MARK_VARIABLE = "TORCHBLAME_RUN"
+
+
+def python_running(module: str, *args: str) -> list[str]:
+    """A command that calls a module's `main`. Unlike `-m`, it cannot pick up a namesake in the working directory."""
+    code = f"import sys; sys.path[:] = filter(None, sys.path); from {module} import main; main(*sys.argv[1:])"
+    return [sys.executable, "-c", code, *args]
+
+
+@contextmanager
+def reaping() -> Iterator[dict[str, str]]:
+    """Yields the mark, as variables to add to the environment of each process."""
+    mark = uuid.uuid4().hex
+    with subprocess.Popen(
+        python_running(__name__, mark),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    ):
+        yield {MARK_VARIABLE: mark}
+
+
+def main(mark: str) -> None:
+    sys.stdin.buffer.read()
+    # A process may fork between being found and being killed, so go on until none is found.
+    while marked := [process for process in psutil.process_iter() if _bears(process, mark)]:
+        for process in marked:
+            with suppress(psutil.Error, OSError):
+                if os.getpgid(process.pid) == process.pid:
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.kill()
+        psutil.wait_procs(marked, timeout=0.05)
+
+
+def _bears(process: psutil.Process, mark: str) -> bool:
+    try:
+        return process.environ().get(MARK_VARIABLE) == mark
+    except (psutil.Error, OSError):
+        return False

@@ -1,0 +1,94 @@
+"""Our end of the fork server."""
+
+import os
+import select
+import socket
+import subprocess
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from torchblame.model.places import Places
+from torchblame.model.workload import Workload
+from torchblame.probes.forkserver import READY, Job
+from torchblame.probes.order import plain_environment
+from torchblame.probes.process import CancelledError, LostError
+from torchblame.probes.reaper import python_running
+
+_LONGEST_WARM_UP = 600
+
+
+class WarmParent:
+    """Starts warming at once, so that this overlaps with the first run."""
+
+    def __init__(self, places: Places, mark: Mapping[str, str], log: Path) -> None:
+        self._control, theirs = socket.socketpair()
+        self._lock = threading.Lock()
+        self._ready: bool | None = None
+        with theirs, log.open("wb") as output:
+            self._process = subprocess.Popen(
+                python_running(
+                    "torchblame.probes.forkserver", str(theirs.fileno()), msgspec.json.encode(places).decode()
+                ),
+                env=plain_environment(places) | dict(mark),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+
+    def fork(
+        self, workload: Workload, environment: Mapping[str, str], output: int, cancelled: threading.Event
+    ) -> "_Forked | None":
+        """None if there is no warm process to fork from."""
+        ours, theirs = socket.socketpair()
+        job = Job(workload, {os.fsencode(name): os.fsencode(value) for name, value in environment.items()})
+        try:
+            with self._lock, theirs:
+                if not self._await_ready(cancelled):
+                    raise LostError
+                socket.send_fds(self._control, [b"F"], [theirs.fileno(), output])
+            ours.sendall(msgspec.json.encode(job) + b"\n")
+            return _Forked(ours)
+        except (OSError, LostError):
+            ours.close()
+            return None
+
+    def close(self) -> None:
+        self._control.close()
+        self._process.kill()
+        self._process.wait()
+
+    def _await_ready(self, cancelled: threading.Event) -> bool:
+        for _ in range(_LONGEST_WARM_UP * 10 if self._ready is None else 0):
+            if cancelled.is_set():
+                raise CancelledError
+            if select.select([self._control], [], [], 0.1)[0]:
+                self._ready = self._control.recv(1) == READY
+                break
+        self._ready = bool(self._ready)
+        return self._ready
+
+
+class _Forked:
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel = channel
+        self.pid = self._read_number()
+
+    def poll(self) -> int | None:
+        return self._read_number() if select.select([self._channel], [], [], 0)[0] else None
+
+    def _read_number(self) -> int:
+        line = b""
+        while not line.endswith(b"\n"):
+            byte = self._channel.recv(1)
+            if not byte:
+                raise LostError
+            line += byte
+        return int(line)
+
+    def __del__(self) -> None:
+        self._channel.close()

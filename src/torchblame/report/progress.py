@@ -1,0 +1,69 @@
+"""Shows the question being asked and the suspects left: one live line on a terminal, plain lines elsewhere."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from torchblame.model.probing import Progress
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self.started = time.monotonic()
+        self.asking = ""
+        self.left: int | None = None
+        self.probes = 0
+
+    def question(self, text: str) -> None:
+        if text != self.asking:
+            self.asking, self.left = text, None
+            self.show(text)
+
+    def suspects(self, count: int) -> None:
+        if count != self.left:
+            self.left = count
+            self.show(f"  {count} suspects left")
+
+    def probed(self, count: int) -> None:
+        self.probes = count
+
+    def tell(self, text: str) -> None:
+        print(text, file=sys.stderr, flush=True)
+
+    def show(self, text: str) -> None:
+        self.tell(f"[{time.monotonic() - self.started:4.0f} s, {self.probes:3} probes] {text}")
+
+
+class _Live(_Lines):
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self.console, self.spinner = console, Spinner("dots")
+
+    def tell(self, text: str) -> None:
+        self.console.print(Text(text))
+
+    def show(self, text: str) -> None:
+        pass
+
+    def __rich__(self) -> Spinner:
+        left = f"{self.left} suspects left, " if self.left else ""
+        figures = f"  {left}{self.probes} probes, {time.monotonic() - self.started:.0f} s"
+        self.spinner.text = Text.assemble(self.asking, (figures, "dim"))
+        return self.spinner
+
+
+@contextmanager
+def showing_progress() -> Iterator[Progress]:
+    console = Console(stderr=True)
+    if not console.is_terminal or console.is_dumb_terminal:
+        yield _Lines()
+        return
+    progress = _Live(console)
+    with Live(progress, console=console, transient=True, refresh_per_second=8, redirect_stdout=False):
+        yield progress

@@ -1,0 +1,131 @@
+"""A diagnosis, or a list of decisions, for the terminal."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rich.text import Text
+
+from torchblame.model.decision import Decision, Kind
+from torchblame.model.diagnosis import Culprit, Diagnosis, Role, Verdict
+from torchblame.model.plan import Rung
+from torchblame.model.source import Source
+
+FAILING_PLAN, PASSING_PLAN = "failing-plan.json", "passing-plan.json"
+MOST_LINES, MOST_OPS, LONGEST_FAILURE = 3, 6, 160
+
+_COLOURS = {
+    Verdict.FAULT: "bold red",
+    Verdict.INCONCLUSIVE: "bold yellow",
+    Verdict.FAILS_WITHOUT_COMPILE: "bold yellow",
+}
+_RUNGS = {
+    Rung.NONE: "no compiler",
+    Rung.DYNAMO: "Dynamo",
+    Rung.AOT_AUTOGRAD: "AOTAutograd",
+    Rung.DECOMPOSITION: "decompositions",
+    Rung.INDUCTOR: "Inductor",
+    Rung.FULL: "as written",
+}
+_PHRASES = {
+    Kind.SETTING: "setting {}",
+    Kind.GRAPH: "graph of {}",
+    Kind.OP: "compiling the op {}",
+    Kind.BACKEND: "custom backend {}",
+    Kind.DECOMPOSITION: "decomposition of {}",
+    Kind.PARTITIONER: "partitioner {}",
+    Kind.DIRECTION: "Inductor on the {}",
+    Kind.PASS: "pass {}",
+    Kind.PATTERN: "pattern {}",
+    Kind.LOWERING: "lowering of {}",
+}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+Row = tuple[str, str]
+
+
+def diagnosis_text(diagnosis: Diagnosis, out: Path) -> Text:
+    text = Text()
+    text.append(diagnosis.verdict.value.replace("_", " "), _COLOURS.get(diagnosis.verdict, "bold green"))
+    probes = f"{diagnosis.probes} probe{'s' * (diagnosis.probes != 1)}"
+    text.append(f": {_plain(diagnosis.summary)}", "bold").append(f"  ({probes}, {diagnosis.seconds:.0f} s)\n", "dim")
+    previous = None
+    for label, value in _rows(diagnosis, out):
+        text.append(f"\n  {'' if label == previous else label:<9} ", "cyan")
+        text.append(_plain(value), "bold" if label.startswith("culprit") else "")
+        previous = label
+    return text
+
+
+def decisions_text(decisions: Sequence[Decision]) -> Text:
+    text = Text()
+    for kind in Kind:
+        if of_kind := [decision for decision in decisions if decision.kind is kind]:
+            text.append(f"{kind.value} ({len(of_kind)})\n", "bold cyan")
+        for decision in of_kind:
+            where = f"  {_place(decision.source[0])}" if decision.source else ""
+            text.append(_plain(f"  {decision.name}{where}\n")).append(_plain(f"      {decision.id}\n"), "dim")
+    return text
+
+
+def _rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
+    several = len({culprit.fault for culprit in diagnosis.culprits}) > 1
+    previous = None
+    for culprit in diagnosis.culprits:
+        if previous is None or previous.fault != culprit.fault:
+            label = f"culprit {culprit.fault}" if several else "culprit"
+        else:
+            label = "needs" if culprit.role is Role.CONDITION else "with"
+        yield from _culprit_rows(culprit, label, repeats=previous is not None and previous.source == culprit.source)
+        previous = culprit
+    if failure := diagnosis.failure:
+        yield "failure", str(failure)[:LONGEST_FAILURE]
+        if not diagnosis.culprits:
+            yield from (("at", _line(source)) for source in failure.source)
+    if len(diagnosis.ladder) > 1:
+        yield "stages", ", ".join(f"{_RUNGS[s.rung]} {'passes' if s.passes else 'fails'}" for s in diagnosis.ladder)
+    if diagnosis.proof:
+        yield "proof", diagnosis.proof.statement
+    if diagnosis.proof and diagnosis.workload:
+        for label, name in (("fails", FAILING_PLAN), ("passes", PASSING_PLAN)):
+            yield label, shlex.join(["torchblame", "probe", "--plan", _short(out / name), *diagnosis.workload.words])
+    yield from (("or set", cure.description) for cure in diagnosis.cures)
+    yield from (("learned", fact) for fact in diagnosis.learned)
+    yield from (("try", advice) for advice in diagnosis.advice)
+    yield from (("note", note) for note in diagnosis.notes)
+    if diagnosis.unavailable:
+        yield "skipped", f"unavailable in torch {diagnosis.torch}: {'; '.join(diagnosis.unavailable)}"
+    yield "details", _short(out / "diagnosis.json")
+
+
+def _culprit_rows(culprit: Culprit, label: str, *, repeats: bool) -> Iterator[Row]:
+    phrase = _PHRASES.get(culprit.kind, "{}").format(culprit.name)
+    if culprit.graph and culprit.kind is not Kind.GRAPH:
+        direction = f"{culprit.direction} " if culprit.direction and culprit.kind is not Kind.DIRECTION else ""
+        phrase += f", in the {direction}graph of {culprit.graph}"
+    yield label, phrase + (f" (and {culprit.alike} more like it)" if culprit.alike else "")
+    if culprit.detail:
+        yield "change" if culprit.kind in (Kind.SETTING, Kind.CACHE) else "detail", culprit.detail
+    if not repeats:
+        if ops := [op for op in culprit.ops[:MOST_OPS] if op not in culprit.name]:
+            yield "ops", ", ".join(ops)
+        yield from (("source", _line(source)) for source in culprit.source[:MOST_LINES])
+
+
+def _line(source: Source) -> str:
+    return f"{_place(source)}   {source.text}" + (f"   (in {source.module})" if source.module else "")
+
+
+def _place(source: Source) -> str:
+    return f"{_short(Path(source.file))}:{source.line}"
+
+
+def _short(path: Path) -> str:
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+
+
+def _plain(value: str) -> str:
+    """Source lines and error messages must not be able to steer the terminal."""
+    return _CONTROL.sub("?", value)
