@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from torchblame.compiler.origins import op_name
 from torchblame.compiler.patching import resolve, wrapped
 from torchblame.compiler.switchboard import Switchboard
 from torchblame.model.decision import Kind
@@ -33,7 +32,7 @@ def hook(board: Switchboard) -> Iterator[None]:
     def run_node(original: Callable[..., Any], lowerer: Any, node: Any) -> Any:
         if board.graph is not None and _KEY in node.meta and is_lowered(node.target):
             id = board.id(Kind.LOWERING, node_key(node))
-            if not board.decide(board.about(Kind.LOWERING, id, op_name(node), [node])):
+            if not board.decide(board.about(Kind.LOWERING, id, board.graph.label(node), [node])):
                 node.meta["should_fallback"] = True
         return original(lowerer, node)
 

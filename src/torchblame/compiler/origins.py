@@ -24,6 +24,8 @@ class Graph:
     call_stack: tuple[Frame, ...]
     """The stack of the call that was compiled. A node's own trace may hold nothing but torch's frames."""
     op_sources: dict[str, tuple[Source, ...]] = field(default_factory=dict)
+    oddities: dict[str, str] = field(default_factory=dict)
+    """For the ops that read an unusual input of the graph, what is unusual about it."""
     anchors: dict[int, str] = field(default_factory=dict)
     """For each autograd sequence number, the op that made it. Backward nodes have no other link to the forward."""
 
@@ -58,9 +60,14 @@ class Graph:
         """The steadiest name there is for where a node came from."""
         if anchor := self.anchor(node.meta):
             return anchor
-        if node.name in self.op_sources and "example_value" in node.meta:
+        if node.name in self.op_sources and "val" not in node.meta:
             return str(node.name)
         return next((f"line{source.line}" for source in self.sources(node.meta)), "-")
+
+    def label(self, node: Any) -> str:
+        """The node's op, and what is unusual about its inputs. That may be the whole reason why it fails."""
+        oddity = self.oddities.get(self.place(node))
+        return f"{op_name(node)} ({oddity})" if oddity else op_name(node)
 
     def node_keys(self, nodes: Iterable[Any]) -> dict[Any, str]:
         """A name for each call in a graph. Unlike the node's own, it survives changes to the other nodes."""

@@ -35,7 +35,7 @@ def hook(board: Switchboard) -> Iterator[None]:
 
     def aot_module(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # Other backends than Inductor took the partitioner by value, perhaps before we were here.
-        theirs = kwargs.get("partition_fn")
+        theirs: Any = kwargs.get("partition_fn")
         if getattr(theirs, "func", theirs) is min_cut:
             kwargs["partition_fn"] = functools.partial(partition, theirs)
         return original(*args, **kwargs)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchblame.compiler.patching import resolve, wrapped
 from torchblame.compiler.switchboard import Switchboard
@@ -27,7 +27,15 @@ _REQUIRED = frozenset(
 # Passes that torch calls directly, and not through its observer. Each takes the graph first.
 _UNOBSERVED = ("fuse_fx", "numpy_compat_normalization")
 
-_Snapshot = dict[Any, tuple[object, str, bool, frozenset[str]]]
+
+class _State(NamedTuple):
+    target: object
+    arguments: str
+    used: bool
+    marks: frozenset[str]
+
+
+_Snapshot = dict[Any, _State]
 
 
 @contextmanager
@@ -79,16 +87,18 @@ def _own_name(function: Any) -> str:
 
 def _snapshot(graph: Any) -> _Snapshot:
     return {
-        node: (node.target, repr((node.args, node.kwargs)), bool(node.users), frozenset(node.meta))
+        node: _State(node.target, repr((node.args, node.kwargs)), bool(node.users), frozenset(node.meta))
         for node in graph.nodes
         if node.op.startswith("call")
     }
 
 
 def _changed(before: _Snapshot, after: _Snapshot) -> list[Any]:
-    """The nodes that a pass touched: first those it dropped or rewrote, then those it made, rewired or marked."""
+    """The nodes that a pass touched: those it dropped, rewrote, made or rewired, or else those it only marked."""
     both = [node for node in before if node in after]
-    dropped = [n for n in before if n not in after or (before[n][2] and not after[n][2])]
-    rewritten = [n for n in both if before[n][0] is not after[n][0]]
+    dropped = [n for n in before if n not in after or (before[n].used and not after[n].used)]
+    rewritten = [n for n in both if before[n].target is not after[n].target]
     made = [n for n in after if n not in before]
-    return list(dict.fromkeys([*dropped, *rewritten, *made, *(n for n in both if before[n] != after[n])]))
+    rewired = [n for n in both if before[n].arguments != after[n].arguments]
+    marked = [n for n in both if before[n].marks != after[n].marks]
+    return list(dict.fromkeys([*dropped, *rewritten, *made, *rewired])) or marked

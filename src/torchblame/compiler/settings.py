@@ -27,12 +27,15 @@ def hook(board: Switchboard) -> Iterator[None]:
 def forced(setting: Setting) -> Iterator[None]:
     """Assigning to a setting loses to the script's `options=` and is not seen by other threads. This is not."""
     entry = _entry(setting)
-    before = entry.env_value_force
+    before, own = entry.env_value_force, _value(setting)
     entry.env_value_force = setting.value
     try:
         yield
     finally:
         entry.env_value_force = before
+        # A patch that ended meanwhile has put back the forced value, taking it for the script's own.
+        if _value(setting) != own:
+            setattr(_module(setting), setting.entry, own)
 
 
 def offer(board: Switchboard, options: Mapping[str, Any], devices: tuple[str, ...]) -> None:

@@ -7,8 +7,14 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 
-def input_traits(gm: Any, example_inputs: list[Any]) -> dict[Any, str]:
-    """A phrase for each placeholder that holds an unusual tensor."""
+def odd_inputs(gm: Any, example_inputs: list[Any]) -> dict[str, str]:
+    """For the name of each op that reads an unusual input, a phrase about that."""
+    traits = _input_traits(gm, example_inputs)
+    readers = {user for placeholder in traits for user in placeholder.users}
+    return {node.name: "; ".join(traits[x] for x in node.all_input_nodes if x in traits) for node in readers}
+
+
+def _input_traits(gm: Any, example_inputs: list[Any]) -> dict[Any, str]:
     placeholders = [node for node in gm.graph.nodes if node.op == "placeholder"]
     tensors = {node: x for node, x in zip(placeholders, example_inputs, strict=False) if isinstance(x, torch.Tensor)}
     sharing: dict[object, list[Any]] = {}

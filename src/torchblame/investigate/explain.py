@@ -75,7 +75,7 @@ def _guilty_backend(lab: Lab, whole: Scene, bare: Scene) -> Cause | None:
     lab.progress.question("Is it the custom backend?")
     uses_inductor = bool(whole.decisions(Kind.DIRECTION, Kind.PASS))
     control = bare.plan.at(Rung.INDUCTOR) if uses_inductor else bare.plan.without(b.id for b in backends)
-    return Cause(tuple(backends), None, bare, control) if lab.answer(bare, control) is Answer.PASSES else None
+    return Cause(tuple(backends), None, bare, (control,)) if lab.answer(bare, control) is Answer.PASSES else None
 
 
 def _in_scope(failing: list[Scene], scope: Scope) -> list[Scene]:

@@ -32,11 +32,15 @@ class Cause:
     stage: Stage | None
     witness: Scene
     """Fails with these on, and with as much else off as can be."""
-    control: Plan
-    """Differs from the witness only in having these off, and passes."""
+    controls: tuple[Plan, ...]
+    """Each passes, and differs from the witness only in having one of these off, or all of them."""
     conditions: tuple[Decision, ...] = ()
     alike: tuple[str, ...] = ()
     """The ids of other decisions of the same kind and name, which must be off too."""
+
+    @property
+    def control(self) -> Plan:
+        return self.controls[0]
 
     @property
     def ids(self) -> tuple[str, ...]:

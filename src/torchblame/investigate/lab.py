@@ -54,11 +54,17 @@ class Lab:
         """Set when a short cut has been seen to change the result."""
         self._known: dict[tuple[Plan, bool], Outcome] = {}
         self._attempts: Counter[tuple[Plan, bool]] = Counter()
-        self._failures = self._runs_of_failing_plans = 0
+        self.failures = 0
+        """How many runs have failed."""
+        self._runs_of_failing_plans = 0
 
     @property
     def width(self) -> int:
         return self.prober.width
+
+    @property
+    def more_repeats(self) -> int:
+        return 8 if self.repeat == 1 else 2 * self.repeat
 
     def run(self, plans: Sequence[Plan], *, fresh: bool = False) -> list[Outcome]:
         """For each plan, the first of its repeats that does not pass, or else the last."""
@@ -67,18 +73,14 @@ class Lab:
         self._known.update(zip(new, self._repeat(new, [self.repeat] * len(new)), strict=True))
         return [self._known[key] for key in keys]
 
-    def rerun(self, plans: Sequence[Plan], *, fresh: Plan | None = None) -> list[Outcome]:
-        """Runs plans anew, as often as it takes to rule out luck. `fresh` gets one run as a user would start it."""
-        times = 1 if self.repeat == 1 else max(self.repeat, passes_needed(self._failures, self._runs_of_failing_plans))
-        keys = [self._key(plan, plan == fresh) for plan in plans]
-        if fresh is None or times == 1:
-            return self._repeat(keys, [times] * len(keys))
-        *outcomes, once = self._repeat(
-            [*(self._key(plan, False) for plan in plans), self._key(fresh, True)], [times] * len(plans) + [1]
-        )
-        return [
-            once if plan == fresh and outcome.passed else outcome for plan, outcome in zip(plans, outcomes, strict=True)
-        ]
+    def rerun(self, plans: Sequence[Plan], *, fresh: Sequence[Plan] = ()) -> list[Outcome]:
+        """Runs plans anew, with as many repeats as it takes to rule out luck. A plan named twice is run twice.
+
+        Those in `fresh` come first, and get one run each, as a user would start it.
+        """
+        times = 1 if self.repeat == 1 else max(self.repeat, passes_needed(self.failures, self._runs_of_failing_plans))
+        keys = [*(self._key(plan, True) for plan in fresh), *(self._key(plan, False) for plan in plans)]
+        return self._repeat(keys, [1] * len(fresh) + [times] * len(plans))
 
     def scene(self, plan: Plan) -> Scene:
         """The scene of a plan that is known to fail."""
@@ -95,10 +97,9 @@ class Lab:
         return lambda sets: self.answers(scene, [plan_for(ids) for ids in sets])
 
     def flaky(self, sign: str) -> InconclusiveError:
-        more = 8 if self.repeat == 1 else 2 * self.repeat
         return InconclusiveError(
             f"the probes contradict each other: {sign}",
-            f"The failure seems to come and go. Run again with --repeat {more}, which tries each plan that many times.",
+            f"The failure seems to come and go. Run again with --repeat {self.more_repeats} to try each plan that often.",
         )
 
     def _key(self, plan: Plan, fresh: bool) -> tuple[Plan, bool]:
@@ -113,7 +114,7 @@ class Lab:
                 seen[i].append(outcome)
         for runs in seen:
             if failures := sum(run.failure is not None for run in runs):
-                self._failures += failures
+                self.failures += failures
                 self._runs_of_failing_plans += len(runs)
         return [next((run for run in runs if not run.passed), runs[-1]) for runs in seen]
 

@@ -47,10 +47,12 @@ def peel(lab: Lab, scene: Scene, layers: Sequence[Layer]) -> tuple[Cause | None,
             scene = lab.scene(_closing(scene.plan, layers[:spared]))
         if spared == len(layers):
             break
-        cause, scene = search_layer(lab, scene, layers[spared])
+        layer, layers = layers[spared], layers[spared + 1 :]
+        cause, narrowed = search_layer(lab, _past_other_failures(lab, scene, layer, layers), layer)
         if cause:
-            return cause, scene
-        layers = layers[spared + 1 :]
+            return cause, narrowed
+        if narrowed.plan.closed == scene.plan.only(layer).closed:
+            scene = narrowed
     return None, scene
 
 
@@ -74,8 +76,9 @@ def search_layer(lab: Lab, scene: Scene, layer: Layer) -> tuple[Cause | None, Sc
     guilty = tuple(as_seen[id] for id in found.needed if id not in parents)
     if not guilty:
         return None, witness
-    kept = [id for id in (*found.needed, *found.supporting) if id != guilty[0].id]
-    return Cause(guilty, _STAGES.get(guilty[0].kind), witness, scene.plan.only(layer, kept)), witness
+    on = {*found.needed, *found.supporting}
+    controls = tuple(scene.plan.only(layer, on - {decision.id}) for decision in guilty)
+    return Cause(guilty, _STAGES.get(guilty[0].kind), witness, controls), witness
 
 
 def with_rewrites_needed(lab: Lab, cause: Cause) -> Cause:
@@ -106,6 +109,13 @@ def _spared(lab: Lab, scene: Scene, layers: Sequence[Layer]) -> int:
     # With lowerings off there are no kernels to build, which makes that the cheapest place to start.
     lowering = next((index for index, layer in enumerate(layers) if Kind.LOWERING in layer), len(layers) - 1)
     return first_true(gone, 0, len(layers) + 1, width=lab.width, guesses=(lowering + 1, lowering)) - 1
+
+
+def _past_other_failures(lab: Lab, scene: Scene, layer: Layer, earlier: Sequence[Layer]) -> Scene:
+    """With this layer off, a second fault in an earlier one may show. If so, that layer goes off too."""
+    plan = _closing(scene.plan, earlier)
+    masked = earlier and lab.answer(scene, scene.plan.only(layer)) is Answer.OTHER
+    return lab.scene(plan) if masked and lab.answer(scene, plan) is Answer.FAILS else scene
 
 
 def _closing(plan: Plan, layers: Sequence[Layer]) -> Plan:

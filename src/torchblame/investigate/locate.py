@@ -4,6 +4,7 @@ This is the general way to a source line. It explains a failure that no finer de
 to a decision that has none of its own, such as a setting.
 """
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -13,11 +14,10 @@ from torchblame.investigate.findings import Cause
 from torchblame.investigate.lab import Lab, Scene
 from torchblame.investigate.ladder import stage_of
 from torchblame.model.decision import Decision, Kind
-from torchblame.model.source import Source, distinct
+from torchblame.model.source import Source, distinct, owner
 from torchblame.search.answer import Answer
 from torchblame.search.minimise import isolate, shortest_run
 
-FEW_LINES = 2
 _WHOLE_GRAPH = {Kind.CACHE, Kind.SETTING, Kind.BACKEND, Kind.PARTITIONER, Kind.CSE, Kind.PASS, Kind.CUDAGRAPHS}
 _LOOPS = {Kind.VECTORIZATION, Kind.INPLACE}
 
@@ -34,13 +34,13 @@ def guilty_ops(lab: Lab, scene: Scene) -> Cause | None:
     ordered = _ends_first(run)
     detail = f"needs to be compiled together with the {len(run) - 1} before it" if len(run) > 1 else ""
     last = structs.replace(run[-1], ops=_ops(ordered), source=_lines(ordered), detail=detail)
-    return Cause((last,), stage_of(scene), witness, control)
+    return Cause((last,), stage_of(scene), witness, (control,))
 
 
 def with_lines(lab: Lab, cause: Cause) -> Cause:
     """Narrows a decision that spans many lines, or has none, to the lines that matter."""
     first = cause.decisions[0]
-    if first.kind in _WHOLE_GRAPH and (first.kind is Kind.BACKEND or not 0 < _line_count(first) <= FEW_LINES):
+    if first.kind in _WHOLE_GRAPH and (first.kind is Kind.BACKEND or _line_count(first) != 1):
         return _narrowed_by_ops(lab, cause)
     if first.kind in _LOOPS and _line_count(first) > 1:
         return _narrowed_by_lowerings(lab, cause)
@@ -48,7 +48,7 @@ def with_lines(lab: Lab, cause: Cause) -> Cause:
 
 
 def _narrowed_by_ops(lab: Lab, cause: Cause) -> Cause:
-    found = _shortest_run(lab, cause.witness, ())
+    found = _shortest_run(lab, cause.witness, cause.decisions[0].source[:1])
     if found is None:
         return cause
     run, witness = found
@@ -84,7 +84,7 @@ def _narrowed_by_lowerings(lab: Lab, cause: Cause) -> Cause:
         list(lowerings),
         lab.asker(scene, lambda ids: base.only([Kind.LOWERING], ids)),
         width=lab.width,
-        likely={id for id, lowering in lowerings.items() if lowering.name in loop.ops},
+        likely={id for id, lowering in lowerings.items() if lowering.ops[0] in loop.ops},
         narrowed=lab.progress.suspects,
     )
     if found is None or not found.needed:
@@ -124,4 +124,5 @@ def _lines(decisions: Sequence[Decision]) -> tuple[Source, ...]:
 
 
 def _line_count(decision: Decision) -> int:
-    return len(decision.source)
+    """An op in a library has two lines, the library's and the user's, and those are one place."""
+    return max(Counter(owner(source.file) for source in decision.source).values(), default=0)

@@ -10,6 +10,11 @@ from torchblame.model.outcome import Ending, Outcome
 from torchblame.model.plan import Plan
 from torchblame.search.answer import Answer
 
+# How often the proof is run again. These keep a failure that comes and goes from faking one; a test simulates that.
+LEAST_FAILURES, CONTROL_RUNS = 9, 3
+JOINT_RUNS = 5
+"""Luck tends to add a bystander to the real culprit, so a cause of several decisions is held to more."""
+
 
 class ForkDisagreesError(Exception):
     """A fresh process does not behave as the forked probes did, so what they showed cannot be trusted."""
@@ -49,23 +54,37 @@ def cured(top: Scene, causes: Sequence[Cause]) -> Plan:
 
 
 def confirm(lab: Lab, top: Scene, causes: Sequence[Cause], cure: Plan) -> None:
-    """Runs everything that the verdict rests on once more, since the search kept whatever happened to suit it."""
+    """Runs everything that the verdict rests on again, since the search kept whatever happened to suit it."""
     lab.progress.question("Does the proof hold when it is run again?")
-    claims = {cure: (top, Answer.PASSES)}
+    claims = {cure: (top, Answer.PASSES)} if lab.repeat > 1 else {}
     for cause in causes:
-        claims.setdefault(cause.control, (cause.witness, Answer.PASSES))
-        claims.setdefault(cause.witness.plan, (cause.witness, Answer.FAILS))
-    outcomes = dict(zip(claims, lab.rerun(list(claims), fresh=cure), strict=True))
-    for plan, (scene, expected) in reversed(claims.items()):
-        outcome = outcomes[plan]
-        answer = scene.judge(plan, outcome)
-        if answer is Answer.VOID:
-            raise InconclusiveError(f"the proof could not be run again: {outcome.void or 'a switch did not fire'}")
-        if answer is not expected:
-            if plan == cure and not lab.run([cure])[0].fresh:
-                raise ForkDisagreesError
-            raise lab.flaky(f"a plan that {expected.value} in one run {answer.value} in the next")
-    _rule_out_slowness(top, outcomes[cure])
+        claims |= dict.fromkeys(cause.controls, (cause.witness, Answer.PASSES))
+        claims[cause.witness.plan] = cause.witness, Answer.FAILS
+
+    joint = any(len(cause.decisions) > 1 for cause in causes)
+
+    def times(scene: Scene, expected: Answer) -> int:
+        if lab.repeat > 1 or (expected is Answer.FAILS and scene.failure.ending is Ending.TIMEOUT):
+            return 1
+        least = max(1, LEAST_FAILURES - lab.failures) if expected is Answer.FAILS else CONTROL_RUNS
+        return max(least, JOINT_RUNS) if joint else least
+
+    plans = [plan for plan, claim in claims.items() for _ in range(times(*claim))]
+    fresh, *outcomes = lab.rerun(plans, fresh=[cure])
+    for plan, outcome in zip(plans, outcomes, strict=True):
+        _check(lab, *claims[plan], plan, outcome)
+    if fresh.failure and not lab.run([cure])[0].fresh:
+        raise ForkDisagreesError
+    _check(lab, top, Answer.PASSES, cure, fresh)
+    _rule_out_slowness(top, fresh)
+
+
+def _check(lab: Lab, scene: Scene, expected: Answer, plan: Plan, outcome: Outcome) -> None:
+    answer = scene.judge(plan, outcome)
+    if answer is Answer.VOID:
+        raise InconclusiveError(f"the proof could not be run again: {outcome.void or 'a switch did not fire'}")
+    if answer is not expected:
+        raise lab.flaky(f"a plan that {expected.value} in one run {answer.value} in the next")
 
 
 def _rule_out_slowness(top: Scene, cured: Outcome) -> None:

@@ -56,7 +56,7 @@ def reproduce(lab: Lab, first: Scene, notebook: Notebook) -> Scene:
 
 
 def stale_entry(first: Scene) -> Cause:
-    return Cause((STORED_ENTRIES,), Stage.INDUCTOR, first, first.plan.using(Caches.EMPTY))
+    return Cause((STORED_ENTRIES,), Stage.INDUCTOR, first, (first.plan.using(Caches.EMPTY),))
 
 
 def guilty_cache(lab: Lab, scene: Scene) -> Cause | None:
@@ -67,4 +67,4 @@ def guilty_cache(lab: Lab, scene: Scene) -> Cause | None:
     if ids is None:
         return None
     stage = Stage.AOT_AUTOGRAD if ids[0] == next(iter(caches)) else Stage.INDUCTOR
-    return Cause(tuple(caches[id] for id in ids), stage, scene, scene.plan.without(ids))
+    return Cause(tuple(caches[id] for id in ids), stage, scene, (scene.plan.without(ids),))

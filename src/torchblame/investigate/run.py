@@ -33,7 +33,7 @@ def _diagnose(lab: Lab, scope: Scope, notebook: Notebook) -> Diagnosis:
     lab.progress.question("Does the script fail as it is?")
     first = notebook.first = lab.run([AS_IT_IS])[0]
     if first.failure is None:
-        raise _nothing_to_chase(first, lab.repeat)
+        raise _nothing_to_chase(lab, first)
     if not first.called_compile and first.failure.ending is not Ending.TIMEOUT:
         return verdicts.fails_without_compile(first.failure, "it fails before it ever calls torch.compile")
     notebook.step(Rung.FULL, first)
@@ -118,7 +118,7 @@ def _with_conditions(lab: Lab, top: Scene, others_off: Plan, cause: Cause, scope
     return cause
 
 
-def _nothing_to_chase(first: Outcome, repeat: int) -> InconclusiveError:
+def _nothing_to_chase(lab: Lab, first: Outcome) -> InconclusiveError:
     if first.void:
         return InconclusiveError(f"the first run proved nothing: {first.void}")
     if not first.backends:
@@ -129,13 +129,13 @@ def _nothing_to_chase(first: Outcome, repeat: int) -> InconclusiveError:
         )
         return InconclusiveError(
             f"the script {did}, so there is nothing to examine",
-            "Check that the compiled function is called, and that TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE are unset.",
+            "Check that the compiled function is called, and that TORCHDYNAMO_DISABLE or the like is not set.",
             "A command must run a Python that has torchblame installed, without -I, -E or -S.",
         )
     return InconclusiveError(
         "the script passes, and none of its compiled calls was compared with eager",
-        "Make it fail when the result is wrong, for example with torch.testing.assert_close against the uncompiled model.",
-        f"If it fails only now and then, run again with --repeat {8 if repeat == 1 else 2 * repeat}.",
+        "Make it fail when the result is wrong, such as with torch.testing.assert_close against eager.",
+        f"If it fails only now and then, run again with --repeat {lab.more_repeats}.",
     )
 
 
@@ -148,4 +148,5 @@ def _unexplained(lab: Lab, top: Scene, scope: Scope) -> InconclusiveError:
         "no decision could be shown to cause the failure",
         *advice,
         "Add settings to flip with --try, or look through `torchblame decisions`.",
+        f"If the script fails only now and then, run again with --repeat {lab.more_repeats}.",
     )

@@ -79,4 +79,4 @@ def _cure(lab: Lab, scene: Scene, settings: Sequence[Setting]) -> Cause | None:
     found = settings_in(ids)
     # A setting of a later stage cannot be what an earlier stage got wrong, but one of an earlier stage can be.
     stage = _STAGES[found[0].namespace] if scene.plan.rung is Rung.FULL else stage_of(scene)
-    return Cause(tuple(setting.decision() for setting in found), stage, scene, scene.plan.without(ids))
+    return Cause(tuple(setting.decision() for setting in found), stage, scene, (scene.plan.without(ids),))

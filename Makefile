@@ -1,0 +1,29 @@
+# `make demo` and `make test` set up their own virtual environment. Choose another torch with TORCH=2.16.0.
+TORCH ?= 2.13.0
+PYTHON ?= python3
+VENV ?= .venv-$(TORCH)
+# The command that installs into $(VENV). With uv: INSTALL='uv pip install --python $(VENV)'
+INSTALL ?= $(VENV)/bin/python -m pip install --quiet
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint test-hooks
+
+demo: $(VENV)/.ready
+	$(BIN)/torchblame demo
+
+test: lint
+	$(BIN)/pytest
+
+lint: $(VENV)/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-hooks: $(VENV)/.ready
+	$(BIN)/pytest -m hooks
+
+$(VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) torch==$(TORCH) --editable '.[dev]'
+	touch $@

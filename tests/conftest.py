@@ -1,0 +1,22 @@
+import os
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_compile_cache(tmp_path_factory):
+    """Tests plant faults that torch's cache keys cannot see, so they stay out of the developer's own cache."""
+    folder = tmp_path_factory.mktemp("inductor")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(folder))
+        for name in [name for name in os.environ if name.startswith(("TORCH_", "TORCHDYNAMO_"))]:
+            patch.delenv(name)
+        yield folder
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")

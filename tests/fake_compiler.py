@@ -1,0 +1,97 @@
+"""A compiler that is only a list of decisions, and a bug that is a formula over those that are on."""
+
+from torchblame.investigate.findings import Scope
+from torchblame.investigate.lab import Lab
+from torchblame.investigate.run import investigate
+from torchblame.model.decision import Decision, Kind
+from torchblame.model.outcome import Ending, Failure, Outcome
+from torchblame.model.plan import Caches, Rung
+from torchblame.model.probing import Silence, StoppedError
+from torchblame.model.settings import SETTINGS
+from torchblame.model.source import Source
+
+WRONG = Failure(Ending.EXCEPTION, "AssertionError", "train.py:9")
+CRASH = Failure(Ending.SIGNAL, "SIGSEGV")
+
+_FIRST_RUNG = {
+    Kind.GRAPH: Rung.DYNAMO,
+    Kind.OP: Rung.DYNAMO,
+    Kind.SETTING: Rung.DYNAMO,
+    Kind.CACHE: Rung.DYNAMO,
+    Kind.DECOMPOSITION: Rung.DECOMPOSITION,
+    Kind.PARTITIONER: Rung.DECOMPOSITION,
+    Kind.CSE: Rung.DECOMPOSITION,
+}
+
+
+def decisions(kind, count, name=None):
+    return [
+        Decision(kind, f"{kind.value}:{i}", name or f"{kind.value}{i}", (f"op{i}",), (Source("train.py", i + 1),))
+        for i in range(count)
+    ]
+
+
+TYPICAL = [
+    *decisions(Kind.GRAPH, 1),
+    *decisions(Kind.OP, 20),
+    *(setting.decision() for setting in SETTINGS),
+    *(Decision(Kind.CACHE, f"cache:{i}", f"cache{i}") for i in range(2)),
+    *decisions(Kind.DECOMPOSITION, 15),
+    *decisions(Kind.PARTITIONER, 1),
+    *decisions(Kind.PASS, 12),
+    *decisions(Kind.PATTERN, 3),
+    *decisions(Kind.LOWERING, 40),
+    *decisions(Kind.FUSION, 8),
+    *decisions(Kind.VECTORIZATION, 6),
+]
+
+
+class FakeCompiler:
+    """`bug` is given the ids that are on, and the request. It returns a Failure, an Outcome, or just true or false."""
+
+    def __init__(self, bug, known=TYPICAL, width=1, most_probes=None):
+        self.bug, self.known, self.width, self.most_probes = bug, known, width, most_probes
+        self.outcomes = {}
+
+    @property
+    def count(self):
+        return len(self.outcomes)
+
+    def run(self, requests):
+        for request in requests:
+            if request not in self.outcomes:
+                if self.count == self.most_probes:
+                    raise StoppedError("the time budget ran out")
+                self.outcomes[request] = self._outcome(request)
+        return [self.outcomes[request] for request in requests]
+
+    def _outcome(self, request):
+        plan, order = request.plan, list(Rung)
+        off, on = set(plan.off), set(plan.on)
+        met = [
+            decision
+            for decision in self.known
+            if order.index(plan.rung) >= order.index(_FIRST_RUNG.get(decision.kind, Rung.INDUCTOR))
+            and (decision.kind is not Kind.CACHE or plan.caches is not Caches.OFF)
+        ]
+        allowed = {d.id: d for d in met if d.id not in off and (d.kind not in plan.closed or d.id in on)}
+        result = self.bug(set(allowed), request)
+        if isinstance(result, Outcome):
+            return result
+        return Outcome(
+            failure=result if isinstance(result, Failure) else WRONG if result else None,
+            decisions=tuple(allowed.values()),
+            refused=tuple(decision.id for decision in met if decision.id not in allowed),
+            called_compile=True,
+            backends=("inductor",) if met else (),
+            fresh=request.fresh,
+            seconds=1.0,
+        )
+
+    def diagnose(self, repeat=1, **scope):
+        return investigate(Lab(self, Silence(), repeat), Scope(**{"culprit_only": True, **scope}))
+
+
+def needs(*terms):
+    """A bug that shows when all the decisions of any one term are on."""
+    return lambda on, request: any(set(term.split()) <= on for term in terms)

@@ -1,0 +1,36 @@
+"""A stand-in for a compiled program. It speaks a probe's protocol without torch, so it starts in no time.
+
+It meets twenty lowerings, and fails when the one given as its first argument is on.
+"""
+
+import sys
+
+import msgspec
+
+from torchblame.model import events
+from torchblame.model.decision import Decision, Kind
+from torchblame.model.plan import Rung
+from torchblame.model.source import Source
+from torchblame.probes.order import read_order
+
+
+def compile_and_run(guilty):
+    order = read_order()
+    plan, told, on = order.plan, [events.Hooked("2.13.0")], set()
+    if plan.rung is not Rung.NONE:
+        told.append(events.GraphSeen("inductor", ("cpu",)))
+    for number in range(20 if plan.rung is Rung.FULL else 0):
+        id = f"lowering:{number}"
+        if id in plan.off or (Kind.LOWERING in plan.closed and id not in plan.on):
+            told.append(events.Refused(id))
+        else:
+            on.add(number)
+            source = Source("model.py", number, "x = [bold]x\x1b[2J")
+            told.append(events.Met(Decision(Kind.LOWERING, id, f"op{number}", source=(source,))))
+    with open(order.events, "ab") as file:
+        file.writelines(msgspec.json.encode(event) + b"\n" for event in told)
+    return guilty not in on
+
+
+if __name__ == "__main__":
+    sys.exit(0 if compile_and_run(int(sys.argv[1])) else 1)
