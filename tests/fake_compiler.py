@@ -2,7 +2,7 @@
 
 from torchblame.investigate.findings import Scope
 from torchblame.investigate.lab import Lab
-from torchblame.investigate.run import investigate
+from torchblame.investigate.run import find_cause, investigate
 from torchblame.model.decision import Decision, Kind
 from torchblame.model.outcome import Ending, Failure, Outcome
 from torchblame.model.plan import Caches, Rung
@@ -89,7 +89,7 @@ class FakeCompiler:
         )
 
     def diagnose(self, repeat=1, **scope):
-        return investigate(Lab(self, Silence(), repeat), Scope(**{"culprit_only": True, **scope}))
+        return investigate(find_cause, Lab(self, Silence(), repeat), Scope(**{"culprit_only": True, **scope}))
 
 
 def needs(*terms):

@@ -3,38 +3,47 @@
 The public surface is what this module exports and the documented command line. Every submodule is internal.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from typing import Any, Literal
 
-from torchblame.model.mismatch import (
-    Aspect,
-    Coverage,
-    CrossrefResult,
-    Lie,
-    Mismatch,
-    MismatchWarning,
-    Scope,
-    Seen,
-    Skip,
-)
+from torchblame.model.mismatch import Aspect, CrossrefResult, Mismatch, MismatchWarning, Skip
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Aspect",
-    "Coverage",
     "CrossrefResult",
-    "Lie",
     "Mismatch",
     "MismatchWarning",
-    "Seen",
     "Skip",
     "__version__",
+    "compiled_autograd",
     "crossref",
 ]
 
 
-def crossref(scope: Scope = "all", ignore: Iterable[object] = ()) -> AbstractContextManager[CrossrefResult]:
+def compiled_autograd(
+    shapes: Literal["static", "duck", "dynamic"] = "static", *, backend: str | Callable[..., Any] = "inductor"
+) -> AbstractContextManager[None]:
+    """Runs each backward in the block with compiled autograd, choosing how the sizes of its inputs are treated.
+
+        with torchblame.compiled_autograd():
+            loss.backward()
+
+    With "static", a size is a constant until it changes or is marked as dynamic. With "duck", all sizes are
+    symbolic, and equal ones share a symbol. With "dynamic", each has a symbol of its own.
+    """
+    from torchblame.compiler.autograd.policy import POLICIES, enabled  # Imports torch, as `crossref` does.
+
+    if shapes not in POLICIES:
+        raise ValueError(f"shapes must be one of {', '.join(map(repr, POLICIES))}, not {shapes!r}")
+    return enabled(shapes, backend)
+
+
+def crossref(
+    scope: Literal["all", "custom"] = "all", ignore: Iterable[object] = ()
+) -> AbstractContextManager[CrossrefResult]:
     """Compares every op that runs in the block with what its fake kernel promises the compiler.
 
         with torchblame.crossref() as result:

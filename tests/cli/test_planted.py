@@ -120,7 +120,10 @@ def test_another_random_stream_is_expected(tmp_path):
     assert torch.equal(draw(torch.compile(torch.rand_like)), draw(torch.rand_like))
     """
     diagnosis = diagnose(tmp_path, script)
-    assert (diagnosis["verdict"], diagnosis["culprits"][0]["name"]) == ("expected_difference", "inductor.fallback_random")
+    assert (diagnosis["verdict"], diagnosis["culprits"][0]["name"]) == (
+        "expected_difference",
+        "inductor.fallback_random",
+    )
 
 
 def test_a_stale_entry_in_the_users_cache(tmp_path, private_compile_cache):

@@ -73,7 +73,14 @@ def test_an_unsupported_torch(script):
 
 @pytest.mark.parametrize(
     ("version", "supported"),
-    [("2.11.0", True), ("2.13.0+cpu", True), ("2.16.0a0+git1", True), ("2.9.1", False), ("2.17.0", False), ("?", False)],
+    [
+        ("2.11.0", True),
+        ("2.13.0+cpu", True),
+        ("2.16.0a0+git1", True),
+        ("2.9.1", False),
+        ("2.17.0", False),
+        ("?", False),
+    ],
 )
 def test_supported_versions(version, supported):
     assert (unsupported(version) is None) == supported

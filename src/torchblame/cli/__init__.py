@@ -5,11 +5,12 @@ Each command imports what it needs only when it runs, which keeps `--help` quick
 
 import sys
 from pathlib import Path
+from typing import Any, Literal, NoReturn
 
 import click
 
 from torchblame import __version__
-from torchblame.cli.arguments import Group, WorkloadCommand, out_option, timeout_option
+from torchblame.cli.arguments import Group, WorkloadCommand, out_option, probing_options, timeout_option
 from torchblame.model.decision import Kind, Stage
 from torchblame.model.workload import Workload
 
@@ -24,32 +25,18 @@ def main() -> None:
 
 
 @main.command(cls=WorkloadCommand)
-@out_option
-@timeout_option
-@click.option(
-    "--repeat", type=click.IntRange(1), default=1, metavar="N", help="Try each plan N times, for a flaky failure."
-)
-@click.option(
-    "--jobs", type=click.IntRange(1), metavar="N", help="Probes to run at once. [default: by cores and memory]"
-)
-@click.option("--budget", type=click.FloatRange(0, min_open=True), metavar="MINUTES", help="Stop after this long.")
-@click.option("--resume", is_flag=True, help="Go on from the journal in the output folder.")
+@probing_options
 @click.option("--culprit-only", is_flag=True, help="Stop once the culprit is proven.")
 @click.option("--stage", type=_STAGES, metavar="STAGE", help=f"Search only this stage: {', '.join(_STAGES.choices)}.")
 @click.option("--only", type=_KINDS, multiple=True, metavar="KIND", help=f"Search only: {', '.join(_KINDS.choices)}.")
 @click.option("--try", "tries", multiple=True, metavar="NAMESPACE.NAME=VALUE", help="Also try this setting.")
 def run(
     workload: Workload,
-    out: Path,
-    timeout: float | None,
-    repeat: int,
-    jobs: int | None,
-    budget: float | None,
-    resume: bool,
     culprit_only: bool,
     stage: str | None,
     only: tuple[str, ...],
     tries: tuple[str, ...],
+    **probing: Any,
 ) -> None:
     """Find what makes a script fail under torch.compile.
 
@@ -59,16 +46,35 @@ def run(
     Exit status: 0 healthy or expected difference, 1 fault, 2 wrong usage,
                  3 fails without the compiler, 4 inconclusive.
     """
-    from torchblame.cli.run import diagnose
     from torchblame.investigate.findings import Scope
     from torchblame.model.settings import parse_setting
+
+    settings = tuple(map(parse_setting, tries))
+    scope = Scope(Stage(stage) if stage else None, frozenset(map(Kind, only)), settings, culprit_only)
+    _diagnose("run", workload, scope=scope, **probing)
+
+
+@main.command(cls=WorkloadCommand)
+@probing_options
+@click.option(
+    "--scope", type=click.Choice(["all", "custom"]), default="all", show_default=True, help="Which ops to check."
+)
+@click.option("--ignore", multiple=True, metavar="OP", help="Leave out an op, such as aten.add or 'mylib.*'.")
+def crossref(workload: Workload, scope: Literal["all", "custom"], ignore: tuple[str, ...], **probing: Any) -> None:
+    """Compare every op's fake kernel with what the real op does."""
+    from torchblame.model.checks import CheckOptions
+
+    _diagnose("crossref", workload, checks=CheckOptions(scope, ignore), **probing)
+
+
+def _diagnose(
+    command: str, workload: Workload, timeout: float | None, jobs: int | None, budget: float | None, **options: Any
+) -> NoReturn:
+    from torchblame.cli.run import Options, diagnose
     from torchblame.probes.pool import Limits
 
-    scope = Scope(
-        Stage(stage) if stage else None, frozenset(map(Kind, only)), tuple(map(parse_setting, tries)), culprit_only
-    )
     limits = Limits(timeout, jobs, budget and budget * 60)
-    sys.exit(diagnose(workload, out, scope, limits, repeat=repeat, resume=resume).verdict.exit_status)
+    sys.exit(diagnose(command, workload, Options(limits=limits, **options)).verdict.exit_status)
 
 
 @main.command(cls=WorkloadCommand)

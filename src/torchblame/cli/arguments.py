@@ -1,6 +1,7 @@
 """What the commands have in common: how a workload is written, and how wrong usage is reported."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,24 @@ timeout_option = click.option(
     metavar="SECONDS",
     help="End a probe that takes longer, and count it as a hang. [default: 1800]",
 )
+
+
+def probing_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The options of every command that runs the script many times."""
+    count, minutes = click.IntRange(1), click.FloatRange(0, min_open=True)
+    options = (
+        out_option,
+        timeout_option,
+        click.option(
+            "--repeat", type=count, default=1, metavar="N", help="Try each plan N times, for a flaky failure."
+        ),
+        click.option("--jobs", type=count, metavar="N", help="Probes to run at once. [default: by cores and memory]"),
+        click.option("--budget", type=minutes, metavar="MINUTES", help="Stop after this long, with what is known."),
+        click.option("--resume", is_flag=True, help="Go on from the journal in the output folder."),
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
 
 
 class _WrongUsage(click.ClickException):

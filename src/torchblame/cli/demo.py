@@ -4,12 +4,11 @@ import os
 from importlib.resources import files
 from pathlib import Path
 
-from torchblame.cli.run import diagnose
+from torchblame.cli.run import Options, diagnose
 from torchblame.investigate.findings import Scope
 from torchblame.model.diagnosis import Verdict
 from torchblame.model.workload import Form, Workload
 from torchblame.probes.folder import EXAMPLE, claimed
-from torchblame.probes.pool import Limits
 
 
 def solve_example(out: Path) -> bool:
@@ -19,6 +18,6 @@ def solve_example(out: Path) -> bool:
     with claimed(out) as folder:
         script = folder.write(EXAMPLE, example)
     workload = Workload(Form.SCRIPT, os.path.relpath(script), (), os.getcwd())
-    diagnosis = diagnose(workload, out, Scope(culprit_only=True), Limits())
+    diagnosis = diagnose("run", workload, Options(out, Scope(culprit_only=True)))
     lines = [source.text for culprit in diagnosis.culprits[:1] for source in culprit.source[:1]]
     return diagnosis.verdict is Verdict.FAULT and any("# goes wrong here" in line for line in lines)

@@ -1,16 +1,19 @@
-"""`torchblame run`: joins the probes, the investigation and the report."""
+"""`torchblame run` and `crossref`: joins the probes, the investigation and the report."""
 
 import signal
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 from msgspec import structs
 from rich.console import Console
 
+from torchblame.investigate.crossref import cross_check
 from torchblame.investigate.findings import Scope
 from torchblame.investigate.lab import Lab
-from torchblame.investigate.run import investigate
+from torchblame.investigate.run import find_cause, investigate
+from torchblame.model.checks import CheckOptions
 from torchblame.model.diagnosis import Diagnosis
 from torchblame.model.plan import stored
 from torchblame.model.workload import Workload
@@ -26,24 +29,39 @@ _WARNING = (
 )
 
 
-def diagnose(
-    workload: Workload, out: Path, scope: Scope, limits: Limits, *, repeat: int = 1, resume: bool = False
-) -> Diagnosis:
+_INQUIRIES = {"run": find_cause, "crossref": cross_check}
+
+
+@dataclass(frozen=True)
+class Options:
+    out: Path
+    scope: Scope = field(default_factory=Scope)
+    limits: Limits = field(default_factory=Limits)
+    checks: CheckOptions = field(default_factory=CheckOptions)
+    repeat: int = 1
+    resume: bool = False
+
+
+def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
+    scope, limits = options.scope, options.limits
     started = time.monotonic()
     preflight.check_workload(workload)
     torch = preflight.torch_version()
     preflight.check_settings(scope.extra_settings)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
-    with claimed(out) as folder:
-        header = journal.header_for(workload, torch, limits.timeout)
-        record = (journal.resume if resume else journal.start)(folder.journal, header)
+    with claimed(options.out) as folder:
+        header = journal.header_for(workload, torch, limits.timeout, options.checks)
+        record = (journal.resume if options.resume else journal.start)(folder.journal, header)
         folder.clear_results()
-        with showing_progress() as progress, launching(workload, folder.scratch) as launcher:
-            progress.tell(f"Resuming after {len(record)} probes." if resume else _WARNING.format(workload.target))
-            diagnosis = investigate(Lab(Pool(launcher, record, progress, limits), progress, repeat), scope)
+        with showing_progress() as progress, launching(workload, folder.scratch, options.checks) as launcher:
+            progress.tell(
+                f"Resuming after {len(record)} probes." if options.resume else _WARNING.format(workload.target)
+            )
+            lab = Lab(Pool(launcher, record, progress, limits), progress, options.repeat)
+            diagnosis = investigate(_INQUIRIES[command], lab, scope)
         seconds = round(time.monotonic() - started, 1)
-        diagnosis = structs.replace(diagnosis, workload=workload, torch=torch, seconds=seconds)
+        diagnosis = structs.replace(diagnosis, command=command, workload=workload, torch=torch, seconds=seconds)
         Console(soft_wrap=True).print(diagnosis_text(diagnosis, folder.path))
         _store(diagnosis, folder)
     return diagnosis

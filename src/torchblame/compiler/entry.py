@@ -1,50 +1,61 @@
 """The call of torch.compile itself, and Dynamo's work on each frame."""
 
+import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-from torchblame.compiler.patching import resolve, wrapped
+from torchblame.compiler.patching import replaced, resolve, wrapped
 from torchblame.compiler.switchboard import Switchboard
+from torchblame.model.decision import Kind
 from torchblame.model.events import FellBack
 from torchblame.model.plan import Rung
 
-MODULE = "torch._dynamo.eval_frame"
-"""Once this is imported, `before_first_compile` can be entered without importing anything more."""
-_OPTIMIZE = f"{MODULE}:_optimize"
+_OPTIMIZE = "torch._dynamo.eval_frame:_optimize"
+DOORS = (_OPTIMIZE, "torch._dynamo.compiled_autograd:_enable")
+"""The functions through which a program starts to use the compiler."""
+_MANY_RECOMPILES = 64
 
 
 @contextmanager
-def before_first_compile(action: Callable[[], None]) -> Iterator[None]:
-    """Runs `action` as late as possible, so that the script's own imports, settings and patches come first."""
+def before_first_call(door: str, action: Callable[[], None]) -> Iterator[None]:
+    """Runs `action` as late as possible, so that the script's own imports, settings and patches come first.
+
+    This imports nothing beyond the door's own module.
+    """
     pending = [action]
 
-    def optimize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def enter(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not pending:
             return original(*args, **kwargs)
         pending.pop()()
-        return resolve(_OPTIMIZE)(*args, **kwargs)
+        return resolve(door)(*args, **kwargs)
 
-    with wrapped(_OPTIMIZE, optimize):
+    with wrapped(door, enter):
         yield
 
 
 @contextmanager
 def hook(board: Switchboard) -> Iterator[None]:
-    from torchblame.compiler.graphs import for_torch_itself
-
     def optimize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # torch's ready-made off switches also stop the tracing that torch.cond and flex_attention depend on.
-        if board.plan.rung is Rung.NONE and not for_torch_itself():
+        if board.plan.rung is Rung.NONE and board.steering:
             return _uncompiled
+        if board.steering and any(map(board.touches, (Kind.FUNCTION, Kind.STATEMENT, Kind.FAKE_KERNEL))):
+            kwargs["nopython"] = False  # These switches work by breaking the graph.
         return original(*args, **kwargs)
 
     def compile_frame(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with board.compiling():
             return original(*args, **kwargs)
 
-    def exceeds_limit(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        exceeded, limit = original(*args, **kwargs)
+    def exceeds_limit(original: Callable[..., Any], size: Any, *args: Any, **kwargs: Any) -> Any:
+        exceeded, limit = original(size, *args, **kwargs)
+        # These switches work by recompiling.
+        if any(map(board.touches, (Kind.SHAPE, Kind.GUARDS))) and size.num_cache_entries < _MANY_RECOMPILES:
+            return False, ""
         if exceeded:
             board.emit(FellBack("Dynamo hit its recompile limit"))
         return exceeded, limit
@@ -52,9 +63,16 @@ def hook(board: Switchboard) -> Iterator[None]:
     with (
         wrapped(_OPTIMIZE, optimize),
         wrapped("torch._dynamo.convert_frame:_compile", compile_frame, takes=("code",)),
-        wrapped("torch._dynamo.convert_frame:exceeds_recompile_limit", exceeds_limit),
+        wrapped("torch._dynamo.convert_frame:exceeds_recompile_limit", exceeds_limit, takes=("cache_size",)),
+        # Autograd calls some hooks in the middle of compiled code, where Dynamo would take them for the user's.
+        replaced("torch._dynamo.trace_rules:SKIP_DIRS_RE", _skipping_torchblame()),
     ):
         yield
+
+
+def _skipping_torchblame() -> re.Pattern[str]:
+    ours = re.escape(f"{Path(__file__).parents[1]}{os.sep}")
+    return re.compile(f"{resolve('torch._dynamo.trace_rules:SKIP_DIRS_RE').pattern}|{ours}")
 
 
 def _uncompiled(target: Any) -> Any:

@@ -3,9 +3,10 @@
 import os
 import re
 import traceback
+from collections.abc import Sequence
 
 from torchblame.model.outcome import Ending, Failure
-from torchblame.model.source import Owner, owner, pick_sources
+from torchblame.model.source import Owner, Source, owner, pick_sources
 
 LONGEST_MESSAGE = 4000
 _COMPILED_CALL = os.path.join("_dynamo", "eval_frame.py")
@@ -33,9 +34,14 @@ def describe(error: BaseException, *, compiling: bool = False) -> Failure:
         type(root).__name__,
         " ".join(parts),
         _text(root)[:LONGEST_MESSAGE],
-        pick_sources((frame.filename, frame.lineno or 0) for frame in reversed([*stack, *traced])),
+        _sources([*(stack[:entered] if compiling else stack), *traced]),
         compiling,
+        _sources(traced),
     )
+
+
+def _sources(stack: Sequence[traceback.FrameSummary]) -> tuple[Source, ...]:
+    return pick_sources((frame.filename, frame.lineno or 0) for frame in reversed(stack))
 
 
 def is_ours(error: BaseException) -> bool:

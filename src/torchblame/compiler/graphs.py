@@ -3,9 +3,8 @@
 Off, for a graph or a custom backend: the graph runs eagerly.
 """
 
+import functools
 import hashlib
-import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType
@@ -14,10 +13,11 @@ from typing import Any
 import torch
 
 from torchblame.compiler import ops, settings
+from torchblame.compiler.naming import as_written, definition, function_id, function_name
 from torchblame.compiler.origins import Graph, op_name, ops_of
 from torchblame.compiler.patching import resolve, wrapped
-from torchblame.compiler.rungs import Backend, backend_for
-from torchblame.compiler.switchboard import Switchboard
+from torchblame.compiler.rungs import backend_for
+from torchblame.compiler.switchboard import Backend, Switchboard
 from torchblame.model.decision import Decision, Kind, decision_id
 from torchblame.model.events import GraphSeen
 from torchblame.model.plan import Rung
@@ -29,7 +29,7 @@ INDUCTOR = "inductor"
 @contextmanager
 def hook(board: Switchboard) -> Iterator[None]:
     def call_user_compiler(original: Callable[..., Any], output: Any, gm: Any, *args: Any, **kwargs: Any) -> Any:
-        if output.export or for_torch_itself():
+        if output.export or not board.steering:
             with board.within(None):
                 return original(output, gm, *args, **kwargs)
         holder, attribute = _backend_slot(output)
@@ -48,23 +48,6 @@ def hook(board: Switchboard) -> Iterator[None]:
         yield
 
 
-def for_torch_itself() -> bool:
-    """torch.cond and flex_attention trace their arguments with Dynamo, in an eager program too."""
-    utils = resolve("torch._higher_order_ops.utils")
-    return bool(getattr(utils, "_in_hop_compile", bool)())
-
-
-def function_name(code: CodeType) -> str:
-    name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
-    if resumed := re.search(r"(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)*_at_(\d+)$", name):
-        return f"{resumed[1]}, resumed at line {resumed[2]}"
-    return str(name)
-
-
-def code_id(code: CodeType) -> str:
-    return f"{code.co_name}@{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
-
-
 class _Planned:
     """Stands in for the script's backend while one graph is compiled."""
 
@@ -77,15 +60,20 @@ class _Planned:
         name, options, function = _describe(self.theirs)
         devices = tuple(sorted({x.device.type for x in example_inputs if isinstance(x, torch.Tensor)}))
         board.emit(GraphSeen(name, devices))
-        defined = pick_sources([(self.code.co_filename, self.code.co_firstlineno), *graph.call_stack])
-        whole = Decision(Kind.GRAPH, board.id(Kind.GRAPH), graph.name, ops_of(gm.graph.nodes), defined, graph.name)
-        if not board.decide(whole):
-            return gm.forward
-        if name != INDUCTOR and rung is Rung.FULL and not board.decide(_custom_backend(name, function)):
-            return gm.forward
         settings.offer(board, options, devices)
-        backend = backend_for(rung, options) if rung is not Rung.FULL else lambda *args: self.theirs(*args, **kwargs)
-        return ops.compile_allowed(board, gm, example_inputs, backend)
+        whole = Decision(
+            Kind.GRAPH, board.id(Kind.GRAPH), graph.name, ops_of(gm.graph.nodes), definition(self.code), graph.name
+        )
+        is_custom = name != INDUCTOR and rung is Rung.FULL
+        if not board.decide(whole) or (is_custom and not board.decide(_custom_backend(name, function))):
+            return gm.forward
+        chosen = functools.partial(self.theirs, **kwargs) if rung is Rung.FULL else backend_for(rung, options)
+
+        def planned(gm: Any, example_inputs: list[Any]) -> Any:
+            with board.within(graph):
+                return ops.compile_allowed(board, gm, example_inputs, chosen)
+
+        return board.adapt(planned, graph.name)(gm, example_inputs)
 
 
 def _backend_slot(output: Any) -> tuple[Any, str]:
@@ -125,6 +113,7 @@ def _identify(board: Switchboard, code: CodeType, gm: Any) -> Graph:
     content = " ".join(op_name(node) if node.op.startswith("call") else node.op for node in gm.graph.nodes)
     digest = hashlib.sha256(content.encode()).hexdigest()[:6]
     stack = tuple(frame for frame in live_frames() if owner(frame[0]) in (Owner.USER, Owner.LIBRARY))
-    graph = Graph(board.numbered(f"{code_id(code)}#{digest}"), function_name(code), stack)
+    name = function_name(code) + ("" if as_written(code) is code else ", resumed after a graph break")
+    graph = Graph(board.numbered(f"{function_id(code)}#{digest}"), name, stack)
     graph.op_sources = {node.name: graph.sources(node.meta) for node in gm.graph.nodes if node.op.startswith("call")}
     return graph

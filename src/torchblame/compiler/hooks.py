@@ -10,6 +10,8 @@ from torchblame.compiler import (
     decompositions,
     directions,
     entry,
+    fake_kernels,
+    frames,
     fusions,
     graphs,
     inplace,
@@ -18,10 +20,13 @@ from torchblame.compiler import (
     passes,
     patterns,
     settings,
+    shapes,
+    statements,
     vectorization,
 )
+from torchblame.compiler.autograd import capture
 from torchblame.compiler.patching import UnavailableError
-from torchblame.compiler.switchboard import Switchboard
+from torchblame.compiler.switchboard import Adapt, Switchboard
 from torchblame.model.events import Event, Hooked, Unavailable, Void
 from torchblame.model.places import Places
 from torchblame.model.plan import AS_IT_IS, Plan
@@ -29,6 +34,11 @@ from torchblame.model.plan import AS_IT_IS, Plan
 Hook = Callable[[Switchboard], AbstractContextManager[None]]
 
 DECISION_HOOKS: dict[str, Hook] = {
+    "compiled autograd": capture.hook,
+    "functions and guards": frames.hook,
+    "statements": statements.hook,
+    "fake kernels": fake_kernels.hook,
+    "shapes": shapes.hook,
     "decompositions": decompositions.hook,
     "the partitioner and CSE": partitioner.hook,
     "directions and CUDA graphs": directions.hook,
@@ -42,8 +52,8 @@ DECISION_HOOKS: dict[str, Hook] = {
 
 
 @contextmanager
-def in_force(plan: Plan, places: Places, emit: Callable[[Event], None]) -> Iterator[None]:
-    board = Switchboard(plan, emit)
+def in_force(plan: Plan, places: Places, emit: Callable[[Event], None], adapt: Adapt | None = None) -> Iterator[None]:
+    board = Switchboard(plan, emit, adapt)
     emit(Hooked(str(torch.__version__)))
     with ExitStack() as stack:
         try:

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from torchblame.compiler.rungs import Backend
+from torchblame.compiler.fake_kernels import is_taken_out
 from torchblame.compiler.splitting import compile_runs
-from torchblame.compiler.switchboard import Switchboard
+from torchblame.compiler.switchboard import Backend, Switchboard
 from torchblame.compiler.traits import odd_inputs
 from torchblame.model.decision import Kind
+from torchblame.model.remedies import How
 
 
 def compile_allowed(board: Switchboard, gm: Any, example_inputs: list[Any], backend: Backend) -> Any:
@@ -20,6 +21,7 @@ def compile_allowed(board: Switchboard, gm: Any, example_inputs: list[Any], back
     graph.oddities = odd_inputs(gm, example_inputs)
     allowed = {
         node: board.decide(board.about(Kind.OP, board.id(Kind.OP, node.name), graph.label(node), [node]))
+        and not is_taken_out(board, How.SPLIT, node)
         for node in filter(_is_op, gm.graph.nodes)
     }
     if all(allowed.values()):

@@ -11,6 +11,7 @@ from torchblame.model.source import Frame, Source, distinct, pick_sources
 
 MOST_OPS, MOST_LINES = 12, 12
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
+_AUTOGRAD_NODE = re.compile(r"(\w+) \(NodeCall \d+\)")
 _MODULE_ROOT = re.compile(r"^[LG]\['(\w+)'\]")
 _MODULE_STEP = re.compile(r"(?:\._modules)?\[(?:'([^']*)'|(\d+))\]")
 
@@ -46,7 +47,7 @@ class Graph:
     def sources(self, meta: Mapping[str, Any]) -> tuple[Source, ...]:
         if known := self.op_sources.get(self.anchor(meta) or ""):
             return known
-        frames = _frames(meta.get("stack_trace") or "")
+        frames = frames_in(meta.get("stack_trace") or "")
         return pick_sources((*frames, *self.call_stack), _module_path(meta)) if frames else ()
 
     def sources_of(self, nodes: Iterable[Any]) -> tuple[Source, ...]:
@@ -93,14 +94,22 @@ def op_name(node: Any) -> str:
 
 
 def ops_of(nodes: Iterable[Any]) -> tuple[str, ...]:
-    """The ops of these nodes, then the ops that they were decomposed from."""
+    """The ops of these nodes, then the ops and autograd nodes that they came from."""
     calls = [node for node in nodes if node.op.startswith("call")]
     originals = (str(node.meta["original_aten"]) for node in calls if node.meta.get("original_aten") is not None)
-    return tuple(dict.fromkeys([*map(op_name, calls), *originals]))[:MOST_OPS]
+    captured = filter(None, (autograd_node(node.meta.get("stack_trace") or "") for node in calls))
+    return tuple(dict.fromkeys([*map(op_name, calls), *originals, *captured]))[:MOST_OPS]
+
+
+def autograd_node(stack_trace: str) -> str | None:
+    """For a node that compiled autograd captured, the autograd node that it is part of."""
+    found = _AUTOGRAD_NODE.search(stack_trace) if "NodeCall" in stack_trace else None
+    return found[1] if found else None
 
 
 @lru_cache(maxsize=4096)
-def _frames(stack_trace: str) -> tuple[Frame, ...]:
+def frames_in(stack_trace: str) -> tuple[Frame, ...]:
+    """Innermost first."""
     return tuple((file, int(line)) for file, line in reversed(_FRAME.findall(stack_trace)))
 
 

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 
 from torchblame.compiler.patching import resolve
+from torchblame.compiler.switchboard import Backend
 from torchblame.model.plan import Rung
-
-Backend = Callable[[Any, list[Any]], Any]
 
 
 def backend_for(rung: Rung, options: Mapping[str, Any]) -> Backend:

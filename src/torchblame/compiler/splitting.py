@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from torchblame.compiler.rungs import Backend
+from torchblame.compiler.switchboard import Backend
 
 _TOGGLE = "_set_grad_enabled"
 

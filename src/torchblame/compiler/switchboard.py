@@ -8,9 +8,14 @@ from typing import Any
 
 from torchblame.compiler.failures import describe
 from torchblame.compiler.origins import Graph, ops_of
+from torchblame.compiler.patching import resolve
 from torchblame.model.decision import Decision, Kind, decision_id
 from torchblame.model.events import CompileError, Compiling, Event, Met, Refused, Withdrawn
 from torchblame.model.plan import Plan
+
+Backend = Callable[[Any, list[Any]], Any]
+Adapt = Callable[[Backend, str], Backend]
+"""Is given the backend for a graph and the name of its function, and returns the backend to use."""
 
 # Dynamo steers itself with these exceptions.
 _CONTROL_FLOW = {"RestartAnalysis", "SkipFrame", "Unsupported", "UserError"}
@@ -23,8 +28,9 @@ class _Position(threading.local):
 
 
 class Switchboard:
-    def __init__(self, plan: Plan, emit: Callable[[Event], None]) -> None:
+    def __init__(self, plan: Plan, emit: Callable[[Event], None], adapt: Adapt | None = None) -> None:
         self.plan = plan
+        self.adapt: Adapt = adapt or (lambda backend, name: backend)
         self.emit = emit
         self._off, self._on = frozenset(plan.off), frozenset(plan.on)
         self._touched = {*plan.closed, *(Kind(i.partition(":")[0]) for i in plan.off)}
@@ -36,6 +42,11 @@ class Switchboard:
     def graph(self) -> Graph | None:
         """The graph that is being compiled. Where there is none, the hooks must leave torch alone."""
         return self._position.graph
+
+    @property
+    def steering(self) -> bool:
+        """False while torch.cond or flex_attention traces its arguments, which it does in an eager program too."""
+        return not getattr(resolve("torch._higher_order_ops.utils"), "_in_hop_compile", bool)()
 
     @property
     def direction(self) -> str | None:

@@ -3,14 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torchblame.investigate import layers
+from torchblame.investigate import autograd, fakes, layers
+from torchblame.investigate.dynamo import in_tracing
 from torchblame.investigate.findings import Cause, Notebook, Scope
 from torchblame.investigate.lab import InconclusiveError, Lab, Scene
 from torchblame.investigate.ladder import descend, has_custom_backend, stage_of
 from torchblame.investigate.locate import guilty_ops
 from torchblame.investigate.reproduce import guilty_cache
 from torchblame.investigate.settings import guilty_settings
-from torchblame.model.decision import Kind, Stage
+from torchblame.investigate.shapes import guilty_shapes
+from torchblame.model.decision import CAPTURE, Kind, Stage
 from torchblame.model.plan import Caches, Rung
 from torchblame.search.answer import Answer
 
@@ -23,13 +25,55 @@ def candidates(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> Iterat
             yield cause
         return
 
+    if scope.includes(Kind.FAKE_KERNEL) and scope.stage in (None, Stage.FAKE_TENSOR):
+        fakes.survey(lab, notebook)
+        if cause := fakes.guilty_fakes(lab, top, list(notebook.mismatches.values())):
+            yield cause
+
+    backward = autograd.needing_compiled_autograd(lab, top) if scope.includes(Kind.COMPILED_AUTOGRAD) else None
+    if backward is None:
+        yield from _by_stage(lab, top, scope, notebook)
+        return
+    notebook.learned.append("It fails only with compiled autograd.")
+    if cause := autograd.guilty_capture(lab, backward, scope):
+        _require_stage(Stage.COMPILED_AUTOGRAD, scope)
+        yield cause
+        return
+    needed = autograd.decision(backward, CAPTURE)
+    within = replace(scope, stage=None) if scope.stage is Stage.COMPILED_AUTOGRAD else scope
+    for cause in _by_stage(lab, backward, within, notebook):
+        yield replace(cause, conditions=(*cause.conditions, needed))
+    yield autograd.compiling_as_cause(backward)
+
+
+def _by_stage(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> Iterator[Cause]:
     failing = descend(lab, top, notebook)
     notebook.stage = notebook.stage or stage_of(failing[0])
-    for scene in _in_scope(failing, scope):
-        yield from _at_rung(lab, scene, scope, notebook)
+    _require_stage(stage_of(failing[0]), scope)
+    for scene in failing:
+        if _in_scope(stage_of(scene), scope):
+            yield from (_in_dynamo if scene.plan.rung is Rung.DYNAMO else _in_backend)(lab, scene, scope, notebook)
 
 
-def _at_rung(lab: Lab, whole: Scene, scope: Scope, notebook: Notebook) -> Iterator[Cause]:
+def _in_dynamo(lab: Lab, scene: Scene, scope: Scope, notebook: Notebook) -> Iterator[Cause]:
+    if cause := guilty_shapes(lab, scene, scope):
+        yield replace(cause, stage=Stage.DYNAMO)
+
+    stale = None
+    if scope.includes(Kind.GUARDS) and scene.decisions(Kind.GUARDS) and not scene.failure.compiling:
+        lab.progress.question("Does tracing anew at every call cure it?")
+        if lab.answer(scene, scene.plan.only([Kind.GUARDS])) is Answer.PASSES:
+            stale, _ = layers.search_layer(lab, scene, (Kind.GUARDS,))
+    if scope.includes(Kind.SETTING) and (cause := guilty_settings(lab, scene, scope)):
+        yield replace(cause, conditions=stale.decisions if stale else ())
+    if stale:
+        yield replace(stale, stage=Stage.DYNAMO)
+
+    if scope.includes(Kind.STATEMENT) or scope.includes(Kind.FUNCTION):
+        yield from (cause for cause in in_tracing(lab, scene) if scope.includes(cause.decisions[0].kind))
+
+
+def _in_backend(lab: Lab, whole: Scene, scope: Scope, notebook: Notebook) -> Iterator[Cause]:
     graph, scene = None, whole
     if len(scene.decisions(Kind.GRAPH)) > 1 or Kind.GRAPH in scope.kinds:
         graph, scene = layers.search_layer(lab, scene, (Kind.GRAPH,))
@@ -43,10 +87,13 @@ def _at_rung(lab: Lab, whole: Scene, scope: Scope, notebook: Notebook) -> Iterat
 
     if scope.includes(Kind.BACKEND) and (cause := _guilty_backend(lab, whole, bare)):
         yield cause
-    # Some settings rename the graphs, so all of them must be on.
-    unnarrowed = bare.plan.reopened([Kind.GRAPH])
-    if scope.includes(Kind.SETTING) and lab.answer(bare, unnarrowed) is Answer.FAILS:
-        yield from filter(None, [guilty_settings(lab, lab.scene(unnarrowed), scope)])
+    # Shapes and some settings rename the graphs, so the plan must name none.
+    unnamed = whole.plan if bare.plan.reopened([Kind.GRAPH]).on else bare.plan.reopened([Kind.GRAPH])
+    if lab.answer(bare, unnamed) is Answer.FAILS:
+        if scope.includes(Kind.SETTING) and (cause := guilty_settings(lab, lab.scene(unnamed), scope)):
+            yield cause
+        if cause := guilty_shapes(lab, lab.scene(unnamed), scope):
+            yield replace(cause, stage=stage_of(whole))
     if scope.includes(Kind.OP) and bare.decisions(Kind.OP) and (cause := guilty_ops(lab, bare)):
         yield cause
 
@@ -78,17 +125,15 @@ def _guilty_backend(lab: Lab, whole: Scene, bare: Scene) -> Cause | None:
     return Cause(tuple(backends), None, bare, (control,)) if lab.answer(bare, control) is Answer.PASSES else None
 
 
-def _in_scope(failing: list[Scene], scope: Scope) -> list[Scene]:
-    if scope.stage is None:
-        return failing
+def _in_scope(stage: Stage | None, scope: Scope) -> bool:
     # The partitioner belongs to AOTAutograd, and some decompositions come with it, so these two overlap.
-    shared = {Stage.AOT_AUTOGRAD, Stage.DECOMPOSITION}
-    wanted = shared if scope.stage in shared else {scope.stage}
-    entry = failing[0]
-    if (stage_of(entry) or Stage.INDUCTOR) not in wanted:
-        where = stage_of(entry)
+    overlapping = {Stage.AOT_AUTOGRAD, Stage.DECOMPOSITION}
+    return scope.stage in (None, stage or Stage.INDUCTOR) or {stage, scope.stage} == overlapping
+
+
+def _require_stage(entry: Stage | None, scope: Scope) -> None:
+    if scope.stage and not _in_scope(entry, scope):
         raise InconclusiveError(
-            f"the failure enters at {where.value if where else 'the custom backend'}, not at {scope.stage.value}",
+            f"the failure enters at {entry.value if entry else 'the custom backend'}, not at {scope.stage.value}",
             "Run again without --stage.",
         )
-    return [scene for scene in failing if (stage_of(scene) or Stage.INDUCTOR) in wanted]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from torchblame.investigate.lab import Scene
 from torchblame.model.decision import Decision, Kind, Stage
 from torchblame.model.diagnosis import Cure, Step
+from torchblame.model.mismatch import Coverage, Mismatch
 from torchblame.model.outcome import Outcome
 from torchblame.model.plan import Plan, Rung
 from torchblame.model.settings import Setting
@@ -62,6 +63,8 @@ class Notebook:
     learned: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     cures: list[Cure] = field(default_factory=list)
+    mismatches: dict[str, Mismatch] = field(default_factory=dict)
+    coverage: Coverage | None = None
 
     def step(self, rung: Rung, outcome: Outcome) -> None:
         if not outcome.void:

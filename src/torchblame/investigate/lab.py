@@ -73,6 +73,10 @@ class Lab:
         self._known.update(zip(new, self._repeat(new, [self.repeat] * len(new)), strict=True))
         return [self._known[key] for key in keys]
 
+    def once(self, plans: Sequence[Plan]) -> list[Outcome]:
+        """For plans that are run for what they record, and not for whether they pass."""
+        return self.prober.run([Request(plan, fresh=self.fresh_only) for plan in plans])
+
     def rerun(self, plans: Sequence[Plan], *, fresh: Sequence[Plan] = ()) -> list[Outcome]:
         """Runs plans anew, with as many repeats as it takes to rule out luck. A plan named twice is run twice.
 
@@ -99,7 +103,7 @@ class Lab:
     def flaky(self, sign: str) -> InconclusiveError:
         return InconclusiveError(
             f"the probes contradict each other: {sign}",
-            f"The failure seems to come and go. Run again with --repeat {self.more_repeats} to try each plan that often.",
+            f"The failure seems to come and go. Add --repeat {self.more_repeats} to try each plan that often.",
         )
 
     def _key(self, plan: Plan, fresh: bool) -> tuple[Plan, bool]:

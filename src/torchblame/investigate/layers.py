@@ -94,7 +94,7 @@ def likely(scene: Scene, suspects: Sequence[Decision]) -> set[str]:
     """A compiler that dies does so in the decision it met last. Otherwise, favour those that changed something."""
     if scene.failure.compiling and suspects:
         died_here = any(decision.id == scene.outcome.last_decision for decision in suspects)
-        if died_here or suspects[-1].kind is Kind.GRAPH:
+        if died_here or suspects[-1].kind in (Kind.GRAPH, Kind.FUNCTION):
             return {suspects[-1].id}
     return {decision.id for decision in suspects if decision.ops}
 

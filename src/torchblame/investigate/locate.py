@@ -10,15 +10,19 @@ from dataclasses import replace
 
 from msgspec import structs
 
+from torchblame.investigate.dynamo import with_statement
 from torchblame.investigate.findings import Cause
 from torchblame.investigate.lab import Lab, Scene
 from torchblame.investigate.ladder import stage_of
 from torchblame.model.decision import Decision, Kind
+from torchblame.model.plan import Rung
 from torchblame.model.source import Source, distinct, owner
 from torchblame.search.answer import Answer
 from torchblame.search.minimise import isolate, shortest_run
 
-_WHOLE_GRAPH = {Kind.CACHE, Kind.SETTING, Kind.BACKEND, Kind.PARTITIONER, Kind.CSE, Kind.PASS, Kind.CUDAGRAPHS}
+_WHOLE_GRAPH = {Kind.CACHE, Kind.SETTING, Kind.PARTITIONER, Kind.CSE, Kind.PASS, Kind.CUDAGRAPHS}
+_DEFINED_ELSEWHERE = {Kind.BACKEND, Kind.SHAPE}
+"""These have a line, but it is not where the result goes wrong."""
 _LOOPS = {Kind.VECTORIZATION, Kind.INPLACE}
 
 
@@ -40,7 +44,9 @@ def guilty_ops(lab: Lab, scene: Scene) -> Cause | None:
 def with_lines(lab: Lab, cause: Cause) -> Cause:
     """Narrows a decision that spans many lines, or has none, to the lines that matter."""
     first = cause.decisions[0]
-    if first.kind in _WHOLE_GRAPH and (first.kind is Kind.BACKEND or _line_count(first) != 1):
+    if cause.witness.plan.rung is Rung.DYNAMO:
+        return with_statement(lab, cause) if first.kind in (Kind.SHAPE, Kind.GUARDS, Kind.SETTING) else cause
+    if first.kind in _DEFINED_ELSEWHERE or (first.kind in _WHOLE_GRAPH and _line_count(first) != 1):
         return _narrowed_by_ops(lab, cause)
     if first.kind in _LOOPS and _line_count(first) > 1:
         return _narrowed_by_lowerings(lab, cause)
@@ -60,7 +66,7 @@ def _narrowed_by_ops(lab: Lab, cause: Cause) -> Cause:
 
     def narrowed(decision: Decision) -> Decision:
         own = again.get(decision.id, decision)
-        if decision.kind is Kind.BACKEND:
+        if decision.kind in _DEFINED_ELSEWHERE:
             return structs.replace(decision, ops=_ops(ordered), source=distinct([*_lines(ordered), *own.source]))
         touched = [source for source in own.source if source in _lines(run)]
         return structs.replace(

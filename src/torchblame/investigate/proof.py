@@ -9,6 +9,7 @@ from torchblame.model.decision import Kind
 from torchblame.model.outcome import Ending, Outcome
 from torchblame.model.plan import Plan
 from torchblame.search.answer import Answer
+from torchblame.search.minimise import smallest_cure
 
 # How often the proof is run again. These keep a failure that comes and goes from faking one; a test simulates that.
 LEAST_FAILURES, CONTROL_RUNS = 9, 3
@@ -18,6 +19,9 @@ JOINT_RUNS = 5
 
 class ForkDisagreesError(Exception):
     """A fresh process does not behave as the forked probes did, so what they showed cannot be trusted."""
+
+    def __str__(self) -> str:
+        return "a fresh process disagrees with the forked ones"
 
 
 def remove(lab: Lab, top: Scene, cause: Cause) -> tuple[Cause, Scene | None] | None:
@@ -35,6 +39,11 @@ def remove(lab: Lab, top: Scene, cause: Cause) -> tuple[Cause, Scene | None] | N
     for alike in _alike(top, outcome, cause):
         if lab.answer(top, plan.without(alike)) is Answer.PASSES:
             return replace(cause, alike=alike), None
+    # Likewise the batch size of each input: the failure needs any one of them to be symbolic.
+    if (kind := cause.decisions[0].kind) in (Kind.SHAPE, Kind.DUCK_SIZING) and answer is Answer.FAILS:
+        rest = [decision.id for decision in outcome.of(kind)]
+        if more := smallest_cure(rest, lab.asker(top, plan.without), width=lab.width):
+            return replace(cause, alike=more), None
     if answer is Answer.VOID or set(cause.ids).isdisjoint(outcome.refused):
         return None
     return cause, Scene(plan, outcome)

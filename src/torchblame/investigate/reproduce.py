@@ -1,10 +1,12 @@
-"""Does the failure survive the way in which probes are run: forked, and with the graph caches off?"""
+"""Does the failure need the compiler? Does it survive how probes run: forked, and with the graph caches off?"""
 
+from torchblame.investigate import verdicts
 from torchblame.investigate.findings import Cause, Notebook
 from torchblame.investigate.lab import InconclusiveError, Lab, Scene
 from torchblame.model.decision import Decision, Kind, Stage, decision_id
-from torchblame.model.outcome import Outcome
-from torchblame.model.plan import UNCOMPILED, Caches, Plan
+from torchblame.model.diagnosis import Diagnosis
+from torchblame.model.outcome import Ending, Outcome
+from torchblame.model.plan import UNCOMPILED, Caches, Plan, Rung
 from torchblame.search.answer import Answer
 from torchblame.search.minimise import smallest_cure
 
@@ -17,14 +19,29 @@ STORED_ENTRIES = Decision(
 )
 
 
-def uncompiled(lab: Lab) -> Outcome:
-    """The outcome with no compiler. A failure is believed only from a fresh process."""
+def own_fault(lab: Lab, first: Outcome, notebook: Notebook) -> Diagnosis | None:
+    """The diagnosis, if the script fails with no compiler too. That is believed only from a fresh process."""
+    assert first.failure is not None
+    if not first.called_compile and first.failure.ending is not Ending.TIMEOUT:
+        return verdicts.fails_without_compile(first.failure, "it fails before it ever calls torch.compile")
     lab.progress.question("Does it pass without the compiler?")
-    outcome = lab.run([UNCOMPILED, BASELINE][: lab.width])[0]
-    if not outcome.passed and not outcome.fresh:
-        outcome = lab.run([UNCOMPILED], fresh=True)[0]
-        lab.fresh_only = outcome.passed
-    return outcome
+    plain = lab.run([UNCOMPILED, BASELINE][: lab.width])[0]
+    if not plain.passed and not plain.fresh:
+        plain = lab.run([UNCOMPILED], fresh=True)[0]
+        lab.fresh_only = plain.passed
+    notebook.step(Rung.NONE, plain)
+    notebook.step(Rung.FULL, first)
+    if plain.void:
+        raise InconclusiveError(f"the run without the compiler proved nothing: {plain.void}")
+    if plain.failure is None:
+        return None
+    if plain.failure.ending is Ending.TIMEOUT:
+        raise InconclusiveError(
+            f"even without the compiler the script has {plain.failure}", "Run again with a larger --timeout."
+        )
+    if not plain.failure.same_as(first.failure):
+        notebook.notes.append(f"Compiled, it ends in another way: {first.failure}")
+    return verdicts.fails_without_compile(plain.failure, "it also fails with no compiler at all")
 
 
 def reproduce(lab: Lab, first: Scene, notebook: Notebook) -> Scene:
@@ -49,8 +66,9 @@ def reproduce(lab: Lab, first: Scene, notebook: Notebook) -> Scene:
         raise lab.flaky(f"the script failed once, and then {'passed' if again.passed else 'ended in another way'}")
     if not outcome.passed:
         raise InconclusiveError(
-            f"with empty caches the script ends in another way ({outcome.failure})",
+            f"with empty caches and torchblame's hooks in place, the script ends in another way ({outcome.failure})",
             "Clear the Inductor cache, see how the script fails then, and run torchblame again.",
+            "If it fails as it did before, the hooks are at fault: please report that to torchblame.",
         )
     return first
 

@@ -1,14 +1,16 @@
 """From a script to a diagnosis: the questions in the order that an expert would ask them."""
 
-from torchblame.investigate import layers, proof, reproduce, settings, verdicts
+from collections.abc import Callable
+
+from torchblame.investigate import layers, proof, reproduce, settings, shapes, verdicts
 from torchblame.investigate.explain import candidates
 from torchblame.investigate.findings import Cause, Notebook, Scope
 from torchblame.investigate.lab import InconclusiveError, Lab, Scene
 from torchblame.investigate.locate import with_lines
-from torchblame.model.decision import Kind
+from torchblame.model.decision import Kind, Stage
 from torchblame.model.diagnosis import Cure, Diagnosis
-from torchblame.model.outcome import Ending, Outcome
-from torchblame.model.plan import AS_IT_IS, Caches, Plan, Rung
+from torchblame.model.outcome import Outcome
+from torchblame.model.plan import AS_IT_IS, Caches, Plan
 from torchblame.model.probing import StoppedError
 from torchblame.search.answer import Answer
 
@@ -16,10 +18,14 @@ MOST_FAULTS = 5
 _RESUME = "Run again with --resume to go on from here."
 
 
-def investigate(lab: Lab, scope: Scope) -> Diagnosis:
+Inquiry = Callable[[Lab, Scope, Notebook], Diagnosis]
+
+
+def investigate(inquiry: Inquiry, lab: Lab, scope: Scope) -> Diagnosis:
+    """Always ends in a diagnosis, however the inquiry ends."""
     notebook = Notebook()
     try:
-        diagnosis = _diagnose(lab, scope, notebook)
+        diagnosis = inquiry(lab, scope, notebook)
     except InconclusiveError as stop:
         diagnosis = verdicts.inconclusive(notebook, str(stop), stop.advice)
     except StoppedError as stop:
@@ -29,26 +35,13 @@ def investigate(lab: Lab, scope: Scope) -> Diagnosis:
     return verdicts.completed(diagnosis, notebook, lab.prober.count)
 
 
-def _diagnose(lab: Lab, scope: Scope, notebook: Notebook) -> Diagnosis:
+def find_cause(lab: Lab, scope: Scope, notebook: Notebook) -> Diagnosis:
     lab.progress.question("Does the script fail as it is?")
     first = notebook.first = lab.run([AS_IT_IS])[0]
     if first.failure is None:
-        raise _nothing_to_chase(lab, first)
-    if not first.called_compile and first.failure.ending is not Ending.TIMEOUT:
-        return verdicts.fails_without_compile(first.failure, "it fails before it ever calls torch.compile")
-    notebook.step(Rung.FULL, first)
-
-    plain = reproduce.uncompiled(lab)
-    notebook.step(Rung.NONE, plain)
-    if plain.void:
-        raise InconclusiveError(f"the run without the compiler proved nothing: {plain.void}")
-    if plain.failure and plain.failure.ending is Ending.TIMEOUT:
-        raise InconclusiveError(
-            f"even without the compiler the script has {plain.failure}", "Run again with a larger --timeout."
-        )
-    if plain.failure:
-        differs = "" if plain.failure.same_as(first.failure) else f" Compiled, it ends with {first.failure}."
-        return verdicts.fails_without_compile(plain.failure, "it also fails with no compiler at all", differs)
+        raise nothing_to_chase(lab, first)
+    if own_fault := reproduce.own_fault(lab, first, notebook):
+        return own_fault
 
     top = reproduce.reproduce(lab, Scene(AS_IT_IS, first), notebook)
     try:
@@ -76,7 +69,7 @@ def _blame(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> Diagnosis:
     # The verdict stands from here on, so running out of time costs only detail.
     try:
         for index, cause in enumerate(causes):
-            causes[index] = cause = with_lines(lab, cause) if scope.includes(Kind.OP) else cause
+            causes[index] = cause = with_lines(lab, cause) if not scope.kinds or Kind.OP in scope.kinds else cause
             others = proof.cured(top, [other for other in causes if other is not cause])
             causes[index] = _with_conditions(lab, top, others, cause, scope, notebook)
     except (StoppedError, KeyboardInterrupt):
@@ -106,8 +99,12 @@ def _causes(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> list[Caus
 
 def _with_conditions(lab: Lab, top: Scene, others_off: Plan, cause: Cause, scope: Scope, notebook: Notebook) -> Cause:
     kind = cause.decisions[0].kind
+    if kind is Kind.FAKE_KERNEL:
+        return cause
     if kind in (Kind.LOWERING, Kind.VECTORIZATION, Kind.FUSION, Kind.INPLACE) and scope.includes(Kind.PASS):
         cause = layers.with_rewrites_needed(lab, cause)
+    if kind not in shapes.KINDS and cause.stage not in (Stage.DYNAMO, Stage.COMPILED_AUTOGRAD):
+        cause = shapes.with_shapes_needed(lab, lab.scene(others_off), cause, scope)
     # Several lowerings that fail only together often share a layout, which a setting explains better.
     vague = kind is Kind.LOWERING and len(cause.decisions) > 1
     wanted = scope.extra_settings or vague or not scope.culprit_only
@@ -118,7 +115,7 @@ def _with_conditions(lab: Lab, top: Scene, others_off: Plan, cause: Cause, scope
     return cause
 
 
-def _nothing_to_chase(lab: Lab, first: Outcome) -> InconclusiveError:
+def nothing_to_chase(lab: Lab, first: Outcome) -> InconclusiveError:
     if first.void:
         return InconclusiveError(f"the first run proved nothing: {first.void}")
     if not first.backends:

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from msgspec import structs
 
 from torchblame.investigate.findings import Cause, Notebook
-from torchblame.model.decision import Decision, Kind, Stage
+from torchblame.model.decision import CAPTURE, Decision, Kind, Stage
 from torchblame.model.diagnosis import Culprit, Diagnosis, Proof, Role, Verdict
 from torchblame.model.outcome import Ending, Failure
 from torchblame.model.plan import Plan, Rung
+from torchblame.model.remedies import How, remedies_in
 
 _PLACES = {
     Stage.DYNAMO: "in Dynamo",
@@ -49,13 +50,34 @@ def expected_difference(cause: Cause, explanation: str) -> Diagnosis:
     )
 
 
-def fails_without_compile(failure: Failure, summary: str, note: str = "") -> Diagnosis:
+def lying_fakes(proven: Cause | None, custom: Sequence[Decision]) -> Diagnosis:
+    """`custom` are the user's own ops that lie, but were not shown to make this script fail."""
+    detail = "not shown to make this script fail, but the compiler relies on what it declares"
+    first = 2 if proven else 1
+    others = [
+        _culprit(structs.replace(decision, detail=detail), Role.CAUSE, number)
+        for number, decision in enumerate(custom, first)
+    ]
+    if proven:
+        diagnosis = fault([proven], proven.control)
+        return structs.replace(diagnosis, culprits=(*diagnosis.culprits, *others))
+    summary = "a custom op does not do what it declares"
+    return Diagnosis(verdict=Verdict.FAULT, summary=summary, stage=Stage.FAKE_TENSOR, culprits=tuple(others))
+
+
+def honest_fakes(leads: int) -> Diagnosis:
+    summary = "every op that was checked does what its fake kernel promises"
+    if leads:
+        summary = "the script passes, and the only mismatches are in torch's own ops"
+    return Diagnosis(verdict=Verdict.HEALTHY, summary=summary)
+
+
+def fails_without_compile(failure: Failure, summary: str) -> Diagnosis:
     return Diagnosis(
         verdict=Verdict.FAILS_WITHOUT_COMPILE,
         summary=summary,
         failure=failure,
         advice=("Mend the script until it passes uncompiled, and then run torchblame again.",),
-        notes=(note.strip(),) if note else (),
     )
 
 
@@ -73,12 +95,18 @@ def completed(diagnosis: Diagnosis, notebook: Notebook, probes: int) -> Diagnosi
     """Adds what every verdict has."""
     outcomes = [outcome for outcome in (notebook.first, notebook.baseline) if outcome]
     first = notebook.first
+    # A lie is a property of the op, so one that is guilty at one call site is no mere lead at the next.
+    liars = {culprit.name for culprit in diagnosis.culprits if culprit.kind is Kind.FAKE_KERNEL}
+    blamed = {lie.site for lie in notebook.mismatches.values() if lie.op in liars}
     return structs.replace(
         diagnosis,
         probes=probes,
         failure=diagnosis.failure or (first.failure if first else None),
         ladder=tuple(notebook.ladder[rung] for rung in Rung if rung in notebook.ladder),
         cures=tuple(notebook.cures),
+        mismatches=tuple(lie for lie in notebook.mismatches.values() if lie.site in blamed),
+        leads=tuple(lie for lie in notebook.mismatches.values() if lie.site not in blamed),
+        coverage=notebook.coverage,
         notes=tuple(dict.fromkeys([*diagnosis.notes, *(n for o in outcomes for n in o.notes), *notebook.notes])),
         unavailable=tuple(dict.fromkeys(what for outcome in outcomes for what in outcome.unavailable)),
     )
@@ -100,30 +128,42 @@ def _statement(cause: Cause) -> str:
     these = "this" if len(cause.decisions) == 1 else "these"
     if kind in (Kind.SETTING, Kind.CACHE, Kind.BACKEND):
         return f"fails as it is; passes with only {these} changed"
+    if kind is Kind.FAKE_KERNEL:
+        conforms = len(remedies_in(cause.ids, How.CONFORM)) == len(cause.ids)
+        how = "the real output is copied into the promised layout" if conforms else f"the graph leaves out only {these}"
+        return f"fails as it is; passes when {how}"
+    if kind is Kind.STATEMENT:
+        return "fails when Dynamo traces up to and including this; passes when it stops just before"
+    if kind is Kind.GUARDS:
+        return "fails when the compiled code is reused; passes when the function is traced anew at every call"
+    if kind is Kind.COMPILED_AUTOGRAD:
+        how = "even when the captured graph runs eagerly" if cause.ids == (CAPTURE,) else "with this on"
+        return f"fails {how}; passes with only this off"
     alike = f" and {len(cause.alike)} like it" if cause.alike else ""
     on = "these ops compiled" if kind is Kind.OP else f"{these} on among its kind"
     return f"fails with only {on}; passes with only {these}{alike} off"
 
 
 def _culprits(cause: Cause, number: int) -> Iterator[Culprit]:
-    def culprit(decision: Decision, role: Role, alike: int = 0) -> Culprit:
-        return Culprit(
-            kind=decision.kind,
-            name=decision.name,
-            ops=decision.ops,
-            source=decision.source or cause.decisions[0].source,
-            id=decision.id,
-            role=role,
-            fault=number,
-            graph=decision.graph,
-            direction=decision.direction,
-            detail=decision.detail,
-            alike=alike,
-        )
-
     first, *rest = cause.decisions
-    yield culprit(first, Role.CAUSE, len(cause.alike))
+    yield structs.replace(_culprit(first, Role.CAUSE, number), alike=len(cause.alike))
     # The second of several lowerings says less than the pass or the setting that they all depend on.
-    conditions = [culprit(decision, Role.CONDITION) for decision in cause.conditions]
-    companions = [culprit(decision, Role.CAUSE) for decision in rest]
-    yield from (*conditions, *companions) if first.kind is Kind.LOWERING else (*companions, *conditions)
+    conditions = [_culprit(decision, Role.CONDITION, number) for decision in cause.conditions]
+    companions = [_culprit(decision, Role.CAUSE, number) for decision in rest]
+    for culprit in (*conditions, *companions) if first.kind is Kind.LOWERING else (*companions, *conditions):
+        yield structs.replace(culprit, source=culprit.source or first.source)
+
+
+def _culprit(decision: Decision, role: Role, number: int) -> Culprit:
+    return Culprit(
+        kind=decision.kind,
+        name=decision.name,
+        ops=decision.ops,
+        source=decision.source,
+        id=decision.id,
+        role=role,
+        fault=number,
+        graph=decision.graph,
+        direction=decision.direction,
+        detail=decision.detail,
+    )

@@ -23,6 +23,13 @@ class Kind(str, Enum):
 
     CACHE = "cache"
     SETTING = "setting"
+    COMPILED_AUTOGRAD = "compiled_autograd"
+    FUNCTION = "function"
+    STATEMENT = "statement"
+    GUARDS = "guards"
+    SHAPE = "shape"
+    DUCK_SIZING = "duck_sizing"
+    FAKE_KERNEL = "fake_kernel"
     GRAPH = "graph"
     OP = "op"
     BACKEND = "backend"
@@ -59,3 +66,7 @@ class Decision(Struct, frozen=True, omit_defaults=True):
 
 def decision_id(kind: Kind, *parts: object) -> str:
     return f"{kind.value}:{'/'.join(map(str, parts))}"
+
+
+CAPTURE = decision_id(Kind.COMPILED_AUTOGRAD, "capture")
+COMPILE_CAPTURED = decision_id(Kind.COMPILED_AUTOGRAD, "compile")

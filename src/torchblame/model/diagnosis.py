@@ -5,6 +5,7 @@ from enum import Enum
 from msgspec import Struct
 
 from torchblame.model.decision import Kind, Stage
+from torchblame.model.mismatch import Coverage, Mismatch
 from torchblame.model.outcome import Failure
 from torchblame.model.plan import Plan, Rung
 from torchblame.model.source import Source
@@ -79,12 +80,19 @@ class Diagnosis(Struct, frozen=True, kw_only=True):
     ladder: tuple[Step, ...] = ()
     proof: Proof | None = None
     cures: tuple[Cure, ...] = ()
+    mismatches: tuple[Mismatch, ...] = ()
+    """Those of the culprits that are fake kernels."""
+    leads: tuple[Mismatch, ...] = ()
+    """Mismatches that were not shown to cause anything."""
+    coverage: Coverage | None = None
+    """How many ops were held against their fake kernels."""
     learned: tuple[str, ...] = ()
     """What is known, when there is no proven culprit."""
     advice: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     unavailable: tuple[str, ...] = ()
     """Hooks and settings that do not fit the installed torch, and so were not searched."""
+    command: str = "run"
     workload: Workload | None = None
     torch: str | None = None
     seconds: float = 0.0

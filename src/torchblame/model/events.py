@@ -3,7 +3,8 @@
 from msgspec import Struct
 
 from torchblame.model.decision import Decision
-from torchblame.model.outcome import Failure
+from torchblame.model.mismatch import Coverage, Mismatch
+from torchblame.model.outcome import Failure, Flow
 
 
 class _Event(Struct, frozen=True, tag=True):
@@ -57,6 +58,20 @@ class Raised(_Event, frozen=True):
     failure: Failure
 
 
+class Flowed(_Event, frozen=True):
+    flow: Flow
+
+
+class Mismatched(_Event, frozen=True):
+    """A later event for the same op and call site takes its place."""
+
+    mismatch: Mismatch
+
+
+class Crosschecked(_Event, frozen=True):
+    coverage: Coverage
+
+
 class FellBack(_Event, frozen=True):
     reason: str
 
@@ -95,6 +110,9 @@ Event = (
     | Compiling
     | CompileError
     | Raised
+    | Flowed
+    | Mismatched
+    | Crosschecked
     | FellBack
     | Void
     | Unavailable

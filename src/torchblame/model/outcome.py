@@ -5,6 +5,7 @@ from enum import Enum
 from msgspec import Struct
 
 from torchblame.model.decision import Decision, Kind
+from torchblame.model.mismatch import Coverage, Mismatch
 from torchblame.model.source import Source
 
 
@@ -25,6 +26,8 @@ class Failure(Struct, frozen=True):
     source: tuple[Source, ...] = ()
     compiling: bool = False
     """Whether the compiler was at work, as opposed to the script or the compiled code."""
+    traced_source: tuple[Source, ...] = ()
+    """For an error from Dynamo, the line that it was tracing."""
 
     def same_as(self, other: "Failure") -> bool:
         return self._identity == other._identity
@@ -59,6 +62,17 @@ class Footprint(Struct, frozen=True, omit_defaults=True):
     """The user's own source files."""
 
 
+class Flow(Struct, frozen=True):
+    """The gradients that went into, or came out of, one autograd node."""
+
+    place: int
+    """Numbers the flows of a run so that each comes after those that it depends on."""
+    node: str
+    side: str
+    source: tuple[Source, ...]
+    digest: tuple[float, ...]
+
+
 class Outcome(Struct, frozen=True, omit_defaults=True):
     failure: Failure | None = None
     void: str | None = None
@@ -76,6 +90,9 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     """Reasons why code ran eagerly although no plan asked for that."""
     unavailable: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    flows: tuple[Flow, ...] = ()
+    mismatches: tuple[Mismatch, ...] = ()
+    coverage: Coverage | None = None
     footprint: Footprint = Footprint()
     torch: str | None = None
     fresh: bool = True

@@ -37,6 +37,15 @@ class Caches(str, Enum):
     OFF = "off"
 
 
+class Watch(str, Enum):
+    """What a probe records besides its decisions. Each slows it down."""
+
+    FORWARD_LINES = "forward_lines"
+    """The line that made each autograd node."""
+    GRADIENTS = "gradients"
+    FAKES = "fakes"
+
+
 class Plan(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """A decision is on unless it is in `off`, or its kind is in `closed` and it is not in `on`.
 
@@ -49,6 +58,10 @@ class Plan(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     off: tuple[str, ...] = ()
     closed: tuple[Kind, ...] = ()
     on: tuple[str, ...] = ()
+    watch: tuple[Watch, ...] = ()
+
+    def watching(self, what: Watch) -> "Plan":
+        return replace(self, watch=tuple(sorted({*self.watch, what})))
 
     def at(self, rung: Rung) -> "Plan":
         return replace(self, rung=rung)

@@ -1,6 +1,7 @@
 """Runs inside the script's process: waits for the first torch.compile, and then puts the plan into force."""
 
 import atexit
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -12,9 +13,9 @@ from torchblame.compiler import entry
 from torchblame.compiler.failures import describe, is_ours
 from torchblame.compiler.patching import UnavailableError
 from torchblame.model.events import Event, Raised, Void
-from torchblame.probes import footprint
+from torchblame.probes import footprint, watching
 from torchblame.probes.imports import when_imported
-from torchblame.probes.order import Order, read_order
+from torchblame.probes.order import read_order
 
 Emit = Callable[[Event], None]
 
@@ -31,7 +32,18 @@ def enter() -> None:
     atexit.register(_report_exception, emit)
     if order.watch_footprint:
         footprint.watch(emit, _for_life)
-    when_imported(entry.MODULE, lambda: _arm(order, emit))
+    when_imported("torch", lambda: watching.from_the_start(order, emit, _for_life))
+
+    @functools.cache
+    def install() -> None:
+        from torchblame.compiler.hooks import in_force
+
+        _for_life.enter_context(in_force(order.plan, order.places, emit, watching.around_backends(order, emit)))
+        if order.watch_footprint:
+            footprint.report_imports(emit)
+
+    for door in entry.DOORS:
+        when_imported(door.partition(":")[0], functools.partial(_arm, door, install, emit))
 
 
 def _appender(path: str) -> Emit:
@@ -48,16 +60,9 @@ def _appender(path: str) -> Emit:
     return emit
 
 
-def _arm(order: Order, emit: Emit) -> None:
-    def install() -> None:
-        from torchblame.compiler.hooks import in_force
-
-        _for_life.enter_context(in_force(order.plan, order.places, emit))
-        if order.watch_footprint:
-            footprint.report_imports(emit)
-
+def _arm(door: str, install: Callable[[], None], emit: Emit) -> None:
     try:
-        _for_life.enter_context(entry.before_first_compile(install))
+        _for_life.enter_context(entry.before_first_call(door, install))
     except UnavailableError as error:
         emit(Void(f"torchblame cannot steer this torch: {error}"))
 

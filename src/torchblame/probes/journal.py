@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from torchblame.model.checks import CheckOptions
 from torchblame.model.errors import UsageError
 from torchblame.model.outcome import Outcome
 from torchblame.model.probing import Request
@@ -26,6 +27,7 @@ class Header(Struct, frozen=True, kw_only=True):
     workload: Workload
     torch: str | None
     timeout: float | None
+    checks: CheckOptions
     files: dict[str, str]
     """A digest of each file that the command line names."""
 
@@ -41,9 +43,11 @@ class _Version(Struct):
     format: int
 
 
-def header_for(workload: Workload, torch: str | None, timeout: float | None) -> Header:
+def header_for(workload: Workload, torch: str | None, timeout: float | None, checks: CheckOptions) -> Header:
     named = (os.path.join(workload.cwd, word) for word in (workload.target, *workload.args))
-    return Header(workload=workload, torch=torch, timeout=timeout, files=_digests(filter(os.path.isfile, named)))
+    return Header(
+        workload=workload, torch=torch, timeout=timeout, checks=checks, files=_digests(filter(os.path.isfile, named))
+    )
 
 
 class Journal:
@@ -85,6 +89,8 @@ def resume(path: Path, now: Header) -> Journal:
         _refuse(f"torch has changed from {header.torch} to {now.torch}")
     if header.timeout != now.timeout:
         _refuse("--timeout has changed")
+    if header.checks != now.checks:
+        _refuse("the options about what to check have changed")
     if changed:
         _refuse(f"{changed[0]} has changed")
     os.truncate(path, length)

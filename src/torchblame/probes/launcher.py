@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from torchblame.model.checks import CheckOptions
 from torchblame.model.errors import UsageError
 from torchblame.model.outcome import Outcome
 from torchblame.model.places import CACHE_VARIABLE, Places
@@ -26,7 +27,8 @@ from torchblame.probes.warm import WarmParent
 class Launcher:
     """Keeps all that it writes under `scratch`. It may be called from several threads."""
 
-    def __init__(self, workload: Workload, scratch: Path, mark: dict[str, str]) -> None:
+    def __init__(self, workload: Workload, scratch: Path, mark: dict[str, str], checks: CheckOptions) -> None:
+        self._checks = checks
         self.workload, self.scratch, self._mark = workload, scratch, mark
         self.cancelled = threading.Event()
         self.warm: WarmParent | None = None
@@ -53,7 +55,7 @@ class Launcher:
         """The order and the environment for one run."""
         with tempfile.TemporaryDirectory(prefix="probe-", dir=self.scratch, ignore_cleanup_errors=True) as name:
             folder = Path(name)
-            order = Order(plan, self.places(plan, folder), str(folder / "events.jsonl"), watch_footprint)
+            order = Order(plan, self.places(plan, folder), str(folder / "events.jsonl"), self._checks, watch_footprint)
             yield order, environment_for(order, folder) | self._mark
 
     def places(self, plan: Plan, folder: Path) -> Places:
@@ -72,11 +74,13 @@ class Launcher:
 
 
 @contextmanager
-def launching(workload: Workload, scratch: Path, *, warm: bool = True) -> Iterator[Launcher]:
+def launching(
+    workload: Workload, scratch: Path, checks: CheckOptions | None = None, *, warm: bool = True
+) -> Iterator[Launcher]:
     """On the way out, no process of the workload's is left."""
     with ExitStack() as stack:
         mark = stack.enter_context(reaping())
-        launcher = Launcher(workload, scratch, mark)
+        launcher = Launcher(workload, scratch, mark, checks or CheckOptions())
         if warm and _can_fork(workload):
             launcher.warm = WarmParent(launcher.places(Plan(), scratch), mark, scratch / "warm-up.log")
             stack.callback(launcher.warm.close)

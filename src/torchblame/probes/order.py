@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from torchblame.model.checks import CheckOptions
 from torchblame.model.places import CACHE_VARIABLE, Places
 from torchblame.model.plan import Caches, Plan
 
@@ -20,6 +21,7 @@ class Order(Struct, frozen=True):
     places: Places
     events: str
     """The file to append events to."""
+    checks: CheckOptions = CheckOptions()
     watch_footprint: bool = False
 
 

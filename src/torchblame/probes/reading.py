@@ -13,6 +13,7 @@ import msgspec
 from torchblame.model import events
 from torchblame.model.decision import Decision
 from torchblame.model.events import Event
+from torchblame.model.mismatch import Coverage
 from torchblame.model.outcome import Ending, Failure, Footprint, Outcome
 from torchblame.model.source import Owner, owner
 from torchblame.probes.process import Exit
@@ -50,6 +51,7 @@ def outcome_of(told: list[Event], end: Exit, *, fresh: bool, ours: Path) -> Outc
 
     void = next((event.reason for event in each(events.Void)), _cannot_tell(end))
     compile_errors = [event.failure for event in each(events.CompileError)]
+    coverages = [event.coverage for event in told if isinstance(event, events.Crosschecked)]
     return Outcome(
         failure=None if void else _failure(end, told, compile_errors),
         void=void,
@@ -66,6 +68,9 @@ def outcome_of(told: list[Event], end: Exit, *, fresh: bool, ours: Path) -> Outc
         ),
         unavailable=tuple(event.what for event in each(events.Unavailable)),
         notes=tuple(event.text for event in each(events.Note)),
+        flows=tuple(event.flow for event in each(events.Flowed)),
+        mismatches=tuple({event.mismatch.site: event.mismatch for event in each(events.Mismatched)}.values()),
+        coverage=sum(coverages, Coverage()) if coverages else None,
         footprint=Footprint(
             written=tuple(event.path for event in each(events.Wrote) if _is_the_scripts(Path(event.path), ours)),
             ports=tuple(sorted({*end.ports, *(event.port for event in each(events.Listened))})),

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from torchblame.model.decision import Decision, Kind
 from torchblame.model.diagnosis import Culprit, Diagnosis, Role, Verdict
+from torchblame.model.mismatch import Mismatch
 from torchblame.model.plan import Rung
 from torchblame.model.source import Source
 
@@ -31,6 +32,10 @@ _RUNGS = {
 }
 _PHRASES = {
     Kind.SETTING: "setting {}",
+    Kind.COMPILED_AUTOGRAD: "compiled autograd's {}",
+    Kind.FUNCTION: "tracing the function {}",
+    Kind.STATEMENT: "tracing {}",
+    Kind.FAKE_KERNEL: "fake kernel or schema of {}",
     Kind.GRAPH: "graph of {}",
     Kind.OP: "compiling the op {}",
     Kind.BACKEND: "custom backend {}",
@@ -73,13 +78,21 @@ def decisions_text(decisions: Sequence[Decision]) -> Text:
 def _rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
     several = len({culprit.fault for culprit in diagnosis.culprits}) > 1
     previous = None
+    shown: set[str] = set()
     for culprit in diagnosis.culprits:
         if previous is None or previous.fault != culprit.fault:
             label = f"culprit {culprit.fault}" if several else "culprit"
         else:
             label = "needs" if culprit.role is Role.CONDITION else "with"
         yield from _culprit_rows(culprit, label, repeats=previous is not None and previous.source == culprit.source)
+        for mismatch in diagnosis.mismatches:
+            if mismatch.op == culprit.name and mismatch.site not in shown:
+                shown.add(mismatch.site)
+                yield from _mismatch_rows(mismatch, with_source=mismatch.source[:1] != culprit.source[:1])
         previous = culprit
+    for lead in diagnosis.leads:
+        yield "lead", f"{lead.op} disagrees with its fake kernel, but was not shown to cause a failure"
+        yield from _mismatch_rows(lead, with_source=True)
     if failure := diagnosis.failure:
         yield "failure", str(failure)[:LONGEST_FAILURE]
         if not diagnosis.culprits:
@@ -95,6 +108,8 @@ def _rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
     yield from (("learned", fact) for fact in diagnosis.learned)
     yield from (("try", advice) for advice in diagnosis.advice)
     yield from (("note", note) for note in diagnosis.notes)
+    if diagnosis.coverage and diagnosis.command == "crossref":
+        yield "checked", str(diagnosis.coverage)
     if diagnosis.unavailable:
         yield "skipped", f"unavailable in torch {diagnosis.torch}: {'; '.join(diagnosis.unavailable)}"
     yield "details", _short(out / "diagnosis.json")
@@ -102,7 +117,7 @@ def _rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
 
 def _culprit_rows(culprit: Culprit, label: str, *, repeats: bool) -> Iterator[Row]:
     phrase = _PHRASES.get(culprit.kind, "{}").format(culprit.name)
-    if culprit.graph and culprit.kind is not Kind.GRAPH:
+    if culprit.graph and culprit.kind not in (Kind.GRAPH, Kind.FUNCTION, Kind.GUARDS):
         direction = f"{culprit.direction} " if culprit.direction and culprit.kind is not Kind.DIRECTION else ""
         phrase += f", in the {direction}graph of {culprit.graph}"
     yield label, phrase + (f" (and {culprit.alike} more like it)" if culprit.alike else "")
@@ -112,6 +127,17 @@ def _culprit_rows(culprit: Culprit, label: str, *, repeats: bool) -> Iterator[Ro
         if ops := [op for op in culprit.ops[:MOST_OPS] if op not in culprit.name]:
             yield "ops", ", ".join(ops)
         yield from (("source", _line(source)) for source in culprit.source[:MOST_LINES])
+
+
+def _mismatch_rows(mismatch: Mismatch, *, with_source: bool) -> Iterator[Row]:
+    if with_source:
+        yield from (("called at", _line(source)) for source in mismatch.source)
+    yield from (("lie", str(lie)) for lie in mismatch.lies)
+    yield "inputs", mismatch.inputs
+    if mismatch.custom:
+        places = (("declared", mismatch.definition), ("fake", mismatch.fake_kernel))
+        yield from ((label, _line(place)) for label, place in places if place)
+        yield "fix", mismatch.advice
 
 
 def _line(source: Source) -> str:

@@ -1,0 +1,77 @@
+"""The compiler relying on what one op's fake kernel promises. `How` lists the ways to switch that off."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from torchblame.compiler.frames import graph_break
+from torchblame.compiler.origins import frames_in, op_name
+from torchblame.compiler.patching import wrapped
+from torchblame.compiler.switchboard import Switchboard
+from torchblame.model.decision import Kind
+from torchblame.model.remedies import How, Remedy, remedies_in
+from torchblame.model.source import live_frames, pick_sources
+
+
+@contextmanager
+def hook(board: Switchboard) -> Iterator[None]:
+    waiting = remedies_in(board.plan.off, How.CONFORM)
+
+    def run_node(original: Callable[..., Any], tracer: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_taken_out(board, How.BREAK, node):
+            raise graph_break()
+        result = original(tracer, node, *args, **kwargs)
+        # The script may define its op long after the first torch.compile.
+        for remedy in [remedy for remedy in waiting if _find(remedy.op) is not None]:
+            waiting.remove(remedy)
+            op = _find(remedy.op)
+            stack.enter_context(mock.patch.object(op, "_op", functools.partial(_conforming, board, remedy, op._op)))
+        return result
+
+    with ExitStack() as stack:
+        stack.enter_context(wrapped("torch._dynamo.utils:run_node", run_node, takes=("tracer", "node")))
+        yield
+
+
+def is_taken_out(board: Switchboard, how: How, node: Any) -> bool:
+    """Whether the plan takes this op of Dynamo's graph out in this way."""
+    if not board.touches(Kind.FAKE_KERNEL) or not board.steering:
+        return False
+    sources = pick_sources([*frames_in(node.meta.get("stack_trace") or ""), *live_frames()])
+    place = next((f"{source.file}:{source.line}" for source in sources), "")
+    ids = [remedy.id for remedy in remedies_in(board.plan.off, how) if remedy.covers(op_name(node), place)]
+    return bool(ids) and not board.allows(Kind.FAKE_KERNEL, ids)
+
+
+def _find(name: str) -> Any:
+    try:
+        op = functools.reduce(getattr, name.split("."), torch.ops)
+    except AttributeError:
+        return None
+    # Copying the result of a view or of an in-place op would break what its schema declares.
+    return None if any(result.alias_info for result in op._schema.returns) else op
+
+
+def _conforming(board: Switchboard, remedy: Remedy, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    real = kernel(*args, **kwargs)
+    tensors = [x for x in tree_leaves((args, kwargs, real)) if isinstance(x, torch.Tensor)]
+    if board.graph is not None or any(type(x) not in (torch.Tensor, torch.nn.Parameter) for x in tensors):
+        return real
+    mode = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    fake_args, fake_kwargs = tree_map_only(torch.Tensor, mode.from_tensor, (args, kwargs))
+    with mode:
+        promised = kernel(*fake_args, **fake_kwargs)
+    board.allows(Kind.FAKE_KERNEL, [remedy.id])
+
+    def conform(value: Any, promise: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or not isinstance(promise, torch.Tensor) or value.shape != promise.shape:
+            return value
+        length = promise.untyped_storage().nbytes() // promise.element_size()
+        return value.new_empty(length).as_strided(value.shape, promise.stride(), promise.storage_offset()).copy_(value)
+
+    return tree_map(conform, real, promised)

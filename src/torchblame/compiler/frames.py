@@ -1,0 +1,63 @@
+"""Dynamo tracing one function, and reusing the code that it made for one.
+
+Off, for a function: it runs eagerly, whether it would have been a frame of its own or inlined. The functions that
+it calls may still be compiled. Off, for guards: the function is traced anew at every call.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType
+from typing import Any
+
+from torchblame.compiler.naming import definition, function_id, function_name, is_generated
+from torchblame.compiler.patching import resolve, wrapped
+from torchblame.compiler.switchboard import Switchboard
+from torchblame.model.decision import Decision, Kind, decision_id
+from torchblame.model.source import Owner, owner
+
+_SWITCHED_OFF = "torchblame has switched this off"
+
+
+@contextmanager
+def hook(board: Switchboard) -> Iterator[None]:
+    skipped = resolve("torch._dynamo.types:ConvertFrameReturn")
+
+    def compile_frame(original: Callable[..., Any], code: CodeType, *args: Any, **kwargs: Any) -> Any:
+        if not board.steering or is_generated(code):
+            return original(code, *args, **kwargs)
+        if not board.decide(_decision(Kind.FUNCTION, code, "{}")):
+            return skipped()
+        result = original(code, *args, **kwargs)
+        if result.guarded_code is not None and not board.decide(_decision(Kind.GUARDS, code, "missing guard in {}")):
+            result.guarded_code.guard_manager.root.add_lambda_guard(lambda frame: False, [_SWITCHED_OFF], None)
+        return result
+
+    def check_inlineable(original: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:
+        verdict = original(function, *args, **kwargs)
+        code = function.get_code()
+        is_theirs = owner(code.co_filename) in (Owner.USER, Owner.LIBRARY)
+        if board.steering and is_theirs and not board.decide(_decision(Kind.FUNCTION, code, "{}")):
+            raise graph_break()
+        return verdict
+
+    with (
+        wrapped("torch._dynamo.convert_frame:_compile", compile_frame, takes=("code",)),
+        wrapped(
+            "torch._dynamo.symbolic_convert:InliningInstructionTranslator.check_inlineable",
+            check_inlineable,
+            takes=("func",),
+        ),
+    ):
+        yield
+
+
+def graph_break() -> Exception:
+    error: Exception = resolve("torch._dynamo.exc:Unsupported")(_SWITCHED_OFF)
+    return error
+
+
+def _decision(kind: Kind, code: CodeType, phrase: str) -> Decision:
+    name = function_name(code)
+    return Decision(
+        kind, decision_id(kind, function_id(code)), phrase.format(name), source=definition(code), graph=name
+    )

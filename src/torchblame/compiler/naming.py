@@ -1,0 +1,39 @@
+"""Names for the functions that Dynamo traces."""
+
+import os
+from types import CodeType
+
+from torchblame.compiler.patching import resolve
+from torchblame.model.source import Source, live_frames, pick_sources
+
+
+def as_written(code: CodeType) -> CodeType:
+    """After a graph break Dynamo goes on in a function of its own making. This is the one that it continues."""
+    made = resolve("torch._dynamo.resume_execution:ContinueExecutionCache").generated_code_metadata
+    while code in made:
+        code = made[code].code
+    return code
+
+
+def is_generated(code: CodeType) -> bool:
+    return code.co_filename.startswith("<eval_with_key>")
+
+
+def function_name(code: CodeType) -> str:
+    code = as_written(code)
+    if is_generated(code) and resolve("torch._dynamo.compiled_autograd").in_compiled_autograd_region:
+        return "the captured backward"
+    return str(getattr(code, "co_qualname", code.co_name)).rpartition("<locals>.")[2]
+
+
+def function_id(code: CodeType) -> str:
+    code = as_written(code)
+    # FX numbers its files with a counter, which moves with the plan.
+    file = "<fx>" if is_generated(code) else os.path.basename(code.co_filename)
+    return f"{code.co_name}@{file}:{code.co_firstlineno}"
+
+
+def definition(code: CodeType) -> tuple[Source, ...]:
+    """Where a function is defined, and if that is not in the user's files, where the user called it."""
+    code = as_written(code)
+    return pick_sources([(code.co_filename, code.co_firstlineno), *live_frames()])

@@ -1,0 +1,73 @@
+"""Which function, and which statement in it, must Dynamo leave alone?"""
+
+from dataclasses import replace
+
+from msgspec import structs
+
+from torchblame.investigate.findings import Cause
+from torchblame.investigate.lab import Lab, Scene
+from torchblame.investigate.layers import search_layer
+from torchblame.model.decision import Decision, Kind, Stage
+from torchblame.model.source import distinct
+from torchblame.search.answer import Answer
+from torchblame.search.boundary import first_true
+
+
+def guilty_functions(lab: Lab, scene: Scene) -> Cause | None:
+    """The functions that fail with no others traced. Several fail together when one must be inlined into another."""
+    if not scene.decisions(Kind.FUNCTION):
+        return None
+    cause, _ = search_layer(lab, scene, (Kind.FUNCTION,))
+    return cause and replace(cause, stage=Stage.DYNAMO)
+
+
+def guilty_statement(lab: Lab, scene: Scene) -> Cause | None:
+    """The first statement that cannot be traced: the failure is gone if Dynamo stops just before it."""
+    statements = scene.decisions(Kind.STATEMENT)
+    if not statements:
+        return None
+    lab.progress.question("Which statement?")
+    ids = [statement.id for statement in statements]
+    plans = [scene.plan.only([Kind.STATEMENT], ids[:count]) for count in range(len(ids) + 1)]
+    count = first_true(
+        lambda counts: [answer is Answer.FAILS for answer in lab.answers(scene, [plans[n] for n in counts])],
+        0,
+        len(ids),
+        width=lab.width,
+        # An error in tracing ends the list at the statement that raised it.
+        guesses=[len(ids) - 1] if scene.failure.compiling else [],
+        narrowed=lab.progress.suspects,
+    )
+    if lab.answers(scene, [plans[count], plans[count - 1]]) != [Answer.FAILS, Answer.PASSES]:
+        return None
+    return Cause(
+        (_sharpened(statements[count - 1], scene),), Stage.DYNAMO, lab.scene(plans[count]), (plans[count - 1],)
+    )
+
+
+def in_tracing(lab: Lab, scene: Scene) -> list[Cause]:
+    """The statement, if one can be shown, and then the functions."""
+    functions = guilty_functions(lab, scene)
+    statement = guilty_statement(lab, functions.witness if functions else scene)
+    if statement and functions and len(functions.decisions) > 1:
+        statement = replace(statement, conditions=functions.decisions[:-1])
+    return [cause for cause in (statement, functions) if cause]
+
+
+def with_statement(lab: Lab, cause: Cause) -> Cause:
+    """Gives a shape, a guard or a setting the line and the ops at which it matters."""
+    found = in_tracing(lab, cause.witness)
+    if not found:
+        return cause
+    where, first = found[0].decisions[0], cause.decisions[0]
+    source = distinct([*where.source, *(first.source if first.kind is Kind.SHAPE else ())])
+    return replace(cause, decisions=(structs.replace(first, ops=where.ops, source=source), *cause.decisions[1:]))
+
+
+def _sharpened(statement: Decision, scene: Scene) -> Decision:
+    """An error from tracing knows its own line, which may be inside a loop or a call that the statement holds."""
+    if not scene.failure.compiling or scene.outcome.of(Kind.STATEMENT)[-1].id != statement.id:
+        return statement
+    return structs.replace(
+        statement, ops=statement.ops[:1], source=distinct([*scene.failure.traced_source, *statement.source])
+    )

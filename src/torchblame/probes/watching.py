@@ -1,0 +1,46 @@
+"""Starts, inside the script's process, whatever the plan asks to have watched besides decisions."""
+
+import atexit
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from torchblame.compiler.switchboard import Adapt
+from torchblame.model.events import Crosschecked, Event, Mismatched
+from torchblame.model.plan import Rung, Watch
+from torchblame.probes.order import Order
+
+Emit = Callable[[Event], None]
+
+
+def from_the_start(order: Order, emit: Emit, lifetime: ExitStack) -> None:
+    """For what must be seen from the script's first op, long before anything is compiled."""
+    watch = order.plan.watch
+    if Watch.FORWARD_LINES in watch:
+        from torchblame.compiler.autograd.engine import remember_forward_lines
+
+        remember_forward_lines()
+    if Watch.GRADIENTS in watch:
+        from torchblame.compiler.autograd import gradients
+
+        lifetime.enter_context(gradients.watched(emit))
+    if Watch.FAKES in watch and order.plan.rung is Rung.NONE:
+        from torchblame.checks.crossref import watching
+
+        options = order.checks
+        checker = lifetime.enter_context(
+            watching(lambda found: emit(Mismatched(found)), scope=options.scope, ignore=options.ignore)
+        )
+        atexit.register(lambda: emit(Crosschecked(checker.coverage)))
+        atexit.register(checker.report_missing_fakes)
+
+
+def around_backends(order: Order, emit: Emit) -> Adapt | None:
+    """For what is seen by standing in for each graph's backend."""
+    if Watch.FAKES in order.plan.watch and order.plan.rung is not Rung.NONE:
+        from torchblame.checks.crossref import CheckingBackend
+
+        options = order.checks
+        checking = CheckingBackend(lambda found: emit(Mismatched(found)), scope=options.scope, ignore=options.ignore)
+        atexit.register(lambda: emit(Crosschecked(checking.coverage)))
+        return lambda backend, name: checking
+    return None
