@@ -129,6 +129,13 @@ def test_a_switch_that_breaks_the_program_does_not_hide_the_cure(breaks, cures):
     assert smallest_cure(range(50), oracle) == (cures,)
 
 
+def test_a_switch_that_only_mends_what_another_breaks_is_no_part_of_the_cure():
+    def answer(off):
+        return Answer.OTHER if 0 in off and 2 not in off else Answer.PASSES if 1 in off else Answer.FAILS
+
+    assert smallest_cure(range(5), Oracle(answer)) == (1,)
+
+
 @seeded
 @given(st.integers(0, 499), st.integers(1, 30), widths)
 def test_finds_the_run_between_two_ops(start, length, width):

@@ -2,9 +2,8 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -20,21 +19,23 @@ from torchblame.model.source import live_frames, pick_sources
 
 @contextmanager
 def hook(board: Switchboard) -> Iterator[None]:
-    waiting = remedies_in(board.plan.off, How.CONFORM)
+    conforming = {remedy.op: remedy for remedy in remedies_in(board.plan.off, How.CONFORM)}
 
     def run_node(original: Callable[..., Any], tracer: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
         if is_taken_out(board, How.BREAK, node):
             raise graph_break()
-        result = original(tracer, node, *args, **kwargs)
-        # The script may define its op long after the first torch.compile.
-        for remedy in [remedy for remedy in waiting if _find(remedy.op) is not None]:
-            waiting.remove(remedy)
-            op = _find(remedy.op)
-            stack.enter_context(mock.patch.object(op, "_op", functools.partial(_conforming, board, remedy, op._op)))
-        return result
+        return original(tracer, node, *args, **kwargs)
 
-    with ExitStack() as stack:
-        stack.enter_context(wrapped("torch._dynamo.utils:run_node", run_node, takes=("tracer", "node")))
+    def call(original: Callable[..., Any], op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Copying the result of a view or of an in-place op would break what its schema declares.
+        if str(op) in conforming and not any(result.alias_info for result in op._schema.returns):
+            return _conforming(board, conforming[str(op)], functools.partial(original, op), *args, **kwargs)
+        return original(op, *args, **kwargs)
+
+    with (
+        wrapped("torch._dynamo.utils:run_node", run_node, takes=("tracer", "node")),
+        wrapped("torch._ops:OpOverload.__call__", call) if conforming else nullcontext(),
+    ):
         yield
 
 
@@ -46,15 +47,6 @@ def is_taken_out(board: Switchboard, how: How, node: Any) -> bool:
     place = next((f"{source.file}:{source.line}" for source in sources), "")
     ids = [remedy.id for remedy in remedies_in(board.plan.off, how) if remedy.covers(op_name(node), place)]
     return bool(ids) and not board.allows(Kind.FAKE_KERNEL, ids)
-
-
-def _find(name: str) -> Any:
-    try:
-        op = functools.reduce(getattr, name.split("."), torch.ops)
-    except AttributeError:
-        return None
-    # Copying the result of a view or of an in-place op would break what its schema declares.
-    return None if any(result.alias_info for result in op._schema.returns) else op
 
 
 def _conforming(board: Switchboard, remedy: Remedy, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

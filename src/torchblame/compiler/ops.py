@@ -1,16 +1,19 @@
 """One op of Dynamo's graph. Off: the op runs eagerly, and the ops before and after it are compiled apart."""
 
 import operator
+import os
+from collections import Counter
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from torchblame.compiler.fake_kernels import is_taken_out
+from torchblame.compiler.origins import op_name
 from torchblame.compiler.splitting import compile_runs
 from torchblame.compiler.switchboard import Backend, Switchboard
 from torchblame.compiler.traits import odd_inputs
-from torchblame.model.decision import Kind
+from torchblame.model.decision import Kind, decision_id
 from torchblame.model.remedies import How
 
 
@@ -19,11 +22,16 @@ def compile_allowed(board: Switchboard, gm: Any, example_inputs: list[Any], back
     graph = board.graph
     assert graph is not None
     graph.oddities = odd_inputs(gm, example_inputs)
-    allowed = {
-        node: board.decide(board.about(Kind.OP, board.id(Kind.OP, node.name), graph.label(node), [node]))
-        and not is_taken_out(board, How.SPLIT, node)
-        for node in filter(_is_op, gm.graph.nodes)
-    }
+    seen: Counter[str] = Counter()
+    allowed = {}
+    for node in filter(_is_op, gm.graph.nodes):
+        # Every recompile of a function shares these ids, since some failures take several of its graphs.
+        line = next((f"{os.path.basename(s.file)}:{s.line}" for s in graph.op_sources.get(node.name, ())), "-")
+        key = f"{line}/{op_name(node)}"
+        id = decision_id(Kind.OP, graph.function, f"{key}#{seen[key]}" if seen[key] else key)
+        seen[key] += 1
+        on = board.decide(board.about(Kind.OP, id, graph.label(node), [node]))
+        allowed[node] = on and not is_taken_out(board, How.SPLIT, node)
     if all(allowed.values()):
         return backend(gm, example_inputs)
     if not any(allowed.values()):

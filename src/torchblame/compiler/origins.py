@@ -30,6 +30,11 @@ class Graph:
     anchors: dict[int, str] = field(default_factory=dict)
     """For each autograd sequence number, the op that made it. Backward nodes have no other link to the forward."""
 
+    @property
+    def function(self) -> str:
+        """The part of the id that all graphs of one function share."""
+        return self.id.rpartition("#")[0]
+
     def anchor(self, meta: Mapping[str, Any]) -> str | None:
         """The name of the op in Dynamo's graph that a node with this metadata came from."""
         name = None

@@ -24,12 +24,14 @@ def compile_runs(gm: Any, example_inputs: list[Any], wanted: Mapping[Node, bool]
     for node in gm.graph.nodes:
         if node.op in ("placeholder", "get_attr"):
             values[node] = whole.node_copy(node)
+    numbers = _numbers(gm)
     for compiled, nodes in _runs(gm, wanted):
-        if not compiled:
-            for node in nodes:
+        for node in nodes:
+            if not compiled or node in numbers:
                 values[node] = whole.node_copy(node, values.__getitem__)
+        if not compiled:
             continue
-        part, inputs, outputs = _extract(gm, nodes)
+        part, inputs, outputs = _extract(gm, nodes, numbers)
         call = whole.call_function(_Part(part), tuple(values[node] for node in inputs))
         values |= {node: whole.call_function(operator.getitem, (call, i)) for i, node in enumerate(outputs)}
     whole.node_copy(gm.graph.output_node(), values.__getitem__)
@@ -69,22 +71,41 @@ def _name(node: Node) -> str:
     return getattr(node.target, "__name__", "")
 
 
-def _extract(gm: Any, nodes: list[Node]) -> tuple[GraphModule, list[Node], list[Node]]:
+def _extract(gm: Any, nodes: list[Node], numbers: set[Node]) -> tuple[GraphModule, list[Node], list[Node]]:
     """The nodes as a graph of their own, with their names kept, and the nodes that it takes and gives."""
     inside = set(nodes)
-    read = list(dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in inside))
+    # Inductor cannot take a symbolic float as an input, so arithmetic on Python numbers is done again in each part.
+    borrowed: set[Node] = set()
+    for node in reversed(gm.graph.nodes):
+        if node in numbers and node not in inside and any(user in inside or user in borrowed for user in node.users):
+            borrowed.add(node)
+    body = [node for node in gm.graph.nodes if node in inside or node in borrowed]
+    read = list(
+        dict.fromkeys(x for node in body for x in node.all_input_nodes if x not in inside and x not in borrowed)
+    )
     # Inductor learns the value of a symbolic size from an input, so every part gets all of them.
     symbols = [node for node in gm.graph.find_nodes(op="placeholder") if _is_symbol(node)]
     inputs = list(dict.fromkeys([*symbols, *(node for node in read if node.op != "get_attr")]))
-    outputs = [node for node in nodes if not inside.issuperset(node.users)]
+    outputs = [node for node in nodes if not inside.issuperset(node.users) and node not in numbers]
     graph = Graph()
     values = {node: graph.placeholder(node.name) for node in inputs}
     for node, placeholder in values.items():
         placeholder.meta["example_value"] = node.meta.get("example_value")
-    for node in [*(node for node in read if node.op == "get_attr"), *nodes]:
+    for node in [*(node for node in read if node.op == "get_attr"), *body]:
         values[node] = graph.node_copy(node, values.__getitem__)
     graph.output(tuple(values[node] for node in outputs))
     return GraphModule(gm, graph), inputs, outputs
+
+
+def _numbers(gm: Any) -> set[Node]:
+    """The nodes that hold a Python float which was passed to the graph, or arithmetic on such."""
+    numbers: set[Node] = set()
+    for node in gm.graph.nodes:
+        if node.op.startswith("call") and isinstance(node.meta.get("example_value"), torch.SymFloat):
+            unwraps = node.target == "item" and getattr(node.args[0].meta.get("grapharg"), "pass_arg_as_tensor", False)
+            if unwraps or all(x in numbers or (_is_symbol(x) and x.op == "placeholder") for x in node.all_input_nodes):
+                numbers.add(node)
+    return numbers
 
 
 def _is_symbol(node: Node) -> bool:

@@ -26,9 +26,15 @@ def hook(board: Switchboard) -> Iterator[None]:
         code = tx.f_code
         is_theirs = owner(code.co_filename) in (Owner.USER, Owner.LIBRARY)
         in_a_block = tx.stack or tx.block_stack or getattr(tx.current_instruction, "exn_tab_entry", None)
-        if not board.steering or tx is not tx.output.root_tx or not is_theirs or in_a_block:
+        if not board.steering or not is_theirs or in_a_block:
             return
         if line == code.co_firstlineno and code.co_name != "<lambda>":
+            return
+        id = decision_id(Kind.STATEMENT, function_id(code), line)
+        if tx is not tx.output.root_tx:
+            # Stopping here makes this function a frame of its own, in which the statement comes up again.
+            if id in board.plan.off and not board.allows(Kind.STATEMENT, [id]):
+                tx.dispatch_table = _Unsupported()
             return
         if board.touches(Kind.STATEMENT):
             # Dynamo would not stop before the graph has two ops, and would give up the whole frame.
@@ -36,7 +42,7 @@ def hook(board: Switchboard) -> Iterator[None]:
         name = function_name(code)
         decision = tx.output.torchblame_statement = Decision(
             Kind.STATEMENT,
-            decision_id(Kind.STATEMENT, function_id(code), line),
+            id,
             f"line {line} of {name}",
             source=pick_sources([(code.co_filename, line), *live_frames()]),
         )

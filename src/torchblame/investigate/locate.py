@@ -58,6 +58,8 @@ def _narrowed_by_ops(lab: Lab, cause: Cause) -> Cause:
     if found is None:
         return cause
     run, witness = found
+    if len(run) == len(cause.witness.decisions(Kind.OP)) > 2:
+        return cause  # Any split cures it, which says nothing about where it is.
     # Splitting the graph may have brought out another bug with the same symptom.
     if lab.answer(witness, cause.control.only([Kind.OP], [op.id for op in run])) is not Answer.PASSES:
         return cause

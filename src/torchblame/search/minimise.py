@@ -40,14 +40,9 @@ def isolate(
     less each needed member was seen to pass.
     """
     found = _smallest(items, _answers(ask, Answer.FAILS), width, likely, narrowed)
-    while found:
-        answers = dict(zip(found, ask([frozenset(found) - {item} for item in found]), strict=True))
-        spare = next((item for item in found if answers[item] is Answer.FAILS), None)
-        if spare is None:
-            needed = tuple(item for item in found if answers[item] is Answer.PASSES)
-            return Isolation(needed, tuple(item for item in found if item not in needed))
-        found = [item for item in found if item != spare]
-    return None
+    found, without = _pruned(found, ask, Answer.FAILS)
+    needed = tuple(item for item in found if without[item] is Answer.PASSES)
+    return Isolation(needed, tuple(item for item in found if item not in needed)) if found else None
 
 
 def smallest_cure(
@@ -65,7 +60,8 @@ def smallest_cure(
         for group, answer in zip(batch, ask([frozenset(group) for group in batch]), strict=True):
             if answer is Answer.PASSES:
                 found = _smallest(group, _answers(ask, Answer.PASSES), width, (), narrowed)
-                return tuple(item for item in items if item in found) if found else None
+                found, _ = _pruned(found, ask, Answer.PASSES)
+                return tuple(item for item in items if item in found) or None
             if answer is not Answer.FAILS and len(group) > 1:
                 groups += [group[: len(group) // 2], group[len(group) // 2 :]]
     return None
@@ -106,13 +102,27 @@ def shortest_run(
     return run if run and fails([frozenset(run)])[0] else None
 
 
+def _pruned(found: list[T], ask: Ask[T], wanted: Answer) -> tuple[list[T], dict[T, Answer]]:
+    """Drops each item that the answer does not depend on, and gives the answer without each of the rest.
+
+    Such an item gets in when it mends what an earlier one broke.
+    """
+    while found:
+        without = dict(zip(found, ask([frozenset(found) - {item} for item in found]), strict=True))
+        if wanted not in without.values():
+            return found, without
+        spare = next(item for item in found if without[item] is wanted)
+        found = [item for item in found if item != spare]
+    return [], {}
+
+
 def _answers(ask: Ask[T], wanted: Answer) -> Holds[T]:
     return lambda sets: [answer is wanted for answer in ask(sets)]
 
 
 def _smallest(
     items: Sequence[T], holds: Holds[T], width: int, likely: Collection[T], narrowed: Narrowed | None
-) -> list[T] | None:
+) -> list[T]:
     """Invariant: `kept` with all of `pool` holds, and `kept` alone does not.
 
     The last item of the shortest prefix that holds cannot be spared, and nothing after it is needed.
@@ -132,4 +142,4 @@ def _smallest(
             return kept
         # Decisions that fail together tend to be neighbours, so the nearest go first.
         pool, guess = pool[: length - 1][::-1], NEIGHBOURS
-    return None
+    return []

@@ -55,6 +55,13 @@ def hook(board: Switchboard) -> Iterator[None]:
             origin = torch.fx.traceback.get_current_meta().get("stack_trace", "")
             torch.fx.traceback.set_stack_trace([engine.forward_trace(nodes[index - 1]), origin])
 
+    def unbox_and_run(original: Callable[..., Any], wrapper: Any, *args: Any) -> Any:
+        # AOTAutograd gets a captured graph inside this wrapper, through which no node's origin would come.
+        if board.graph is None:
+            return original(wrapper, *args)
+        with torch.fx.traceback.preserve_node_meta():
+            return torch.fx.Interpreter(wrapper.gm).run(*wrapper.unflatten_fn(list(args)))
+
     @contextmanager
     def remember(order: list[Any]) -> Iterator[None]:
         before, nodes[:] = nodes[:], order
@@ -65,6 +72,7 @@ def hook(board: Switchboard) -> Iterator[None]:
 
     with (
         wrapped(f"{MODULE}:_enable", enable, takes=("compiler_fn",)),
+        wrapped("torch._dynamo.utils:GmWrapper.forward", unbox_and_run),
         wrapped(f"{INSTANCE}.begin_capture", begin_capture),
         wrapped(f"{INSTANCE}.wrap_fake", wrap_fake, takes=("self", "x", "source")),
         wrapped(f"{INSTANCE}.set_node_origin", set_node_origin, takes=("self", "node_name", "nodecall_index")),

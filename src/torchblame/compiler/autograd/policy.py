@@ -42,7 +42,7 @@ def enabled(shapes: str, backend: str | Callable[..., Any]) -> Iterator[None]:
 
     with (
         replaced(f"{INSTANCE}.wrap_fake", wrap_fake),
-        resolve(f"{MODULE}:_enable")(torch.compiler.disable(compile_captured), dynamic=shapes != "static"),
+        resolve(f"{MODULE}:_enable")(torch.compiler.disable(compile_captured), dynamic=True),
     ):
         yield
 
