@@ -1,0 +1,218 @@
+"""One compiled call: copies taken before it, the comparison after it, and that of its gradients later still."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from torchblame.checks.eager.distance import Precision, gap, numbers, precision_of
+from torchblame.checks.eager.judge import ALL_NOISE, Suspect, Verdict, judge, shape_can_vary
+from torchblame.checks.eager.ledger import Ledger
+from torchblame.checks.eager.structure import mismatches
+from torchblame.checks.eager.subject import Flat, Inputs, Run, Subject
+from torchblame.compiler.reference.ambient import Ambient, accelerators_of
+from torchblame.compiler.reference.backward import Boundary, Gradients, Tap
+from torchblame.compiler.reference.float64 import Float64
+from torchblame.compiler.reference.interception import Dtypes
+from torchblame.compiler.reference.recording import Draws, Reseeding
+from torchblame.compiler.reference.snapshots import Snapshot, UncopyableError, is_plain, same_bits
+from torchblame.model.comparison import Aspect, Difference, Judgement, Role, Skip, Value
+
+_MOST_WAITING = 32
+"""Calls of one graph that may wait for their backward. Each holds copies of its inputs."""
+
+Outcome = Skip | list[Difference]
+Rerun = Callable[[Flat, Any], list[Any]]
+"""Runs a function on fresh copies under a mode, and gives the values that are being compared."""
+
+
+def begin(ledger: Ledger, subject: Subject, number: int, inputs: Inputs) -> Callable[[list[Any]], None]:
+    """To be called just before the compiled code. What it returns is to be given the leaves of the output."""
+    try:
+        call = _Call(ledger, subject, number, inputs)
+        boundary = None if torch.is_inference_mode_enabled() else Boundary(inputs.tensors)
+    except Exception as error:
+        ledger.forward(Skip.UNCOPYABLE if isinstance(error, UncopyableError) else Skip.FAILED)
+        return lambda outputs: None
+    return lambda outputs: ledger.forward(_guarded(call.compare, Run(outputs, inputs.tensors), boundary))
+
+
+def _guarded(compare: Callable[..., Outcome], *args: Any) -> Outcome:
+    """Whatever goes wrong on our side, the program carries on."""
+    try:
+        return compare(*args)
+    except Exception:
+        return Skip.FAILED
+
+
+class _Call:
+    """It holds none of the program's tensors, since the program's autograd graph holds it."""
+
+    def __init__(self, ledger: Ledger, subject: Subject, number: int, inputs: Inputs) -> None:
+        self.ledger, self.subject, self.number = ledger, subject, number
+        self.snapshot = Snapshot(inputs.tensors, whole_storage=subject.whole_storage)
+        self.ambient = Ambient.now(accelerators_of(inputs.tensors))
+        self.inputs = replace(inputs, tensors=[])
+        self.dtypes = self.ambient.autocast_dtypes | {tensor.dtype for tensor in inputs.tensors}
+        self.drew = False
+
+    @cached_property
+    def precision(self) -> Precision:
+        return precision_of(self.dtypes | self.subject.dtypes)
+
+    def compare(self, program: Run, boundary: Boundary | None) -> Outcome:
+        with self.ambient.again():
+            copies = self.snapshot.copies()
+            with nullcontext() if self.subject.dtypes else Dtypes(self.subject.dtypes):
+                eager = Run.on_copies(self.inputs.eager, copies)
+            self.drew = self.ambient.random.has_moved()
+        twin = self._run(self.inputs.twin) if self.inputs.twin else None
+        outcome = self._compare_results(twin or program, eager)
+        if boundary and not isinstance(outcome, Skip) and len(program.outputs) == len(eager.outputs):
+            self._await_backward(program, boundary, eager, twin)
+        return outcome
+
+    def _compare_results(self, compiled: Run, eager: Run) -> Outcome:
+        values = [Value(Role.OUTPUT, str(index)) for index in range(len(eager.outputs))]
+        values += [Value(Role.INPUT, name) for name in self.inputs.names]
+        found = []
+        for mismatch in mismatches(compiled, eager, values):
+            doubtful = mismatch.lost_alias and self.subject.may_view_or_copy
+            if mismatch.aspect is Aspect.SHAPE and mismatch.index is not None:
+                if self.drew and not self._same_draws():
+                    return Skip.RANDOM
+                doubtful = shape_can_vary(
+                    mismatch.index, partial(self._results_of, self.inputs.eager), self.ambient.devices
+                )
+            judgement = Judgement.UNDECIDED if doubtful else Judgement.FAULT
+            found.append(self._difference(mismatch.value, mismatch.aspect, judgement, detail=mismatch.detail))
+            if not doubtful:
+                return found
+        pairs = zip(values, compiled.results, eager.results, strict=True)
+        judged = self._compare_values(list(pairs), self._results_of)
+        return judged if isinstance(judged, Skip) else found + judged
+
+    def _await_backward(self, program: Run, boundary: Boundary, eager: Run, twin: Run | None) -> None:
+        def listener(incoming: Gradients, left: Gradients) -> None:
+            if not self.ledger.fault:
+                self.ledger.backward(_guarded(self._compare_gradients, incoming, left, eager, twin))
+
+        tap = Tap(listener, self.ledger.backward)
+        tap.attach(boundary, program.results)
+        if tap.waiting:
+            waiting = self.subject.waiting
+            waiting.append(weakref.ref(tap))
+            if len(waiting) > _MOST_WAITING and (oldest := waiting.popleft()()) and oldest.waiting:
+                oldest.close(Skip.BACKLOG)
+
+    def _compare_gradients(self, incoming: Gradients, left: Gradients, eager: Run, twin: Run | None) -> Outcome:
+        wanted = list(left)
+        ambient = Ambient.now(self.ambient.devices)
+        with ambient.again():
+            expected = eager.gradients(incoming, wanted)
+            actual = twin.gradients(incoming, wanted) if twin else list(left.values())
+
+        def gradients_of(function: Flat, mode: Any) -> list[Any]:
+            run = self._run(function, mode)
+            with ambient.again(), mode:
+                return run.gradients(incoming, wanted)
+
+        values = [Value(Role.GRADIENT, self.inputs.names[index]) for index in wanted]
+        return self._compare_values(list(zip(values, actual, expected, strict=True)), gradients_of)
+
+    def _compare_values(self, pairs: Sequence[tuple[Value, Any, Any]], rerun: Rerun) -> Outcome:
+        differing = [each for index, pair in enumerate(pairs) if (each := self._suspect(index, *pair))]
+        suspects = [suspect for suspect in differing if not suspect.tolerated]
+        if suspects and self.drew and not self._same_draws():
+            return Skip.RANDOM
+        if not suspects and differing:
+            largest = max(differing, key=lambda suspect: suspect.gap.relative)
+            suspects = [largest] if largest.gap.relative > 2 * self.ledger.worst_distance else []
+        if not suspects:
+            return []
+
+        def evaluate(mode: Any) -> list[Any]:
+            results = rerun(self.inputs.eager, mode)
+            return [results[suspect.index] for suspect in suspects]
+
+        judged = list(zip(suspects, judge(suspects, evaluate, self.ambient.devices, self.precision), strict=True))
+        faulty = [suspect for suspect, verdict in judged if verdict.judgement is Judgement.FAULT]
+        if faulty and self.drew and not self._differs_in_any_order(faulty[0], rerun):
+            self.subject.streams_differ = True
+            return Skip.RANDOM
+        return [self._conclude(suspect, verdict) for suspect, verdict in judged]
+
+    def _conclude(self, suspect: Suspect, verdict: Verdict) -> Difference:
+        if verdict.judgement is Judgement.ROUNDING and not suspect.tolerated:
+            all_noise = (verdict.eager_error or 0.0) >= ALL_NOISE and suspect.value.role is Role.GRADIENT
+            if (self.precision.narrow or all_noise) and not verdict.close_call:
+                self.subject.noise.expect(suspect.value, suspect.gap)
+            else:
+                self.subject.noise.observe(suspect.value, suspect.gap, self.number // self.ledger.options.every)
+        return self._difference(
+            suspect.value,
+            verdict.aspect,
+            verdict.judgement,
+            distance=None if verdict.aspect is Aspect.NON_FINITE else suspect.gap.relative,
+            compiled_error=verdict.compiled_error,
+            eager_error=verdict.eager_error,
+            detail=verdict.detail,
+        )
+
+    def _suspect(self, index: int, value: Value, actual: Any, expected: Any) -> Suspect | None:
+        missing = actual is None
+        if value.role is Role.GRADIENT and missing != (expected is None):
+            actual, expected = (torch.zeros_like(expected), expected) if missing else (actual, torch.zeros_like(actual))
+        if not _comparable(actual, expected) or (value.role is Role.INPUT and same_bits(actual, expected)):
+            return None
+        actual, expected = numbers(actual), numbers(expected)
+        apart = gap(actual, expected)
+        if not (apart.absolute or apart.relative or apart.non_finite):
+            return None
+        options = self.ledger.options
+        rtol = self.precision.tolerance if options.rtol is None else options.rtol
+        tolerated = (
+            apart.relative <= rtol or apart.absolute <= (options.atol or 0.0) or self.subject.noise.covers(value, apart)
+        )
+        tolerated = tolerated and expected.is_floating_point() and not apart.non_finite
+        return Suspect(value, index, actual, expected, apart, tolerated, missing)
+
+    def _same_draws(self) -> bool:
+        """Equal seeds are not enough: compiled code may fill a mask in another order, or drop an unused draw."""
+        compiled = self.inputs.twin or self.inputs.compiled
+        if compiled is None:
+            return False
+        mine, theirs = Draws(self.ambient.devices), Draws(self.ambient.devices)
+        self._run(compiled, mine)
+        self._run(self.inputs.eager, theirs)
+        self.subject.streams_differ = not (theirs.draws and mine.same_as(theirs))
+        return not self.subject.streams_differ
+
+    def _differs_in_any_order(self, suspect: Suspect, rerun: Rerun) -> bool:
+        """Two masks of one shape may have swapped places, which the list of draws does not show."""
+        functions = self.inputs.twin or self.inputs.compiled or self.inputs.eager, self.inputs.eager
+        actual, expected = (rerun(function, Reseeding(self.ambient.random))[suspect.index] for function in functions)
+        again = self._suspect(suspect.index, suspect.value, actual, expected)
+        return again is not None and (again.gap.non_finite or again.gap.relative > suspect.gap.relative / 4)
+
+    def _results_of(self, function: Flat, mode: Any) -> list[Any]:
+        return self._run(function, mode).results
+
+    def _run(self, function: Flat, mode: Any = None) -> Run:
+        with self.ambient.again():
+            copies = self.snapshot.copies(wide=isinstance(mode, Float64))
+            with mode or nullcontext():
+                return Run.on_copies(function, copies)
+
+    def _difference(self, value: Value, aspect: Aspect, judgement: Judgement, **figures: Any) -> Difference:
+        return Difference(self.subject.name, self.number, value, aspect, judgement, **figures)
+
+
+def _comparable(actual: Any, expected: Any) -> bool:
+    if not (isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor)):
+        return isinstance(actual, (int, float)) and isinstance(expected, (int, float))
+    return all(is_plain(tensor) or tensor.is_sparse for tensor in (actual, expected)) and actual.shape == expected.shape

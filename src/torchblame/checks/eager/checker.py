@@ -1,0 +1,36 @@
+"""The way in: wraps backends and compiled callables, and keeps one tally for them all."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torchblame.checks.eager.graph import compile_checked
+from torchblame.checks.eager.ledger import Ledger
+from torchblame.checks.eager.whole import check_whole
+from torchblame.compiler.rungs import Backend
+from torchblame.model.comparison import Checking, Difference, Tally
+
+
+class Checker:
+    """`on_fault` is called once, from the faulty call or from the end of its backward. Later calls run unchecked."""
+
+    def __init__(self, options: Checking, on_fault: Callable[[Difference], None]) -> None:
+        self._ledger = Ledger(options, on_fault)
+
+    @property
+    def tally(self) -> Tally:
+        return self._ledger.tally
+
+    def backend(self, inner: Backend, name: str) -> Backend:
+        """A Dynamo backend that compiles with `inner`. Graphs of one `name` share a count of calls.
+
+        `inner` is called a second time, on a copy, for a graph that draws random numbers.
+        """
+
+        def checked(gm: Any, example_inputs: list[Any]) -> Any:
+            return compile_checked(self._ledger, name, inner, gm, example_inputs)
+
+        return checked
+
+    def callable(self, original: Callable[..., Any], compiled: Callable[..., Any], name: str) -> Callable[..., Any]:
+        """A function that calls `compiled`, and `original` too on copies. Just `compiled`, unless the options ask."""
+        return check_whole(self._ledger, name, original, compiled) if self._ledger.options.whole_callable else compiled

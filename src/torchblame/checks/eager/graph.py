@@ -1,0 +1,107 @@
+"""Checks the calls of one graph that Dynamo traced."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import torch
+
+from torchblame.checks.eager.call import begin
+from torchblame.checks.eager.ledger import Ledger
+from torchblame.checks.eager.subject import Flat, Inputs, Subject, leaves_of
+from torchblame.compiler.reference import effects, graphs
+from torchblame.compiler.reference.ambient import Ambient, accelerators_of
+from torchblame.compiler.reference.snapshots import Snapshot
+from torchblame.compiler.rungs import Backend
+from torchblame.model.comparison import Skip
+
+_CONSTANT = (int, float, complex, str, type(None), torch.dtype, torch.device)
+_TENSOR = object()
+
+
+def compile_checked(ledger: Ledger, name: str, inner: Backend, gm: Any, example_inputs: list[Any]) -> Any:
+    pristine, examples = graphs.copy_graph(gm), [list(x) if isinstance(x, list) else x for x in example_inputs]
+    graph = _CheckedGraph(ledger, name, pristine, inner(gm, example_inputs))
+    if not graph.obstacle and graph.rehearse(examples) and not (graphs.draws_like_eager() or graph.held):
+        # Without a twin, calls are still compared if the backend happens to draw what eager draws.
+        with suppress(Exception):
+            graph.twin = graphs.compile_drawing_like_eager(inner, pristine, examples)
+    return graph.run
+
+
+class _CheckedGraph:
+    def __init__(self, ledger: Ledger, name: str, gm: Any, compiled: Callable[..., Any]) -> None:
+        self.ledger, self.compiled = ledger, compiled
+        self.twin: Callable[..., Any] | None = None
+        self.eager = graphs.copy_graph(gm)
+        self.held = graphs.lift_tensors(self.eager)
+        self.names = graphs.input_names(self.eager)
+        self.obstacle = effects.why_not_twice(gm)
+        self.subject = Subject(name, graphs.dtypes_in(gm), graphs.reads_whole_storage(gm), graphs.may_view_or_copy(gm))
+
+    def rehearse(self, example_inputs: list[Any]) -> bool:
+        """Runs the graph once on copies, and says whether it draws random numbers."""
+        mute = effects.MuteOps() if effects.has_mute_ops(self.eager) else None
+        try:
+            if not (inputs := self._inputs(graphs.concrete(example_inputs))):
+                return False
+            snapshot = Snapshot(inputs.tensors, whole_storage=self.subject.whole_storage)
+            ambient = Ambient.now(accelerators_of(inputs.tensors))
+            with ambient.again():
+                copies, _ = snapshot.copies()
+                with mute or nullcontext():
+                    inputs.eager(copies)
+                drew = ambient.random.has_moved()
+        except Exception:  # The calls will meet the same trouble, and be counted.
+            drew = False
+        if mute and mute.acts_elsewhere:
+            self.obstacle = Skip.SIDE_EFFECT
+        return drew and not self.obstacle
+
+    def run(self, *args: Any) -> Any:
+        obstacle = Skip.RANDOM if self.subject.streams_differ else self.obstacle
+        if (number := self.ledger.admit(self.subject.name, obstacle)) is None:
+            return self.compiled(*args)
+        if (inputs := self._inputs(args)) is None:
+            self.ledger.forward(Skip.UNCOPYABLE)
+            return self.compiled(*args)
+        finish = begin(self.ledger, self.subject, number, inputs)
+        result = self.compiled(*args)
+        finish(leaves_of(result))
+        return result
+
+    def _inputs(self, args: Sequence[Any]) -> Inputs | None:
+        """Reads list arguments now, because the graphs of compiled autograd empty them."""
+        args = [*args, *self.held]
+        named = [leaf for name, arg in zip(self.names, args, strict=True) for leaf in _named_leaves(name, arg)]
+        if not all(isinstance(leaf, (torch.Tensor, *_CONSTANT)) for _, leaf in named):
+            return None
+        outline = _swap(args, lambda leaf: _TENSOR if isinstance(leaf, torch.Tensor) else leaf)
+
+        def flat(function: Callable[..., Any]) -> Flat:
+            def call(tensors: list[Any]) -> list[Any]:
+                supply = iter(tensors)
+                return leaves_of(function(*_swap(outline, lambda leaf: next(supply) if leaf is _TENSOR else leaf)))
+
+            return call
+
+        return Inputs(
+            [leaf for _, leaf in named if isinstance(leaf, torch.Tensor)],
+            [name for name, leaf in named if isinstance(leaf, torch.Tensor)],
+            flat(self.eager.forward),
+            # Compiled code would write to the tensors that the graph holds, and not to copies.
+            None if self.held else flat(self.compiled),
+            flat(self.twin) if self.twin else None,
+        )
+
+
+def _named_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, (list, tuple)):
+        for index, item in enumerate(value):
+            yield from _named_leaves(f"{name}[{index}]", item)
+    else:
+        yield name, value
+
+
+def _swap(values: Sequence[Any], function: Callable[[Any], Any]) -> list[Any]:
+    return [_swap(value, function) if isinstance(value, (list, tuple)) else function(value) for value in values]

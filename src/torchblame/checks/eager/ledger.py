@@ -1,0 +1,75 @@
+"""Counts the calls, and keeps the differences that are worth telling."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+
+from torchblame.model.comparison import Checking, Difference, Judgement, Skip, Tally
+
+
+class Ledger:
+    def __init__(self, options: Checking, on_fault: Callable[[Difference], None]) -> None:
+        self.options = options
+        self.fault: Difference | None = None
+        self._on_fault = on_fault
+        self._lock = threading.RLock()
+        self._calls: Counter[object] = Counter()
+        self._forward: Counter[Skip | None] = Counter()
+        self._backward: Counter[Skip | None] = Counter()
+        self._undecided = 0
+        self._first_undecided: Difference | None = None
+        self._worst: Difference | None = None
+
+    @property
+    def tally(self) -> Tally:
+        with self._lock:
+            return Tally(
+                compared=self._forward[None],
+                skipped=_by_reason(self._forward),
+                backward_compared=self._backward[None],
+                backward_skipped=_by_reason(self._backward),
+                undecided=self._undecided,
+                first_undecided=self._first_undecided,
+                worst_rounding=self._worst,
+                fault=self.fault,
+            )
+
+    @property
+    def worst_distance(self) -> float:
+        return (self._worst.distance or 0.0) if self._worst else 0.0
+
+    def admit(self, function: object, obstacle: Skip | None = None) -> int | None:
+        """Counts a call of the function, and gives its number if it is to be compared."""
+        with self._lock:
+            self._calls[function] += 1
+            number = self._calls[function]
+        reason = Skip.AFTER_FAULT if self.fault else obstacle if self.options.selects(number) else Skip.NOT_SELECTED
+        if reason:
+            self.forward(reason)
+        return None if reason else number
+
+    def forward(self, outcome: Skip | list[Difference]) -> None:
+        self._enter(self._forward, outcome)
+
+    def backward(self, outcome: Skip | list[Difference]) -> None:
+        self._enter(self._backward, outcome)
+
+    def _enter(self, counts: Counter[Skip | None], outcome: Skip | list[Difference]) -> None:
+        with self._lock:
+            counts[outcome if isinstance(outcome, Skip) else None] += 1
+            known = self.fault
+            for difference in () if isinstance(outcome, Skip) else outcome:
+                if difference.judgement is Judgement.FAULT:
+                    self.fault = self.fault or difference
+                elif difference.judgement is Judgement.UNDECIDED:
+                    self._undecided += 1
+                    self._first_undecided = self._first_undecided or difference
+                elif not self._worst or (difference.distance or 0.0) > self.worst_distance:
+                    self._worst = difference
+            found = None if known else self.fault
+        if found:
+            self._on_fault(found)
+
+
+def _by_reason(counts: Counter[Skip | None]) -> tuple[tuple[Skip, int], ...]:
+    return tuple((reason, count) for reason, count in counts.most_common() if reason)

@@ -1,0 +1,84 @@
+"""Finds the graphs that must not run a second time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._higher_order_ops.effects import has_effects
+from torch._library.custom_ops import CustomOpDef
+from torch.utils._pytree import tree_leaves
+
+from torchblame.compiler.fakes.operators import operator_of
+from torchblame.compiler.fakes.writes import state_of
+from torchblame.compiler.reference.graphs import all_nodes
+from torchblame.compiler.reference.interception import Interceptor
+from torchblame.model.comparison import Skip
+
+_COMMUNICATING = ("c10d", "_dtensor", "symm_mem", "fsdp")
+_EFFECTFUL_HIGHER_ORDER = ("print", "with_effects", "call_torchbind", "invoke_leaf_function")
+
+
+def why_not_twice(gm: Any) -> Skip | None:
+    for node in all_nodes(gm):
+        if node.op == "call_module":  # It keeps its state to itself.
+            return Skip.UNCOPYABLE
+        if node.op != "call_function":
+            continue
+        if (getattr(node.target, "__module__", None) or "").startswith("torch.distributed"):
+            return Skip.COLLECTIVE
+        if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() in _EFFECTFUL_HIGHER_ORDER:
+            return Skip.SIDE_EFFECT
+        for op in _overloads(node.target):
+            custom = operator_of(op).custom
+            # There is no telling whether a custom op communicates.
+            if any(word in op.namespace for word in _COMMUNICATING) or (custom and _has_peers()):
+                return Skip.COLLECTIVE
+            if _declares_effects(op, custom) or op.namespace in ("profiler", "streams"):
+                return Skip.SIDE_EFFECT
+    return None
+
+
+def _declares_effects(op: Any, custom: bool) -> bool:
+    if not custom:
+        return op is torch.ops.aten._print.default
+    kept = torch.fx.node._side_effectful_functions
+    return bool(op in kept or op.overloadpacket in kept or has_effects(op))
+
+
+def _overloads(target: Any) -> Iterator[Any]:
+    if isinstance(target, CustomOpDef):
+        yield target._opoverload
+    elif isinstance(target, torch._ops.OpOverload):
+        yield target
+    elif isinstance(target, torch._ops.OpOverloadPacket):
+        yield from (getattr(target, name) for name in target.overloads())
+
+
+def _has_peers() -> bool:
+    distributed = torch.distributed
+    return bool(distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1)
+
+
+def has_mute_ops(gm: Any) -> bool:
+    return any(_is_mute(op) for node in all_nodes(gm) for op in _overloads(node.target))
+
+
+def _is_mute(op: Any) -> bool:
+    """Whether this is a custom op that, going by its schema, does nothing at all."""
+    operator = operator_of(op)
+    return operator.custom and not operator.returns and not operator.mutated
+
+
+class MuteOps(Interceptor):
+    """Tells a custom op that hides a write to its argument from one whose purpose must lie elsewhere."""
+
+    acts_elsewhere = False
+
+    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not _is_mute(op):
+            return op(*args, **kwargs)
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        before = [state_of(tensor, read_data=True) for tensor in tensors]
+        op(*args, **kwargs)
+        self.acts_elsewhere |= before == [state_of(tensor, read_data=True) for tensor in tensors]
+        return None

@@ -1,0 +1,153 @@
+"""The inputs of a call as they were, from which any number of faithful copies can be made."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_WIDER = {True: torch.complex128, False: torch.float64}
+_memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memcmp", ctypes.CDLL(None))
+)
+
+
+class UncopyableError(Exception):
+    pass
+
+
+def widened(dtype: Any) -> Any:
+    return _WIDER[dtype.is_complex] if dtype.is_floating_point or dtype.is_complex else dtype
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether the tensor is one strided block of numbers, and no more than that."""
+    return (
+        type(tensor) in _PLAIN
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def memory_of(tensor: Any) -> tuple[int, int, int] | None:
+    """The tensor's storage, and the bytes in it from its first element to the end of its last."""
+    if tensor.numel() == 0 or tensor._is_zerotensor():
+        return None
+    if tensor.is_contiguous():
+        span = tensor.numel()
+    else:
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    start = tensor.storage_offset() * tensor.element_size()
+    return tensor.untyped_storage()._cdata, start, start + span * tensor.element_size()
+
+
+def same_bits(a: Any, b: Any) -> bool:
+    """A quick test for the many inputs that a call leaves alone. It may say no to tensors that are equal."""
+    if not (a.is_cpu and a.is_contiguous() and b.is_contiguous()) or a._is_zerotensor() or b._is_zerotensor():
+        return bool(torch.equal(a, b))
+    return a.nbytes == b.nbytes and (not a.nbytes or _memcmp(a.data_ptr(), b.data_ptr(), a.nbytes) == 0)
+
+
+def is_tracked(tensor: Any) -> bool:
+    """`requires_grad`, except for a view taken under no_grad, which claims it although no gradient passes."""
+    return bool(tensor.requires_grad and (tensor.grad_fn is not None or not tensor._is_view()))
+
+
+@dataclass(frozen=True)
+class _Block:
+    """The part of one storage that the inputs cover."""
+
+    data: Any
+    start: int
+
+    def copy(self, dtype: Any, wanted: Any) -> Any:
+        data = self.data if wanted is dtype else self.data.view(dtype).to(wanted).view(torch.uint8)
+        if not self.start:
+            return (data.clone() if data is self.data else data).untyped_storage()
+        start = self.start if wanted is dtype else self.start // dtype.itemsize * wanted.itemsize
+        padded = data.new_empty(start + len(data))
+        padded[start:] = data
+        return padded.untyped_storage()
+
+
+class _Form:
+    """All that there is to a tensor but its numbers."""
+
+    def __init__(self, tensor: Any, storage: int | None) -> None:
+        self.storage = storage
+        self.dtype, self.device = tensor.dtype, tensor.device
+        self.geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+        self.zero, self.conjugate, self.negative = tensor._is_zerotensor(), tensor.is_conj(), tensor.is_neg()
+        self.requires_grad, self.leaf = tensor.requires_grad, tensor.is_leaf
+
+    def over(self, storage: Any, dtype: Any) -> Any:
+        _, shape, strides = self.geometry
+        if self.zero:
+            return torch._efficientzerotensor(shape, dtype=dtype, device=self.device)
+        if storage is None:
+            return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+        tensor = torch.empty(0, dtype=dtype, device=self.device).set_(storage, *self.geometry)
+        if self.conjugate or self.negative:
+            torch._C._set_conj(tensor, self.conjugate)
+            torch._C._set_neg(tensor, self.negative)
+        return tensor
+
+
+class _Computed(torch.autograd.Function):
+    """Gives a leaf's memory a history, so that it may be written to like the computed tensor that it stands for."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Any) -> Any:
+        ctx.set_materialize_grads(False)
+        return leaf.data
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        return gradient
+
+
+class Snapshot:
+    def __init__(self, tensors: Sequence[Any], *, whole_storage: bool) -> None:
+        """Unless `whole_storage`, memory that no input covers is left out: a batch may be a view of a data set."""
+        if not all(map(is_plain, tensors)) or torch.autograd.forward_ad._current_level >= 0:
+            raise UncopyableError
+        self._forms: list[_Form] = []
+        covered: dict[int, tuple[Any, int, int]] = {}
+        forms: dict[int, _Form] = {}
+        for tensor in tensors:
+            memory = memory_of(tensor)
+            self._forms.append(forms.setdefault(id(tensor), _Form(tensor, memory[0] if memory else None)))
+            if memory:
+                key, start, end = memory
+                if end > (size := tensor.untyped_storage().nbytes()):  # Its memory was freed, as FSDP does.
+                    raise UncopyableError
+                _, low, high = covered.get(key, (tensor, start, end))
+                covered[key] = (tensor, 0, size) if whole_storage else (tensor, min(low, start), max(high, end))
+        self._blocks = {key: _Block(_bytes(*place), place[1]) for key, place in covered.items()}
+
+    def copies(self, *, wide: bool = False) -> tuple[list[Any], list[Any]]:
+        """The copies, in float64 if `wide`, and for each the leaf that gets its gradient, or None."""
+        storages: dict[int | None, tuple[Any, Any]] = {}
+        made: dict[_Form, tuple[Any, Any]] = {}
+        for form in dict.fromkeys(self._forms):
+            dtype = widened(form.dtype) if wide else form.dtype
+            if form.storage is not None and form.storage not in storages:
+                storages[form.storage] = self._blocks[form.storage].copy(form.dtype, dtype), form.dtype
+            storage, read_as = storages.get(form.storage, (None, form.dtype))
+            if wide and read_as is not form.dtype:
+                raise UncopyableError("two inputs read the same memory as different dtypes")
+            tensor = form.over(storage, dtype)
+            leaf = tensor.requires_grad_() if form.requires_grad else None
+            if not form.leaf:
+                with torch.enable_grad():
+                    tensor = _Computed.apply(leaf)
+            made[form] = tensor, leaf
+        return [made[form][0] for form in self._forms], [made[form][1] for form in self._forms]
+
+
+def _bytes(tensor: Any, start: int, end: int) -> Any:
+    raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    return raw.set_(tensor.untyped_storage(), start, (end - start,), (1,)).clone()

@@ -1,0 +1,126 @@
+"""How a compiled call differed from an eager run of the same code, and how many calls were compared."""
+
+from enum import Enum
+
+from msgspec import Struct
+
+
+class Checking(Struct, frozen=True):
+    """Which calls to compare, and how closely. Calls are counted from 1, for each compiled function apart."""
+
+    first: int | None = None
+    """No call after this one is compared."""
+    every: int = 1
+    """Calls 1, 1 + every, 1 + 2 * every and so on are compared."""
+    rtol: float | None = None
+    """A difference up to this, relative to the tensor's scale, is no fault. The default goes by the dtypes in use."""
+    atol: float | None = None
+    """Nor is a difference of at most this in every element."""
+    whole_callable: bool = False
+    """Whether to compare the user's own function or module as well as the graphs traced from it."""
+
+    def __post_init__(self) -> None:
+        if self.every < 1 or (self.first is not None and self.first < 1):
+            raise ValueError("`first` and `every` count calls, so they must be at least 1")
+        if not all(limit is None or limit >= 0 for limit in (self.rtol, self.atol)):
+            raise ValueError("`rtol` and `atol` must be zero or more")
+
+    def selects(self, call: int) -> bool:
+        return (self.first is None or call <= self.first) and (call - 1) % self.every == 0
+
+
+class Role(Enum):
+    OUTPUT = "output"
+    INPUT = "mutated input"
+    GRADIENT = "gradient of"
+
+
+class Value(Struct, frozen=True):
+    role: Role
+    name: str
+    """The position of an output, or the name of an input."""
+
+    def __str__(self) -> str:
+        return f"{self.role.value} {self.name}"
+
+
+class Aspect(Enum):
+    """The value reads well after the name of a Value."""
+
+    VALUES = "has other values than in eager"
+    NON_FINITE = "has NaN or infinity in other places than in eager"
+    TYPE = "is another kind of object than in eager"
+    SHAPE = "has another shape than in eager"
+    DTYPE = "has another dtype than in eager"
+    DEVICE = "is on another device than in eager"
+    REQUIRES_GRAD = "has another requires_grad than in eager"
+    ALIASING = "shares memory otherwise than in eager"
+    MISSING_GRADIENT = "is missing"
+
+
+class Judgement(Enum):
+    FAULT = "fault"
+    ROUNDING = "rounding"
+    UNDECIDED = "undecided"
+    """There was no float64 reference, or it could not settle the matter."""
+
+
+class Difference(Struct, frozen=True):
+    """Figures are relative to the tensor's own scale. For integers they are the share of elements that differ."""
+
+    function: str
+    call: int
+    value: Value
+    aspect: Aspect
+    judgement: Judgement
+    distance: float | None = None
+    """Between compiled and eager."""
+    compiled_error: float | None = None
+    """Against float64."""
+    eager_error: float | None = None
+    detail: str = ""
+
+    @property
+    def signature(self) -> str:
+        """Leaves out the call, the figures and the aspect: what a fault does to a value moves with other switches."""
+        return f"{self.value} in {self.function}"
+
+    def __str__(self) -> str:
+        notes = [self.detail] if self.detail else []
+        if self.compiled_error is not None and self.eager_error is not None:
+            notes.append(f"error against float64: compiled {self.compiled_error:.1e}, eager {self.eager_error:.1e}")
+        elif self.distance is not None:
+            notes.append(f"relative difference {self.distance:.1e}")
+        ending = {Judgement.ROUNDING: ", which is rounding", Judgement.UNDECIDED: ", which may or may not be a fault"}
+        sentence = f"in call {self.call} of {self.function}, {self.value} {self.aspect.value}"
+        return sentence + ending.get(self.judgement, "") + (f" ({'; '.join(notes)})" if notes else "")
+
+
+class Skip(Enum):
+    """Why a call, or its backward pass, was not compared. The value reads well after a count."""
+
+    NOT_SELECTED = "not selected"
+    AFTER_FAULT = "after the first fault"
+    COLLECTIVE = "that may communicate with other processes"
+    SIDE_EFFECT = "with effects outside their arguments"
+    UNCOPYABLE = "with an input that cannot be copied"
+    RANDOM = "whose random numbers eager cannot repeat"
+    FAILED = "where the eager run or the comparison raised an error"
+    SHARED_HISTORY = "whose gradients pass between views of one tensor"
+    COMPILED_AUTOGRAD = "under compiled autograd"
+    BACKLOG = "that waited behind too many later calls"
+
+
+class Tally(Struct, frozen=True):
+    compared: int = 0
+    """Calls whose outputs and inputs were compared."""
+    skipped: tuple[tuple[Skip, int], ...] = ()
+    backward_compared: int = 0
+    """Of those calls, the ones whose gradients were compared too."""
+    backward_skipped: tuple[tuple[Skip, int], ...] = ()
+    undecided: int = 0
+    """Differences that were judged neither way."""
+    first_undecided: Difference | None = None
+    worst_rounding: Difference | None = None
+    """The largest difference that was rounding, to within a factor of two. None if all agreed bit for bit."""
+    fault: Difference | None = None
