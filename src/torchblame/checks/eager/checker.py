@@ -6,7 +6,7 @@ from typing import Any
 from torchblame.checks.eager.graph import compile_checked
 from torchblame.checks.eager.ledger import Ledger
 from torchblame.checks.eager.whole import check_whole
-from torchblame.compiler.rungs import Backend
+from torchblame.compiler.switchboard import Backend
 from torchblame.model.comparison import Checking, Difference, Tally
 
 

@@ -12,7 +12,7 @@ from torchblame.checks.eager.subject import Flat, Inputs, Subject, leaves_of
 from torchblame.compiler.reference import effects, graphs
 from torchblame.compiler.reference.ambient import Ambient, accelerators_of
 from torchblame.compiler.reference.snapshots import Snapshot
-from torchblame.compiler.rungs import Backend
+from torchblame.compiler.switchboard import Backend
 from torchblame.model.comparison import Skip
 
 _CONSTANT = (int, float, complex, str, type(None), torch.dtype, torch.device)

@@ -161,8 +161,8 @@ class _Case:
         aspect = Aspect.NON_FINITE if self.misplaced else Aspect.VALUES
         if self.suspect.missing:
             aspect = Aspect.MISSING_GRADIENT
-        errors = (None, None) if self.misplaced else (self.compiled_error, self.eager_error)
-        self.verdict = Verdict(judgement, aspect, *errors, detail, close_call)
+        compiled, eager = (None, None) if self.misplaced else (self.compiled_error, self.eager_error)
+        self.verdict = Verdict(judgement, aspect, compiled, eager, detail, close_call)
         return self.verdict
 
 

@@ -23,8 +23,8 @@ class Mismatch:
 
 def mismatches(compiled: Run, eager: Run, values: Sequence[Value]) -> Iterator[Mismatch]:
     if len(compiled.outputs) != len(eager.outputs):
-        first = Value(Role.OUTPUT, str(min(len(compiled.outputs), len(eager.outputs))))
-        yield Mismatch(first, Aspect.TYPE, f"compiled gives {len(compiled.outputs)} values, eager {len(eager.outputs)}")
+        extra = Value(Role.OUTPUT, str(min(len(compiled.outputs), len(eager.outputs))))
+        yield Mismatch(extra, Aspect.TYPE, f"compiled gives {len(compiled.outputs)} values, eager {len(eager.outputs)}")
         return
     mine, theirs = _sharing(compiled), _sharing(eager)
     # Copies of two views share memory but no history, so a write to one does not make the other require grad.

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from torchblame.compiler.rungs import Backend
+from torchblame.compiler.switchboard import Backend
 from torchblame.compiler.traits import input_name
 
 _VIEW_OR_COPY = ("dropout", "contiguous", "reshape", "flatten", "ravel", "resolve_")
