@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchblame
-from torchblame import MismatchWarning, Seen
+from torchblame import MismatchWarning
+from torchblame.model.mismatch import Seen
 from torchblame.checks.crossref import CheckingBackend
 from torchblame.checks.crossref.backend import torchblame_crossref
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import torchblame
-from torchblame import Aspect, Lie, Mismatch
+from torchblame import Aspect, Mismatch
+from torchblame.model.mismatch import Lie
 
 pytestmark = pytest.mark.hooks
 aten = torch.ops.aten
