@@ -1,0 +1,96 @@
+"""Dynamo's graphs, its graph breaks and its recompiles."""
+
+import re
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import torch
+
+from torchblame.compiler import graphs
+from torchblame.compiler.naming import definition, function_name
+from torchblame.compiler.patching import wrapped
+from torchblame.compiler.switchboard import Switchboard
+from torchblame.compiler.tracing import fx
+from torchblame.compiler.tracing.recorder import Hooks, Recorder, Subject, is_control_flow
+from torchblame.model.plan import Plan
+from torchblame.model.source import live_frames, pick_sources
+from torchblame.model.trace import Interruption, OpKind, Trace
+
+LONGEST_REASON = 2000
+_CONVERT = "torch._dynamo.convert_frame"
+_NAME_NOISE = re.compile(r"^[LG]\['(\w+)'\]|\._(?:modules|parameters|buffers)\['([^']*)'\]")
+
+
+def hooks(recorder: Recorder) -> Hooks:
+    # It switches nothing. It numbers the graphs as a probe's does, so that a culprit's id names a graph of the trace.
+    board = Switchboard(Plan(), lambda event: None)
+
+    def call_user_compiler(original: Callable[..., Any], output: Any, gm: Any, *args: Any, **kwargs: Any) -> Any:
+        subject = None
+        with recorder.guard("a graph"):
+            if board.steering and not output.export:
+                subject = Subject(graphs.identify(board, output.root_tx.f_code, gm))
+        with recorder.within(subject):
+            if subject:
+                with recorder.guard("Dynamo's graph"):
+                    _record_graph(recorder, subject, output, gm)
+            return original(output, gm, *args, **kwargs)
+
+    def record_break(code: CodeType, reason: str, error: Any) -> None:
+        with recorder.guard("a graph break"):
+            if not getattr(error, "logged", False):
+                traced = [(frame.filename, frame.lineno) for frame in getattr(error, "real_stack", None) or ()]
+                source = pick_sources([*reversed(traced), *live_frames()])
+                found = Interruption(function_name(code), str(reason).strip()[:LONGEST_REASON], source)
+                recorder.send(Trace(breaks=(found,)))
+
+    def log_graph_break(original: Callable[..., Any], tracer: Any, code_options: Any, reason: str, exc: Any) -> Any:
+        record_break(tracer.f_code, reason, exc)
+        return original(tracer, code_options, reason=reason, exc=exc)
+
+    def compile_frame(original: Callable[..., Any], code: CodeType, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(code, *args, **kwargs)
+        except Exception as error:
+            # Dynamo gives up on the whole frame, as at the recompile limit.
+            if is_control_flow(error):
+                record_break(code, str(error), error)
+            raise
+
+    def recompile_reasons(original: Callable[..., Any], entries: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        reasons = original(entries, frame, *args, **kwargs)
+        with recorder.guard("a recompile"):
+            reason = "\n".join(reasons)[:LONGEST_REASON] or "Dynamo gave no reason."
+            found = Interruption(function_name(frame.f_code), reason, definition(frame.f_code))
+            recorder.send(Trace(recompiles=(found,)))
+        return reasons
+
+    compiler = "torch._dynamo.output_graph:OutputGraph._call_user_compiler"
+    logger = "torch._dynamo.symbolic_convert:InstructionTranslatorBase.log_graph_break"
+    yield "graphs", wrapped(compiler, call_user_compiler, takes=("self", "gm"))
+    yield "graph breaks", wrapped(logger, log_graph_break, takes=("self", "code_options", "reason", "exc"))
+    yield "skipped frames", wrapped(f"{_CONVERT}:_compile", compile_frame, takes=("code",))
+    yield "recompiles", wrapped(f"{_CONVERT}:get_and_maybe_log_recompilation_reasons", recompile_reasons)
+
+
+def _record_graph(recorder: Recorder, subject: Subject, output: Any, gm: Any) -> None:
+    graph = subject.origins
+    backend = graphs.backend_name(output)
+    recorder.of_graph(function=graph.name, source=definition(output.root_tx.f_code), backend=backend)
+    for node in gm.graph.nodes:
+        if node.name in graph.op_sources:
+            graph.op_sources[node.name] = fx.with_torchs_line(node, graph.op_sources[node.name])
+        elif source := getattr(node.meta.get("grapharg"), "source", None):
+            is_state = isinstance(node.meta.get("example_value"), torch.nn.Parameter) or "._buffers[" in _name(source)
+            subject.inputs[node.name] = input_name(source), OpKind.PARAMETER if is_state else OpKind.INPUT
+    recorder.of_graph(dynamo=fx.whole(subject, gm, readable=True))
+
+
+def input_name(source: Any) -> str:
+    """Turns Dynamo's `L['self']._modules['up']._parameters['bias']` into `self.up.bias`."""
+    return _NAME_NOISE.sub(lambda noise: noise[1] or f".{noise[2]}", _name(source))
+
+
+def _name(source: Any) -> str:
+    return str(source.name() if callable(source.name) else source.name)

@@ -1,0 +1,111 @@
+"""What each pass changed."""
+
+import functools
+import threading
+from collections.abc import Callable
+from difflib import SequenceMatcher
+from typing import Any
+
+from torchblame.compiler.origins import op_name
+from torchblame.compiler.passes import own_name
+from torchblame.compiler.patching import wrapped
+from torchblame.compiler.tracing.fx import State, copied, states_of
+from torchblame.compiler.tracing.recorder import Hooks, Recorder, Subject
+from torchblame.model.trace import Pass
+
+_OBSERVER = "torch.fx.passes.graph_transform_observer:GraphTransformObserver"
+_PASSES = "torch._inductor.fx_passes"
+_PHASES = {"pre_grad_passes": "pre-grad", "joint_graph_passes": "joint", "post_grad_passes": "post-grad"}
+# Passes that torch calls directly, and not through its observer. Each takes the graph first.
+_UNOBSERVED = (
+    f"{_PASSES}.pre_grad:fuse_fx",
+    f"{_PASSES}.pre_grad:numpy_compat_normalization",
+    f"{_PASSES}.joint_graph:canonicalize_aten_ir_passes",
+    f"{_PASSES}.joint_graph:replace_random_passes",
+    "torch._inductor.compile_fx:view_to_reshape",
+)
+
+
+class _Nesting(threading.local):
+    inside = False
+    """A pass that another pass runs is counted as part of that one."""
+
+
+def hooks(recorder: Recorder) -> Hooks:
+    nesting = _Nesting()
+
+    def watch(target: Any, name: Callable[[], str], phase: str | None, apply: Callable[[], Any]) -> Any:
+        subject = recorder.subject
+        if subject is None or nesting.inside:
+            return apply()
+        before = result = None
+        with recorder.guard("a pass"):
+            before = states_of(getattr(target, "graph", target))
+        nesting.inside, finished = True, False
+        try:
+            result = apply()
+            finished = True
+            return result
+        finally:
+            nesting.inside = False
+            if before is not None:
+                with recorder.guard("a pass"):
+                    holder = result if hasattr(result, "graph") else target
+                    change = _change(subject, before, states_of(getattr(holder, "graph", holder)))
+                    when = phase or _phase(recorder, before)
+                    recorder.of_graph(passes=(Pass(name(), when, recorder.part, **change, finished=finished),))
+
+    def observed(original: Callable[..., Any], observer: Any, pass_fn: Any) -> Any:
+        def name() -> str:
+            return own_name(pass_fn) if "custom" in observer.passname else str(observer.passname)
+
+        return watch(observer.gm, name, _PHASES.get(observer.subsystem), lambda: original(observer, pass_fn))
+
+    def patterns(original: Callable[..., Any], matcher: Any, gm: Any, *args: Any, **kwargs: Any) -> Any:
+        apply = functools.partial(original, matcher, gm, *args, **kwargs)
+        return watch(gm, lambda: str(matcher.pass_name or "patterns"), None, apply)
+
+    def unobserved(original: Callable[..., Any], gm: Any, *args: Any, **kwargs: Any) -> Any:
+        return watch(gm, lambda: own_name(original), None, functools.partial(original, gm, *args, **kwargs))
+
+    for method in ("apply_graph_pass", "apply_gm_pass"):
+        yield "passes", wrapped(f"{_OBSERVER}.{method}", observed, takes=("self", "pass_fn"))
+    yield "patterns", wrapped("torch._inductor.pattern_matcher:PatternMatcherPass.apply", patterns, takes=("self",))
+    for path in _UNOBSERVED:
+        yield "a pass", wrapped(path, unobserved)
+
+
+def _phase(recorder: Recorder, states: list[State]) -> str:
+    if recorder.part:
+        return "post-grad"
+    return "joint" if any("val" in state.node.meta for state in states) else "pre-grad"
+
+
+def _change(subject: Subject, before: list[State], after: list[State]) -> dict[str, Any]:
+    """The fields of a `Pass` that say what it did. Nodes are matched by name, since a pass may copy the graph."""
+    old, new = ({state.node.name: state for state in states} for states in (before, after))
+    touched = {name for name in {*old, *new} if name not in old or name not in new or _differ(old[name], new[name])}
+    if not touched and list(old) != list(new):
+        kept = SequenceMatcher(None, list(old), list(new), autojunk=False).get_matching_blocks()
+        touched = set(old).difference(*(list(old)[start : start + size] for start, _, size in kept))
+    if not touched:
+        return {}
+    near = set(touched)
+    for state in (*before, *after):
+        inputs = {node.name for node in state.inputs}
+        if state.node.name in touched and state.op != "output":
+            near |= inputs
+        elif not touched.isdisjoint(inputs):
+            near.add(state.node.name)
+    return {
+        "touched": tuple(name for name in {**old, **new} if name in touched),
+        "before": copied(subject, (state for state in before if state.node.name in near)),
+        "after": copied(subject, (state for state in after if state.node.name in near)),
+    }
+
+
+def _differ(old: State, new: State) -> bool:
+    if old.target is new.target and old.args is new.args and old.kwargs is new.kwargs:
+        return False
+    # `==` on arguments would ask symbolic sizes for their values.
+    return (op_name(old), repr((old.args, old.kwargs))) != (op_name(new), repr((new.args, new.kwargs)))
