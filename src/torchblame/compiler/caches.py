@@ -15,7 +15,7 @@ from unittest import mock
 
 from msgspec import Struct
 
-from torchblame.compiler.patching import UnavailableError, resolve, wrapped
+from torchblame.compiler.patching import UnavailableError, replaced, resolve, wrapped
 from torchblame.compiler.settings import forced
 from torchblame.compiler.switchboard import Switchboard
 from torchblame.model.decision import Decision, Kind, decision_id
@@ -75,6 +75,19 @@ def hook(board: Switchboard, places: Places) -> Iterator[None]:
                 stack.enter_context(forced(cache.switch))
         if as_it_is and (backend := resolve("torch._inductor.compiler_bisector:CompilerBisector").get_backend()):
             board.emit(Note(_STALE_BISECTOR.format(backend=backend, folder=theirs / "bisect")))
+        yield
+
+
+@contextmanager
+def bypassing_graph_caches() -> Iterator[None]:
+    """Every graph is compiled in full and in this process, and none is stored. Built kernels are still reused."""
+    switches = [cache.switch for cache in _GRAPH_CACHES] + [s for s in _SHARED_STORES if "pgo" not in s.name]
+    with ExitStack() as stack:
+        for setting in switches:
+            with suppress(UnavailableError):
+                stack.enter_context(forced(setting))
+        in_process = resolve("torch._inductor.compile_fx:FxCompileMode.NORMAL")
+        stack.enter_context(replaced("torch._inductor.compile_fx:fx_compile_mode", in_process))
         yield
 
 

@@ -34,7 +34,7 @@ def hook(board: Switchboard) -> Iterator[None]:
                 return original(output, gm, *args, **kwargs)
         holder, attribute = _backend_slot(output)
         theirs = getattr(holder, attribute)
-        graph = _identify(board, output.root_tx.f_code, gm)
+        graph = identify(board, output.root_tx.f_code, gm)
         setattr(holder, attribute, _Planned(board, graph, output.root_tx.f_code, theirs))
         try:
             with board.within(graph):
@@ -76,6 +76,10 @@ class _Planned:
         return board.adapt(planned, graph.name)(gm, example_inputs)
 
 
+def backend_name(output: Any) -> str:
+    return _describe(getattr(*_backend_slot(output)))[0]
+
+
 def _backend_slot(output: Any) -> tuple[Any, str]:
     """Where the script's backend is kept. Under DDP that is inside the object that splits the graph."""
     splitter = getattr(_innermost(output.compiler_fn), "__self__", None)
@@ -108,7 +112,7 @@ def _custom_backend(name: str, function: Any) -> Decision:
     return Decision(Kind.BACKEND, decision_id(Kind.BACKEND, name), name, source=defined)
 
 
-def _identify(board: Switchboard, code: CodeType, gm: Any) -> Graph:
+def identify(board: Switchboard, code: CodeType, gm: Any) -> Graph:
     """Names a graph by its function and its content. Dynamo's compile id moves whenever a graph break does."""
     content = " ".join(op_name(node) if node.op.startswith("call") else node.op for node in gm.graph.nodes)
     digest = hashlib.sha256(content.encode()).hexdigest()[:6]

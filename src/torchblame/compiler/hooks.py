@@ -29,7 +29,7 @@ from torchblame.compiler.patching import UnavailableError
 from torchblame.compiler.switchboard import Adapt, Switchboard
 from torchblame.model.events import Event, Hooked, Unavailable, Void
 from torchblame.model.places import Places
-from torchblame.model.plan import AS_IT_IS, Plan
+from torchblame.model.plan import AS_IT_IS, TRACED, Plan
 
 Hook = Callable[[Switchboard], AbstractContextManager[None]]
 
@@ -63,7 +63,7 @@ def in_force(plan: Plan, places: Places, emit: Callable[[Event], None], adapt: A
         except UnavailableError as error:
             emit(Void(f"torchblame cannot steer this torch: {error}"))
         # The first run is the reference for all others, so it is disturbed as little as can be.
-        for name, hook in DECISION_HOOKS.items() if plan != AS_IT_IS else ():
+        for name, hook in DECISION_HOOKS.items() if plan not in (AS_IT_IS, TRACED) else ():
             try:
                 stack.enter_context(hook(board))
             except UnavailableError as error:

@@ -59,7 +59,7 @@ def hook(board: Switchboard) -> Iterator[None]:
         if board.graph is None or patterns or observer.passname in _REQUIRED:
             return original(observer, function)
         slot = observer.passname
-        name = _own_name(function) if "custom" in slot else slot
+        name = own_name(function) if "custom" in slot else slot
         if name == "group_batch_fusion_passes":
             slot = name  # torch runs this one under the name of the user's slot.
         phase = _PHASES.get(observer.subsystem, "pre-grad" if board.direction is None else "post-grad")
@@ -79,7 +79,7 @@ def hook(board: Switchboard) -> Iterator[None]:
         yield
 
 
-def _own_name(function: Any) -> str:
+def own_name(function: Any) -> str:
     while isinstance(function, functools.partial):
         function = function.func
     return str(getattr(function, "__name__", None) or getattr(function, "pass_name", None) or type(function).__name__)

@@ -44,6 +44,7 @@ class Watch(str, Enum):
     """The line that made each autograd node."""
     GRADIENTS = "gradients"
     FAKES = "fakes"
+    TRACE = "trace"
 
 
 class Plan(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -86,6 +87,7 @@ class Plan(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
 
 
 AS_IT_IS = Plan(caches=Caches.USER)
+TRACED = AS_IT_IS.watching(Watch.TRACE)
 UNCOMPILED = Plan(rung=Rung.NONE)
 
 FORMAT = 1

@@ -39,6 +39,7 @@ def enter() -> None:
         from torchblame.compiler.hooks import in_force
 
         _for_life.enter_context(in_force(order.plan, order.places, emit, watching.around_backends(order, emit)))
+        watching.around_hooks(order, _for_life)
         if order.watch_footprint:
             footprint.report_imports(emit)
 

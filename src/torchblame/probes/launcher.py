@@ -30,6 +30,7 @@ class Launcher:
     def __init__(self, workload: Workload, scratch: Path, mark: dict[str, str], checks: CheckOptions) -> None:
         self._checks = checks
         self.workload, self.scratch, self._mark = workload, scratch, mark
+        self.trace = scratch / "trace.jsonl"
         self.cancelled = threading.Event()
         self.warm: WarmParent | None = None
         self._users_cache = _users_cache()
@@ -55,7 +56,8 @@ class Launcher:
         """The order and the environment for one run."""
         with tempfile.TemporaryDirectory(prefix="probe-", dir=self.scratch, ignore_cleanup_errors=True) as name:
             folder = Path(name)
-            order = Order(plan, self.places(plan, folder), str(folder / "events.jsonl"), self._checks, watch_footprint)
+            events = str(folder / "events.jsonl")
+            order = Order(plan, self.places(plan, folder), events, self._checks, watch_footprint, str(self.trace))
             yield order, environment_for(order, folder) | self._mark
 
     def places(self, plan: Plan, folder: Path) -> Places:

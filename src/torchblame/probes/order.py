@@ -23,6 +23,8 @@ class Order(Struct, frozen=True):
     """The file to append events to."""
     checks: CheckOptions = CheckOptions()
     watch_footprint: bool = False
+    trace: str = ""
+    """The file to append the pieces of a trace to, if the plan asks for one."""
 
 
 def read_order() -> Order:

@@ -34,6 +34,18 @@ def from_the_start(order: Order, emit: Emit, lifetime: ExitStack) -> None:
         atexit.register(checker.report_missing_fakes)
 
 
+def around_hooks(order: Order, lifetime: ExitStack) -> None:
+    """For what is seen from outside the plan's own hooks."""
+    if Watch.TRACE in order.plan.watch:
+        from torchblame.compiler.tracing import recording
+
+        def append(piece: bytes) -> None:
+            with open(order.trace, "ab", buffering=0) as file:  # One write, so that processes do not interleave.
+                file.write(piece)
+
+        lifetime.enter_context(recording(append))
+
+
 def around_backends(order: Order, emit: Emit) -> Adapt | None:
     """For what is seen by standing in for each graph's backend."""
     if Watch.FAKES in order.plan.watch and order.plan.rung is not Rung.NONE:
