@@ -159,6 +159,12 @@ class Interruption(Struct, frozen=True, omit_defaults=True):
     reason: str
     source: tuple[Source, ...] = ()
 
+    @property
+    def headline(self) -> str:
+        """Dynamo may first say what it did about a break, and only then what the break was."""
+        cause = self.reason.rpartition("Graph break encountered:")[2]
+        return cause.strip().partition("\n")[0]
+
 
 class Trace(Struct, frozen=True, kw_only=True):
     format: int = FORMAT

@@ -1,0 +1,80 @@
+"""`torchblame trace` and `torchblame.trace()`: one recorded run, and the files that show it."""
+
+import os
+import signal
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import click
+from msgspec.structs import replace
+from rich.console import Console
+
+from torchblame.cli.reporting import store_trace
+from torchblame.model.diagnosis import Verdict
+from torchblame.model.errors import UsageError
+from torchblame.model.plan import TRACED
+from torchblame.model.trace import Trace, assembled
+from torchblame.model.workload import Workload
+from torchblame.probes import preflight
+from torchblame.probes.folder import REPORT, TRACE, Folder, claimed
+from torchblame.probes.tracing import traced
+from torchblame.report.html import page
+from torchblame.report.text import plain
+from torchblame.report.tracetext import trace_text
+
+
+def trace_workload(workload: Workload, out: Path, timeout: float | None) -> int:
+    preflight.check_workload(workload)
+    preflight.torch_version()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with claimed(out) as folder:
+        folder.clear_results((TRACE, REPORT))
+        click.echo(plain(f"Tracing one run of {workload.target}."), err=True)
+        trace, outcome = traced(workload, folder.scratch, TRACED, timeout)
+        preflight.check_first_run(outcome)
+        trace = _write(trace, folder)
+    if not outcome.passed and outcome.output:
+        click.echo(f"The script's output ended with:\n{plain(outcome.output).rstrip()}\n", err=True)
+    Console(soft_wrap=True).print(trace_text(trace, folder.path))
+    return 0 if trace.graphs else Verdict.INCONCLUSIVE.exit_status
+
+
+@contextmanager
+def trace_block(directory: str | os.PathLike[str]) -> Iterator[None]:
+    from torchblame.compiler.failures import describe
+    from torchblame.compiler.tracing import recording
+
+    pieces: list[bytes] = []
+    failure = None
+    with ExitStack() as stack:
+        try:
+            folder = stack.enter_context(claimed(Path(directory)))
+            folder.clear_results((TRACE, REPORT))
+        except UsageError as error:
+            raise ValueError(str(error).replace("another --out", "another folder")) from None
+        try:
+            with recording(pieces.append):
+                yield
+        except Exception as error:
+            failure = describe(error)
+            raise
+        finally:
+            try:
+                trace = replace(assembled(pieces), failure=failure)
+                _write(trace if trace.graphs else replace(trace, notes=(*trace.notes, _NOTHING_IN_BLOCK)), folder)
+            except Exception as error:  # It must not end the program, or hide the program's own exception.
+                warnings.warn(f"torchblame could not write the trace to {folder.path}: {error}", stacklevel=3)
+
+
+_NOTHING_IN_BLOCK = "No graph was compiled in the block. To compile earlier ones again, call torch.compiler.reset()."
+
+
+def _write(trace: Trace, folder: Folder) -> Trace:
+    try:
+        trace = store_trace(trace, folder)
+        folder.write(REPORT, page(trace))
+    except OSError as error:
+        raise UsageError(f"cannot write to {folder.path}: {error.strerror}.") from error
+    return trace

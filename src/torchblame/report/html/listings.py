@@ -1,0 +1,73 @@
+"""Code as lines of coloured tokens. Tokens are data, and whoever shows them escapes them."""
+
+import linecache
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from msgspec import Struct
+from pygments.lexers import get_lexer_by_name
+from pygments.token import Comment, Keyword, Name, Number, String, is_token_subtype
+
+from torchblame.model.source import Owner, Source, owner
+from torchblame.report.text import short
+
+SMALLEST_GAP = 4
+_STYLES = ((Comment, "c"), (Keyword, "k"), (String, "s"), (Number, "n"), (Name.Function, "f"), (Name.Class, "f"))
+
+Tokens = list[tuple[str, str]]
+"""The style and the text of each piece of one line."""
+
+
+class Listing(Struct, frozen=True):
+    """Only the lines that matter and a few around them: a report gets passed on, and a script may hold secrets."""
+
+    file: str
+    name: str
+    lines: list[tuple[int, Tokens]]
+
+
+def tokenised(code: str, language: str) -> list[Tokens]:
+    lines: list[Tokens] = [[]]
+    for kind, text in get_lexer_by_name(language, stripnl=False, ensurenl=False).get_tokens(code):
+        style = next((style for family, style in _STYLES if is_token_subtype(kind, family)), "")
+        for index, piece in enumerate(text.split("\n")):
+            if index:
+                lines.append([])
+            if lines[-1] and lines[-1][-1][0] == style:
+                lines[-1][-1] = style, lines[-1][-1][1] + piece
+            elif piece:
+                lines[-1].append((style, piece))
+    return lines
+
+
+def listings_of(sources: Iterable[Source], context: int) -> list[Listing]:
+    by_file: dict[str, dict[int, str]] = defaultdict(dict)
+    for source in sources:
+        by_file[source.file][source.line] = source.text
+    return [Listing(file, file_name(file), _excerpt(file, wanted, context)) for file, wanted in by_file.items()]
+
+
+def file_name(file: str) -> str:
+    """A library's file goes by its path inside the library."""
+    if owner(file) in (Owner.LIBRARY, Owner.TORCH):
+        return file.rpartition("-packages/")[2]
+    return short(Path(file))
+
+
+def _excerpt(file: str, wanted: dict[int, str], context: int) -> list[tuple[int, Tokens]]:
+    linecache.checkcache(file)
+    text = linecache.getlines(file)
+    if any(
+        not 0 < number <= len(text) or line not in ("", text[number - 1].strip()) for number, line in wanted.items()
+    ):
+        # The file is gone or has changed, so only what was recorded can be trusted.
+        return [(number, tokenised(line, "python")[0]) for number, line in sorted(wanted.items())]
+    numbers: list[int] = []
+    for number in sorted(wanted):
+        start, end = max(1, number - context), min(len(text), number + context)
+        joined = numbers and start - numbers[-1] < SMALLEST_GAP
+        numbers += range(numbers[-1] + 1 if joined else start, end + 1)
+    # From the top, since a line may be in the middle of a string.
+    lines = tokenised("".join(text[: numbers[-1]]), "python")
+    return [(number, lines[number - 1]) for number in numbers]

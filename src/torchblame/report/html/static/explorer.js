@@ -1,0 +1,161 @@
+// Joins the panes: whatever is chosen in one is lit in all the others.
+
+const FUSION_STAGES = [["post_fusion", "After fusion"], ["pre_fusion", "Before fusion"]];
+const NOTHING = { lines: new Set(), ops: {}, leaves: new Set(), kernels: new Set() };
+
+class Explorer {
+  constructor(data) {
+    this.data = data;
+    this.units = data.graphs.flatMap((graph) => (graph.parts.length ? graph.parts : [undefined])
+      .map((part) => ({ graph, part, links: new Links(graph, part) })));
+    this.source = new List(byId("source"), (key) => this.#chooseLine(key));
+    this.ops = new List(byId("ops"), (name) => this.#select(this.unit.links.ofOps(byId("stage").value, [name]), { op: name }));
+    this.kernels = new List(byId("kernels"), (index) => this.#chooseKernel(index));
+    this.schedule = new Schedule(byId("schedule"), (node, leaves) => this.#select(this.unit.links.ofLeaves(leaves), { node }));
+    this.#listen();
+    this.#showSource();
+    offer(byId("part"), this.units.map((unit, index) => [index, this.#title(unit)]));
+    this.#open(this.#firstUnit());
+  }
+
+  #listen() {
+    const keepingSelection = (show) => () => { show(); this.#select(this.selection, {}); };
+    byId("part").addEventListener("change", () => this.#open(this.units[byId("part").value]));
+    byId("stage").addEventListener("change", keepingSelection(() => this.#showOps()));
+    byId("fusion").addEventListener("change", keepingSelection(() => this.#showSchedule()));
+    byId("module").addEventListener("click", () => refill(byId("details"), html("h3", {}, "output_code.py"), html("pre", {}, this.unit.part.code)));
+    byId("search").addEventListener("input", () => this.#search());
+    byId("search").addEventListener("keydown", (event) => event.key === "Enter" && this.#showMatch(this.match + (event.shiftKey ? -1 : 1)));
+    addEventListener("keydown", (event) => {
+      if (event.key !== "/" || event.target === byId("search")) return;
+      event.preventDefault();
+      byId("search").focus();
+    });
+  }
+
+  #title({ graph, part }) {
+    const ending = graph.discarded ? " (discarded)" : graph.failure ? " (failed)" : "";
+    return `${this.data.graphs.indexOf(graph)}. ${graph.function}${part ? `: ${part.name}` : ""}${ending}`;
+  }
+
+  #isFocus({ graph, part }) {
+    const { focus, graphs } = this.data;
+    return focus && graph === graphs[focus.graph] && part === graph.parts[focus.part];
+  }
+
+  // The culprit's graph, or one that failed, or the largest.
+  #firstUnit() {
+    const size = ({ graph, part }) => (graph.discarded ? 0 : graph.dynamo?.ops?.length ?? 0) + (part?.code ? 0.5 : 0);
+    return this.units.find((unit) => this.#isFocus(unit)) ?? this.units.find(({ graph, part }) => graph.failure && !part?.code)
+      ?? this.units.reduce((largest, unit) => (size(unit) > size(largest) ? unit : largest));
+  }
+
+  #open(unit) {
+    const { graph, part, links } = (this.unit = unit), { focus } = this.data;
+    this.guilty = this.#isFocus(unit) ? links.ofOps(focus.stage, focus.ops) : NOTHING;
+    this.guiltyLeaves = links.leavesFor(this.guilty.ops.post_grad ?? new Set());
+    byId("part").value = this.units.indexOf(unit);
+    byId("stopped").hidden = !graph.failure;
+    byId("stopped").textContent = `The compile stopped here: ${graph.failure}`;
+    byId("module").hidden = !part?.code;
+    const stages = STAGES.filter(([stage]) => links.stages[stage]);
+    offer(byId("stage"), stages, this.#isFocus(unit) ? focus.stage : stages.at(-1)?.[0]);
+    offer(byId("fusion"), FUSION_STAGES.filter(([stage]) => links.schedules[stage]), "post_fusion");
+    this.#showOps();
+    this.#showKernels();
+    this.#showSchedule();
+    refill(byId("pass-list"), passList(graph));
+    this.#select(this.guilty === NOTHING ? NOTHING : links.ofOps(focus.stage, focus.ops, this.guiltyLeaves), {});
+    if (this.guilty === NOTHING) this.source.scrollTo(links.lines);
+  }
+
+  #showSource() {
+    const blamed = new Set(this.data.blamed.map(lineKey));
+    const compiled = new Set(this.units.flatMap((unit) => [...unit.links.lines, ...(unit.graph.dynamo?.places ?? []).flat().map(lineKey)]));
+    this.source.show(() => this.data.files.map(({ file, name, lines }) => html("div", { role: "group", "aria-label": name },
+      html("div", { class: "file", title: name }, name),
+      lines.map(([line, tokens], index) => {
+        const key = lineKey({ file, line });
+        const attributes = { class: `line${blamed.has(key) ? " guilty" : ""}${index && lines[index - 1][0] !== line - 1 ? " gap" : ""}` };
+        const children = [html("span", { class: "number" }, String(line)), html("span", {}, coloured(tokens))];
+        return compiled.has(key) ? this.source.option(key, attributes, children) : html("div", attributes, children);
+      }))));
+  }
+
+  #showOps() {
+    const stage = byId("stage").value, ops = this.unit.links.stages[stage]?.ops ?? [], guilty = this.guilty.ops[stage];
+    const row = (op) => this.ops.option(op.name, { class: guilty?.has(op.name) ? "line guilty" : "line" }, opText(op));
+    const state = ops.filter((op) => op.kind === "parameter").length;
+    this.ops.show(() => [state > 0 && empty(`${counted(state, "parameter")}, not listed`), ops.filter((op) => op.kind !== "parameter").map(row)]);
+  }
+
+  #showKernels() {
+    const row = (kernel, index) => this.kernels.option(index,
+      { class: kernel.nodes.some((name) => this.guiltyLeaves.has(name)) ? "line guilty" : "line", title: kernel.name },
+      html("span", { class: "number" }, String(index + 1)), html("span", { class: kernel.language ? "" : "c" }, kernel.name));
+    const { kernels } = this.unit.links;
+    this.kernels.show(() => (kernels.length ? kernels.map(row) : empty("No kernel was recorded for this graph.")));
+  }
+
+  get #shown() {
+    return this.unit.links.schedules[byId("fusion").value];
+  }
+
+  #showSchedule() {
+    const whyNot = this.#shown ? "This graph needs no kernel." : `This graph never reached Inductor's scheduler. Its backend is ${this.unit.graph.backend}.`;
+    this.schedule.show(this.#shown?.picture, this.guiltyLeaves, whyNot);
+    byId("search").value = byId("matches").textContent = "";
+    this.matches = [];
+  }
+
+  #chooseLine(key) {
+    const has = (unit) => unit.links.lines.has(key), owner = has(this.unit) ? this.unit : this.units.find(has);
+    if (owner && owner !== this.unit) this.#open(owner);
+    this.#select(this.unit.links.ofLine(key), { line: key });
+  }
+
+  #chooseKernel(index) {
+    this.#select(this.unit.links.ofLeaves(this.unit.links.kernels[index].nodes), { kernel: index });
+  }
+
+  #select(selection, chosen) {
+    const { lines, ops, leaves, kernels } = (this.selection = selection), { links, part } = this.unit;
+    const litOps = ops[byId("stage").value] ?? new Set();
+    this.source.light(lines, chosen.line);
+    this.ops.light(litOps, chosen.op);
+    this.kernels.light(kernels, chosen.kernel);
+    this.schedule.light(leaves);
+    const counts = [counted(lines.size, "line"), counted(litOps.size, "op"), counted(kernels.size, "kernel call")];
+    byId("status").textContent = selection === NOTHING ? "Choose a source line, an op, a node or a kernel." : `Lit: ${counts.join(", ")}`;
+    const node = this.#shown?.nodes[chosen.node], kernel = links.kernels[this.kernels.cursor];
+    const nothing = selection === NOTHING ? "The code of the chosen kernel appears here." : "No kernel computes this.";
+    refill(byId("details"), node && nodeDetails(node, links), kernel ? kernelDetails(kernel, links, part.code, this.data.code) : empty(nothing));
+    byId("details").scrollTo(0, 0);
+  }
+
+  // A node answers to its name and kind, and to the buffers, ops, modules, lines and kernels of its leaves.
+  #search() {
+    const query = byId("search").value.trim().toLowerCase(), { links } = this.unit, fx = links.stages.post_grad;
+    const hit = (...texts) => texts.some((text) => text?.toLowerCase().includes(query));
+    const ops = new Set((fx?.ops ?? []).filter((op) => hit(op.name, op.target) || sourcesOf(fx, op).slice(0, 1)
+      .some((source) => hit(source.module, `${baseName(source.file)}:${source.line}`))).map((op) => op.name));
+    const launched = new Set(links.kernels.filter((kernel) => kernel.name.toLowerCase() === query).flatMap((kernel) => kernel.nodes));
+    const isMatch = (leaf) => launched.has(leaf.name) || leaf.ops?.some((name) => ops.has(name))
+      || hit(leaf.name, ...(leaf.writes ?? []).map((buffer) => buffer.name));
+    const nodes = query ? this.#shown?.nodes ?? [] : [];
+    this.matches = nodes.flatMap((node, index) => {
+      const box = this.#shown.picture.boxes[index];
+      return hit(box.title, ...box.reads) || leavesOf(node).some(isMatch) ? [index] : [];
+    });
+    this.schedule.mark(this.matches);
+    byId("matches").textContent = query && "no match";
+    this.#showMatch(0);
+  }
+
+  #showMatch(position) {
+    if (!this.matches.length) return;
+    this.match = (position + this.matches.length) % this.matches.length;
+    byId("matches").textContent = `${this.match + 1} of ${this.matches.length}`;
+    this.schedule.goTo(this.matches[this.match]);
+  }
+}

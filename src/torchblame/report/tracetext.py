@@ -1,0 +1,59 @@
+"""What a trace holds, in a few lines for the terminal."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.text import Text
+
+from torchblame.model.trace import Graph, Interruption, Trace
+from torchblame.probes.folder import GRAPHS, REPORT, TRACE
+from torchblame.report.pictures.boxes import counted
+from torchblame.report.text import LONGEST_FAILURE, Row, place, plain, short
+
+MOST_LISTED = 8
+
+
+def trace_summary(trace: Trace) -> str:
+    graphs = [graph for graph in trace.graphs if not graph.discarded]
+    launches = sum(len(part.kernels) for graph in graphs for part in graph.parts)
+    counts = [counted(len(graphs), "graph"), counted(launches, "kernel call")]
+    counts += [counted(len(trace.breaks), "graph break"), counted(len(trace.recompiles), "recompile")]
+    return ", ".join(counts)
+
+
+def trace_text(trace: Trace, out: Path) -> Text:
+    text = Text().append("traced", "bold green" if trace.graphs and not trace.failure else "bold yellow")
+    text.append(f": {trace_summary(trace)}\n", "bold")
+    previous = None
+    for label, value in _rows(trace, out):
+        text.append(f"\n  {'' if label == previous else label:<9} ", "cyan").append(plain(value))
+        previous = label
+    return text
+
+
+def _rows(trace: Trace, out: Path) -> Iterator[Row]:
+    for label, lines in (
+        ("graph", [_graph(graph) for graph in trace.graphs if not graph.discarded]),
+        ("break", [_interruption(found) for found in trace.breaks]),
+        ("recompile", [_interruption(found) for found in trace.recompiles]),
+    ):
+        yield from ((label, line) for line in lines[:MOST_LISTED])
+        if len(lines) > MOST_LISTED:
+            yield label, f"and {len(lines) - MOST_LISTED} more"
+    if trace.failure:
+        yield "failure", str(trace.failure)[:LONGEST_FAILURE]
+    yield from (("note", note) for note in trace.notes)
+    yield "report", short(out / REPORT)
+    yield "details", short(out / TRACE) + (f", {short(out / GRAPHS)}/" if trace.graphs else "")
+
+
+def _graph(graph: Graph) -> str:
+    where = f" ({place(graph.source[0])})" if graph.source else ""
+    done = [f"{part.name}, {counted(len(part.kernels), 'kernel call')}" for part in graph.parts if part.code]
+    ending = [f"stopped by {graph.failure.what}"] if graph.failure else []
+    return f"{graph.function}{where}: {'; '.join([*done, *ending]) or f'backend {graph.backend}, no generated code'}"
+
+
+def _interruption(found: Interruption) -> str:
+    where = place(found.source[0]) if found.source else found.function
+    return f"{where}   {found.headline[:LONGEST_FAILURE]}"
