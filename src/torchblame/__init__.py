@@ -5,6 +5,7 @@ The public surface is what this module exports and the documented command line. 
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from os import PathLike
 from typing import Any, Literal
 
 from torchblame.model.mismatch import Aspect, CrossrefResult, Mismatch, MismatchWarning, Skip
@@ -20,6 +21,7 @@ __all__ = [
     "__version__",
     "compiled_autograd",
     "crossref",
+    "trace",
 ]
 
 
@@ -56,3 +58,16 @@ def crossref(
     from torchblame.checks.crossref import collecting  # Imports torch, which the command line must not wait for.
 
     return collecting(scope, ignore)
+
+
+def trace(directory: str | PathLike[str]) -> AbstractContextManager[None]:
+    """Records what the compiler does in the block, and then writes trace.json, report.html and graphs/ to `directory`.
+
+        with torchblame.trace("torchblame-out"):
+            torch.compile(model)(batch).sum().backward()
+
+    They are written even if the block raises. Raises ValueError, before the block runs, if the folder cannot be used.
+    """
+    from torchblame.cli.trace import trace_block
+
+    return trace_block(directory)

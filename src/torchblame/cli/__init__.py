@@ -80,6 +80,19 @@ def _diagnose(
 @main.command(cls=WorkloadCommand)
 @out_option
 @timeout_option
+def trace(workload: Workload, out: Path, timeout: float | None) -> None:
+    """Record and draw what the compiler did, from source line to kernel.
+
+    The script is run once. Exit status: 0 if a graph was recorded, even if the script failed; 4 if none was.
+    """
+    from torchblame.cli.trace import trace_workload
+
+    sys.exit(trace_workload(workload, out, timeout))
+
+
+@main.command(cls=WorkloadCommand)
+@out_option
+@timeout_option
 @click.option("--only", type=_KINDS, multiple=True, metavar="KIND", help="List only decisions of this kind.")
 def decisions(workload: Workload, out: Path, timeout: float | None, only: tuple[str, ...]) -> None:
     """List the decisions that can be switched off for a script."""

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import structs
 from rich.console import Console
 
+from torchblame.cli.reporting import write_report
 from torchblame.investigate.crossref import cross_check
 from torchblame.investigate.findings import Scope
 from torchblame.investigate.lab import Lab
@@ -64,6 +65,8 @@ def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
         diagnosis = structs.replace(diagnosis, command=command, workload=workload, torch=torch, seconds=seconds)
         Console(soft_wrap=True).print(diagnosis_text(diagnosis, folder.path))
         _store(diagnosis, folder)
+        interrupted = launcher.cancelled.is_set()
+        write_report(diagnosis, folder, limits.timeout, culprit_only=scope.culprit_only, interrupted=interrupted)
     return diagnosis
 
 

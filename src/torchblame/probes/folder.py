@@ -4,14 +4,15 @@ import fcntl
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from torchblame.model.errors import UsageError
 
 STATE = ".torchblame"
-RESULTS = ("diagnosis.json", "failing-plan.json", "passing-plan.json")
+TRACE, REPORT, GRAPHS = "trace.json", "report.html", "graphs"
+RESULTS = ("diagnosis.json", "failing-plan.json", "passing-plan.json", TRACE, REPORT)
 EXAMPLE = "example.py"
 
 
@@ -25,25 +26,32 @@ class Folder:
         self._written = path / STATE / "written"
 
     def write(self, name: str, content: bytes) -> Path:
-        assert name in (*RESULTS, EXAMPLE)
+        assert name in (*RESULTS, EXAMPLE) or name.startswith(f"{GRAPHS}/")
         self._check(name)
         draft = self.path / STATE / "draft"
         draft.write_bytes(content)
-        self._written.mkdir(exist_ok=True)
+        for root in (self._written, self.path):
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
         with (self._written / name).open("a") as digests:
             digests.write(hashlib.sha256(content).hexdigest() + "\n")
         return draft.replace(self.path / name)
 
     def check_results(self) -> None:
-        for name in RESULTS:
+        for name in (*RESULTS, *self._graph_files()):
             self._check(name)
 
-    def clear_results(self) -> None:
-        """Removes the results of an earlier run, so that none is taken for this run's."""
+    def clear_results(self, names: Sequence[str] = RESULTS) -> None:
+        """Removes results of an earlier run, and the files of its graphs, so that none is taken for this run's."""
         self.check_results()
-        for name in RESULTS:
-            (self.path / name).unlink(missing_ok=True)
-            (self._written / name).unlink(missing_ok=True)
+        for name in (*names, *self._graph_files()):
+            for root in (self.path, self._written):
+                (root / name).unlink(missing_ok=True)
+                for parent in Path(name).parents[:-1]:
+                    with suppress(OSError):  # It goes only if it is empty.
+                        (root / parent).rmdir()
+
+    def _graph_files(self) -> list[str]:
+        return [str(path.relative_to(self._written)) for path in self._written.glob(f"{GRAPHS}/**/*") if path.is_file()]
 
     def _check(self, name: str) -> None:
         result, digests = self.path / name, self._written / name

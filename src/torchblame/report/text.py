@@ -22,7 +22,7 @@ _COLOURS = {
     Verdict.INCONCLUSIVE: "bold yellow",
     Verdict.FAILS_WITHOUT_COMPILE: "bold yellow",
 }
-_RUNGS = {
+RUNGS = {
     Rung.NONE: "no compiler",
     Rung.DYNAMO: "Dynamo",
     Rung.AOT_AUTOGRAD: "AOTAutograd",
@@ -55,11 +55,11 @@ def diagnosis_text(diagnosis: Diagnosis, out: Path) -> Text:
     text = Text()
     text.append(diagnosis.verdict.value.replace("_", " "), _COLOURS.get(diagnosis.verdict, "bold green"))
     probes = f"{diagnosis.probes} probe{'s' * (diagnosis.probes != 1)}"
-    text.append(f": {_plain(diagnosis.summary)}", "bold").append(f"  ({probes}, {diagnosis.seconds:.0f} s)\n", "dim")
+    text.append(f": {plain(diagnosis.summary)}", "bold").append(f"  ({probes}, {diagnosis.seconds:.0f} s)\n", "dim")
     previous = None
-    for label, value in _rows(diagnosis, out):
+    for label, value in rows(diagnosis, out):
         text.append(f"\n  {'' if label == previous else label:<9} ", "cyan")
-        text.append(_plain(value), "bold" if label.startswith("culprit") else "")
+        text.append(plain(value), "bold" if label.startswith("culprit") else "")
         previous = label
     return text
 
@@ -70,12 +70,12 @@ def decisions_text(decisions: Sequence[Decision]) -> Text:
         if of_kind := [decision for decision in decisions if decision.kind is kind]:
             text.append(f"{kind.value} ({len(of_kind)})\n", "bold cyan")
         for decision in of_kind:
-            where = f"  {_place(decision.source[0])}" if decision.source else ""
-            text.append(_plain(f"  {decision.name}{where}\n")).append(_plain(f"      {decision.id}\n"), "dim")
+            where = f"  {place(decision.source[0])}" if decision.source else ""
+            text.append(plain(f"  {decision.name}{where}\n")).append(plain(f"      {decision.id}\n"), "dim")
     return text
 
 
-def _rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
+def rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
     several = len({culprit.fault for culprit in diagnosis.culprits}) > 1
     previous = None
     shown: set[str] = set()
@@ -98,12 +98,12 @@ def _rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
         if not diagnosis.culprits:
             yield from (("at", _line(source)) for source in failure.source)
     if len(diagnosis.ladder) > 1:
-        yield "stages", ", ".join(f"{_RUNGS[s.rung]} {'passes' if s.passes else 'fails'}" for s in diagnosis.ladder)
+        yield "stages", ", ".join(f"{RUNGS[s.rung]} {'passes' if s.passes else 'fails'}" for s in diagnosis.ladder)
     if diagnosis.proof:
         yield "proof", diagnosis.proof.statement
     if diagnosis.proof and diagnosis.workload:
         for label, name in (("fails", FAILING_PLAN), ("passes", PASSING_PLAN)):
-            yield label, shlex.join(["torchblame", "probe", "--plan", _short(out / name), *diagnosis.workload.words])
+            yield label, shlex.join(["torchblame", "probe", "--plan", short(out / name), *diagnosis.workload.words])
     yield from (("or set", cure.description) for cure in diagnosis.cures)
     yield from (("learned", fact) for fact in diagnosis.learned)
     yield from (("try", advice) for advice in diagnosis.advice)
@@ -112,15 +112,20 @@ def _rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
         yield "checked", str(diagnosis.coverage)
     if diagnosis.unavailable:
         yield "skipped", f"unavailable in torch {diagnosis.torch}: {'; '.join(diagnosis.unavailable)}"
-    yield "details", _short(out / "diagnosis.json")
+    yield "report", short(out / "report.html")
+    yield "details", short(out / "diagnosis.json")
 
 
-def _culprit_rows(culprit: Culprit, label: str, *, repeats: bool) -> Iterator[Row]:
+def culprit_phrase(culprit: Culprit) -> str:
     phrase = _PHRASES.get(culprit.kind, "{}").format(culprit.name)
     if culprit.graph and culprit.kind not in (Kind.GRAPH, Kind.FUNCTION, Kind.GUARDS):
         direction = f"{culprit.direction} " if culprit.direction and culprit.kind is not Kind.DIRECTION else ""
         phrase += f", in the {direction}graph of {culprit.graph}"
-    yield label, phrase + (f" (and {culprit.alike} more like it)" if culprit.alike else "")
+    return phrase + (f" (and {culprit.alike} more like it)" if culprit.alike else "")
+
+
+def _culprit_rows(culprit: Culprit, label: str, *, repeats: bool) -> Iterator[Row]:
+    yield label, culprit_phrase(culprit)
     if culprit.detail:
         yield "change" if culprit.kind in (Kind.SETTING, Kind.CACHE) else "detail", culprit.detail
     if not repeats:
@@ -136,22 +141,22 @@ def _mismatch_rows(mismatch: Mismatch, *, with_source: bool) -> Iterator[Row]:
     yield "inputs", mismatch.inputs
     if mismatch.custom:
         places = (("declared", mismatch.definition), ("fake", mismatch.fake_kernel))
-        yield from ((label, _line(place)) for label, place in places if place)
+        yield from ((label, _line(where)) for label, where in places if where)
         yield "fix", mismatch.advice
 
 
 def _line(source: Source) -> str:
-    return f"{_place(source)}   {source.text}" + (f"   (in {source.module})" if source.module else "")
+    return f"{place(source)}   {source.text}" + (f"   (in {source.module})" if source.module else "")
 
 
-def _place(source: Source) -> str:
-    return f"{_short(Path(source.file))}:{source.line}"
+def place(source: Source) -> str:
+    return f"{short(Path(source.file))}:{source.line}"
 
 
-def _short(path: Path) -> str:
+def short(path: Path) -> str:
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
 
 
-def _plain(value: str) -> str:
+def plain(value: str) -> str:
     """Source lines and error messages must not be able to steer the terminal."""
     return _CONTROL.sub("?", value)
