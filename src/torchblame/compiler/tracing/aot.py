@@ -78,10 +78,14 @@ def part_name(recorder: Recorder, lowering: Any) -> str:
 
 
 def _name_inputs(subject: Subject, gm: Any, config: Any) -> None:
+    """The sources are those of the tensors that Dynamo made attributes of its graph, and then those of its inputs."""
     sources = config.aot_autograd_arg_pos_to_source or ()
     parameters = {name for name, kind in subject.inputs.values() if kind is OpKind.PARAMETER}
-    for node in gm.graph.find_nodes(op="placeholder"):
+    for position, node in enumerate(gm.graph.find_nodes(op="placeholder")):
         description = node.meta.get("desc")
-        if type(description).__name__ == "PlainAOTInput" and description.idx < len(sources):
-            name = input_name(sources[description.idx]) if sources[description.idx] else node.name
-            subject.inputs[node.name] = name, OpKind.PARAMETER if name in parameters else OpKind.INPUT
+        kind = type(description).__name__
+        is_attribute = kind in ("ParamAOTInput", "BufferAOTInput")
+        index = config.num_params_buffers + description.idx if kind == "PlainAOTInput" else position
+        if (is_attribute or kind == "PlainAOTInput") and index < len(sources) and sources[index]:
+            name = input_name(sources[index])
+            subject.inputs[node.name] = name, OpKind.PARAMETER if is_attribute or name in parameters else OpKind.INPUT

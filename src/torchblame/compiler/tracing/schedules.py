@@ -62,12 +62,31 @@ def _node(recorder: Recorder, node: Any) -> Node:
             name,
             NodeKind.TEMPLATE if node.is_template() else kind,
             type_name,
-            ops=tuple(op.name for op in nodes_behind(node)),
+            ops=tuple(op.name for op in _computed(node, is_loop=kind is NodeKind.PLAIN)),
             reads=tuple(sorted({read.name for read in node.read_writes.reads if type(read).__name__ != "WeakDep"})),
             writes=tuple(Buffer(output.get_name(), _value(output.node)) for output in node.get_outputs()),
             reduction=bool(node.is_reduction()),
         )
     return Node(name, NodeKind.UNKNOWN, type_name)
+
+
+def _computed(leaf: Any, *, is_loop: bool) -> list[Any]:
+    """The FX nodes whose work a leaf does. Its origins also hold many whose results it only reads from a buffer."""
+    behind = nodes_behind(leaf)
+    buffers = (leaf.scheduler.name_to_buf.get(read.name) for read in leaf.read_writes.reads)
+    # A loop may compute again what another has stored. A call of an extern kernel never does.
+    stored = {
+        node
+        for buffer in buffers
+        if buffer and buffer.defining_op and buffer.defining_op is not leaf
+        for node in nodes_behind(buffer.defining_op)[: 1 if is_loop else None]
+    }
+    reached = set(behind[:1])
+    for node in behind[1:]:  # Each comes after its users.
+        users = [user for user in behind if user in node.users]
+        if node not in stored and (not users or not reached.isdisjoint(users)):
+            reached.add(node)
+    return [node for node in behind if node in reached]
 
 
 def _value(buffer: Any) -> str:

@@ -3,6 +3,7 @@
 import linecache
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import groupby
 from pathlib import Path
 
 from msgspec import Struct
@@ -70,4 +71,13 @@ def _excerpt(file: str, wanted: dict[int, str], context: int) -> list[tuple[int,
         numbers += range(numbers[-1] + 1 if joined else start, end + 1)
     # From the top, since a line may be in the middle of a string.
     lines = tokenised("".join(text[: numbers[-1]]), "python")
-    return [(number, lines[number - 1]) for number in numbers]
+    excerpt = []
+    for _, run in groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0]):
+        block = [(number, text[number - 1]) for _, number in run]
+        indent = min((len(line) - len(line.lstrip(" ")) for _, line in block if line.strip()), default=0)
+        excerpt += [(number, _dedented(lines[number - 1], indent)) for number, _ in block]
+    return excerpt
+
+
+def _dedented(line: Tokens, indent: int) -> Tokens:
+    return [(style, text[indent:]) for style, text in line[:1]] + line[1:]

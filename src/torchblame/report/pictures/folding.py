@@ -54,10 +54,13 @@ def picture_of(graph: Graph, part: Part, schedule: Schedule) -> Picture:
 
 
 def _modules(schedule: Schedule, graph: FxGraph) -> list[str]:
-    """A fused node may straddle two layers. It goes to the one in which it ends."""
+    """A fused node may straddle two layers. It goes to the one in which it ends. One that serves more is in none."""
     paths = {op.name: source.module for op in graph.ops for source in graph.sources(op)[:1]}
-    each = ([paths.get(name) for leaf in node.leaves() for name in leaf.ops[:1]] for node in schedule.nodes)
-    return [next(filter(None, reversed(found)), "") for found in each]
+    modules = []
+    for node in schedule.nodes:
+        found = [path for leaf in node.leaves() for name in leaf.ops[:1] if (path := paths.get(name))]
+        modules.append(found[-1] if found and len({_layer(path, 0) for path in found}) <= 2 else "")
+    return modules
 
 
 def _layer(module: str | None, depth: int) -> str | None:
@@ -82,8 +85,8 @@ def _layers(traced: FxGraph, modules: dict[int, str], depth: int) -> Iterator[Fo
         return one.rpartition(".")[0] == other.rpartition(".")[0] and len(shared) >= _LIKENESS * len(either)
 
     families: dict[str, list[Section]] = defaultdict(list)
-    for layer, indices in members.items():
-        if len(indices) > 1:
+    for layer in work:  # In the order in which the model runs them, which the schedule need not keep.
+        if layer and len(indices := members[layer]) > 1:
             first = next((other for other in families if alike(layer, other)), layer)
             families[first].append(Section(clipped(layer), tuple(indices)))
     return (Fold("layer", tuple(sections)) for sections in families.values() if len(sections) > 1)

@@ -1,6 +1,7 @@
 // Joins the panes: whatever is chosen in one is lit in all the others.
 
 const FUSION_STAGES = [["post_fusion", "After fusion"], ["pre_fusion", "Before fusion"]];
+const MOST_INPUTS = 8;
 const NOTHING = { lines: new Set(), ops: {}, leaves: new Set(), kernels: new Set() };
 
 class Explorer {
@@ -65,8 +66,13 @@ class Explorer {
     this.#showKernels();
     this.#showSchedule();
     refill(byId("pass-list"), passList(graph));
-    this.#select(this.guilty === NOTHING ? NOTHING : links.ofOps(focus.stage, focus.ops, this.guiltyLeaves), {});
-    if (this.guilty === NOTHING) this.source.scrollTo(links.lines);
+    const generated = links.kernels.findIndex((kernel) => kernel.language);
+    if (this.#isFocus(unit)) this.#select(links.ofOps(focus.stage, focus.ops, this.guiltyLeaves), {});
+    else if (generated >= 0) this.#chooseKernel(generated);
+    else {
+      this.#select(NOTHING, {});
+      this.source.scrollTo(links.lines);
+    }
   }
 
   #showSource() {
@@ -85,14 +91,18 @@ class Explorer {
   #showOps() {
     const stage = byId("stage").value, ops = this.unit.links.stages[stage]?.ops ?? [], guilty = this.guilty.ops[stage];
     const row = (op) => this.ops.option(op.name, { class: guilty?.has(op.name) ? "line guilty" : "line" }, opText(op));
-    const state = ops.filter((op) => op.kind === "parameter").length;
-    this.ops.show(() => [state > 0 && empty(`${counted(state, "parameter")}, not listed`), ops.filter((op) => op.kind !== "parameter").map(row)]);
+    const count = (kind) => ops.filter((op) => op.kind === kind).length;
+    const unlisted = [count("parameter") > 0 && "parameter", count("input") > MOST_INPUTS && "input"].filter(Boolean);
+    const note = `Not listed: ${unlisted.map((kind) => counted(count(kind), kind)).join(", ")}`;
+    this.ops.show(() => [unlisted.length > 0 && html("div", { class: "line c" }, note), ops.filter((op) => !unlisted.includes(op.kind)).map(row)]);
   }
 
   #showKernels() {
     const row = (kernel, index) => this.kernels.option(index,
       { class: kernel.nodes.some((name) => this.guiltyLeaves.has(name)) ? "line guilty" : "line", title: kernel.name },
-      html("span", { class: "number" }, String(index + 1)), html("span", { class: kernel.language ? "" : "c" }, kernel.name));
+      html("span", { class: "number" }, String(index + 1)),
+      // A long name is cut in the middle, since only its end tells it from the others.
+      html("span", { class: "stem" }, kernel.name.slice(0, -8)), kernel.name.slice(-8));
     const { kernels } = this.unit.links;
     this.kernels.show(() => (kernels.length ? kernels.map(row) : empty("No kernel was recorded for this graph.")));
   }

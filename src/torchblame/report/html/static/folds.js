@@ -41,12 +41,14 @@ class Folds {
         const label = [...new Set([run[0].name, run.at(-1).name])].join(" to ");
         standIns.set(key, {
           kind: "fold", title: `+ ${counted(run.length, `more ${fold.noun}`)}`, rows: [{ label, leaves: [] }],
-          note: counted(members.length, "node"), first: run[0],
+          note: counted(members.length, "node"), first: run[0], middle: members[members.length >> 1],
         });
         for (const index of members) keys[index] = key;
       }
     }
-    const boxes = new Map(keys.map((key, index) => [key, standIns.get(key) ?? this.picture.boxes[index]]));
+    const turn = ([key, box]) => (box.kind === "input" ? -1 : box.middle ?? Number(key));
+    const all = [...new Set(keys)].map((key) => [key, standIns.get(key) ?? this.picture.boxes[key]]);
+    const boxes = new Map(all.sort((one, other) => turn(one) - turn(other)));
     return { boxes, keys, edges: this.picture.edges.map(([source, target]) => [keys[source], keys[target]]) };
   }
 }

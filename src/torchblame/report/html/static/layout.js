@@ -46,19 +46,25 @@ function drawnEdge(points) {
   ];
 }
 
-// `boxes` maps keys to boxes, and `edges` are pairs of keys. Each entry of `placed` has a centre, a size and an element.
+// `boxes` maps keys to boxes in running order, and `edges` are pairs of keys.
+// Each entry of `placed` has a centre, a size and an element.
 function laidOut(boxes, edges) {
-  const graph = new dagre.graphlib.Graph().setGraph({ nodesep: 22, edgesep: 12, ranksep: 32 });
+  const graph = new dagre.graphlib.Graph({ multigraph: true }).setGraph({ nodesep: 18, edgesep: 8, ranksep: 32 });
   // dagre keeps nodes in plain objects, where a name such as `constructor` is taken.
   const id = (key) => `#${key}`;
   for (const [key, box] of boxes) graph.setNode(id(key), measured(box));
-  for (const [source, target] of edges) if (source !== target) graph.setEdge(id(source), id(target), {});
+  // Folding can make a cycle. Left to itself, dagre may break it so that the end of the program comes out on top.
+  const order = new Map([...boxes.keys()].map((key, index) => [key, index]));
+  for (const [source, target] of edges.filter(([source, target]) => source !== target)) {
+    const back = order.get(source) > order.get(target), [upper, lower] = back ? [target, source] : [source, target];
+    graph.setEdge(id(upper), id(lower), { back }, String(back));
+  }
   if (boxes.size) dagre.layout(graph);
   const placed = new Map([...boxes].map(([key, box]) => {
     const at = graph.node(id(key));
     return [key, { ...at, element: drawnBox(key, box, at) }];
   }));
-  const arrows = graph.edges().map((edge) => drawnEdge(graph.edge(edge).points));
+  const arrows = graph.edges().map((edge) => graph.edge(edge)).map(({ back, points }) => drawnEdge(back ? points.reverse() : points));
   const { width = 0, height = 0 } = graph.graph();
   return { placed, width, height, element: svg("g", {}, arrows, [...placed.values()].map((at) => at.element)) };
 }

@@ -1,6 +1,6 @@
 // Pan and zoom over a drawing, by pointer and by keyboard.
 
-const READABLE = 0.85, MARGIN = 18;
+const READABLE = 0.8, MARGIN = 18;
 const PANS = { ArrowLeft: [60, 0], ArrowRight: [-60, 0], ArrowUp: [0, 60], ArrowDown: [0, -60] };
 
 class Viewport {
