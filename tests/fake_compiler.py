@@ -4,7 +4,8 @@ from torchblame.investigate.findings import Scope
 from torchblame.investigate.lab import Lab
 from torchblame.investigate.run import find_cause, investigate
 from torchblame.model.decision import Decision, Kind
-from torchblame.model.outcome import Ending, Failure, Outcome
+from torchblame.model.failure import Ending, Failure
+from torchblame.model.outcome import Outcome
 from torchblame.model.plan import Caches, Rung
 from torchblame.model.probing import Silence, StoppedError
 from torchblame.model.settings import SETTINGS

@@ -174,7 +174,7 @@ def test_a_wrong_gradient_when_backward_is_called_from_compiled_code(bench):
     assert str(bench.fault.value) == "gradient of x"
 
 
-def test_the_signature_survives_a_partly_eager_backend(bench_with):
+def test_the_symptom_survives_a_partly_eager_backend(bench_with):
     def chain(x):
         return torch.tanh(x.sin()).cos()
 
@@ -186,5 +186,5 @@ def test_the_signature_survives_a_partly_eager_backend(bench_with):
     whole, partly = bench_with(), bench_with()
     whole.compile(chain, {torch.tanh: steep_tanh}, aot=True)(torch.randn(8, requires_grad=True)).sum().backward()
     partly.compile(chain, inner=only_tanh)(torch.randn(8, requires_grad=True)).sum().backward()
-    assert whole.fault.signature == partly.fault.signature == "gradient of x in chain"
+    assert whole.fault.symptom == partly.fault.symptom == "wrong gradient"
     assert whole.fault != partly.fault

@@ -9,9 +9,9 @@ from torch import nn
 
 import torchblame
 from torchblame import MismatchWarning
-from torchblame.model.mismatch import Seen
 from torchblame.checks.crossref import CheckingBackend
 from torchblame.checks.crossref.backend import torchblame_crossref
+from torchblame.model.mismatch import Seen
 
 pytestmark = [pytest.mark.hooks, pytest.mark.filterwarnings("error::torchblame.MismatchWarning")]
 

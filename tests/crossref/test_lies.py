@@ -8,7 +8,7 @@ import torch
 
 import torchblame
 from torchblame import Aspect, Mismatch
-from torchblame.model.mismatch import Lie
+from torchblame.model.mismatch import Coverage, Lie
 
 pytestmark = pytest.mark.hooks
 aten = torch.ops.aten
@@ -212,4 +212,4 @@ def test_three_lies_in_one_program(namespace, plant):
     assert "promised (4, 1), real (1, 4)" in str(result)
     assert "3 mismatches" in str(result)
     assert msgspec.json.decode(msgspec.json.encode(first), type=Mismatch) == first
-    assert msgspec.json.decode(msgspec.json.encode(result.coverage), type=torchblame.Coverage) == result.coverage
+    assert msgspec.json.decode(msgspec.json.encode(result.coverage), type=Coverage) == result.coverage

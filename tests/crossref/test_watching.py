@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import torchblame
 from torchblame import Aspect, Skip
 from torchblame.checks.crossref import history, watching
+from torchblame.model.mismatch import Coverage
 
 pytestmark = pytest.mark.hooks
 
@@ -87,7 +88,7 @@ def test_nothing_is_checked_after_the_block(liar):
     done.set()
     thread.join()
     liar(torch.ones(2))
-    assert result.coverage == torchblame.Coverage()
+    assert result.coverage == Coverage()
 
 
 def test_compiled_function_is_checked_and_compiles_again_afterwards(liar):
@@ -123,7 +124,7 @@ def test_same_metadata_is_run_fake_once():
     with torchblame.crossref() as result:
         for _ in range(50):
             x = x.sin()
-    assert result.coverage == torchblame.Coverage(checked=50, fake_runs=1)
+    assert result.coverage == Coverage(checked=50, fake_runs=1)
 
 
 def test_changing_scalars_and_offsets_are_sampled():

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from torchblame.model.decision import Kind, Stage
 from torchblame.model.diagnosis import Role, Verdict
-from torchblame.model.outcome import Ending, Failure, Outcome
+from torchblame.model.failure import Ending, Failure
+from torchblame.model.outcome import Outcome
 from torchblame.model.plan import Caches, Rung
 from torchblame.model.settings import SETTINGS, Setting
 

@@ -3,19 +3,37 @@
 Each command imports what it needs only when it runs, which keeps `--help` quick.
 """
 
+import os
 import sys
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import click
 
 from torchblame import __version__
-from torchblame.cli.arguments import Group, WorkloadCommand, out_option, probing_options, timeout_option
+from torchblame.cli.arguments import (
+    Group,
+    WorkloadCommand,
+    checking_options,
+    kinds,
+    out_option,
+    probing_options,
+    search_options,
+    size,
+    timeout_option,
+    tolerance_options,
+)
+from torchblame.model import capture
+from torchblame.model.checks import CheckOptions
+from torchblame.model.comparison import Checking
 from torchblame.model.decision import Kind, Stage
-from torchblame.model.workload import Workload
+from torchblame.model.workload import Form, Workload
 
-_KINDS = click.Choice([kind.value for kind in Kind])
-_STAGES = click.Choice([stage.value for stage in Stage])
+if TYPE_CHECKING:
+    from torchblame.investigate.findings import Scope
+
+_MIB = 1 << 20
+_plan_option = click.option("--plan", type=click.Path(path_type=Path), metavar="FILE", help="A plan that `run` wrote.")
 
 
 @click.group(cls=Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -26,32 +44,88 @@ def main() -> None:
 
 @main.command(cls=WorkloadCommand)
 @probing_options
-@click.option("--culprit-only", is_flag=True, help="Stop once the culprit is proven.")
-@click.option("--stage", type=_STAGES, metavar="STAGE", help=f"Search only this stage: {', '.join(_STAGES.choices)}.")
-@click.option("--only", type=_KINDS, multiple=True, metavar="KIND", help=f"Search only: {', '.join(_KINDS.choices)}.")
-@click.option("--try", "tries", multiple=True, metavar="NAMESPACE.NAME=VALUE", help="Also try this setting.")
-def run(
-    workload: Workload,
-    culprit_only: bool,
-    stage: str | None,
-    only: tuple[str, ...],
-    tries: tuple[str, ...],
-    **probing: Any,
-) -> None:
+@search_options
+@checking_options
+@click.option("--no-compare", is_flag=True, help="Do not compare calls with eager, and capture none.")
+@click.option(
+    "--capture-limit",
+    type=size,
+    default=capture.DEFAULT_LIMIT // _MIB,
+    show_default=True,
+    metavar="MIB",
+    help="Do not capture a call that is larger.",
+)
+@click.option(
+    "--confirm/--no-confirm",
+    default=None,
+    help="Try what cures the capture on the script too. [default: if it took at most 5 minutes]",
+)
+def run(workload: Workload, no_compare: bool, confirm: bool | None, **options: Any) -> None:
     """Find what makes a script fail under torch.compile.
 
-    The script is run many times, unedited. It must exit with a status other than 0 when it goes wrong.
+    The script is run unedited. It fails if it exits with a status other than 0, or if a compiled call disagrees
+    with eager. Where it can, the search replays that one call and leaves the script alone.
 
     \b
     Exit status: 0 healthy or expected difference, 1 fault, 2 wrong usage,
                  3 fails without the compiler, 4 inconclusive.
     """
+    checks = _checks(options)
+    if no_compare and checks != CheckOptions():
+        raise click.UsageError("--no-compare cannot go with options that say how to compare.")
+    scope = _scope(options, compare=not no_compare, whole_callable=checks.checking.whole_callable, confirm=confirm)
+    _diagnose("run", workload, scope=scope, checks=checks, **options)
+
+
+@main.command()
+@probing_options
+@search_options
+@tolerance_options
+@click.option("--once", is_flag=True, help="Only make the call, and exit with 1 if it goes wrong.")
+@_plan_option
+@click.option("--show", is_flag=True, help="Print the code that would be run, and run nothing.")
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+def replay(folder: Path, once: bool, plan: Path | None, show: bool, **options: Any) -> None:
+    """Diagnose a captured call, without its script.
+
+    A capture is code: it holds the graph, and the script's own ops and patches. Replay only one that you trust.
+    """
+    folder = folder / capture.FOLDER if (folder / capture.FOLDER).is_dir() else folder
+    workload, checks = Workload(Form.SCRIPT, str(folder), (), os.getcwd()), _checks(options)
+    if show:
+        from torchblame.programs.script import replay_script
+        from torchblame.report.text import printable
+
+        click.echo(printable(replay_script(capture.load(folder).program, str(folder / capture.TENSORS)).text), nl=False)
+    elif once or plan:
+        from torchblame.cli.probe import replay_by_hand
+
+        sys.exit(replay_by_hand(workload, options["out"], plan, checks))
+    else:
+        _diagnose("replay", workload, scope=_scope(options), checks=checks, **options)
+
+
+def _checks(options: dict[str, Any]) -> CheckOptions:
+    """Takes its own options out of those given, as `_scope` does."""
+    checking = Checking(
+        options.pop("check_first", None),
+        options.pop("check_every", 1),
+        options.pop("rtol"),
+        options.pop("atol"),
+        whole_callable=options.pop("whole_callable", False),
+    )
+    return CheckOptions(checking=checking)
+
+
+def _scope(options: dict[str, Any], **more: Any) -> "Scope":
     from torchblame.investigate.findings import Scope
     from torchblame.model.settings import parse_setting
 
+    stage, only, tries = (options.pop(name) for name in ("stage", "only", "tries"))
     settings = tuple(map(parse_setting, tries))
-    scope = Scope(Stage(stage) if stage else None, frozenset(map(Kind, only)), settings, culprit_only)
-    _diagnose("run", workload, scope=scope, **probing)
+    return Scope(
+        Stage(stage) if stage else None, frozenset(map(Kind, only)), settings, options.pop("culprit_only"), **more
+    )
 
 
 @main.command(cls=WorkloadCommand)
@@ -62,8 +136,6 @@ def run(
 @click.option("--ignore", multiple=True, metavar="OP", help="Leave out an op, such as aten.add or 'mylib.*'.")
 def crossref(workload: Workload, scope: Literal["all", "custom"], ignore: tuple[str, ...], **probing: Any) -> None:
     """Compare every op's fake kernel with what the real op does."""
-    from torchblame.model.checks import CheckOptions
-
     _diagnose("crossref", workload, checks=CheckOptions(scope, ignore), **probing)
 
 
@@ -73,14 +145,15 @@ def _diagnose(
     from torchblame.cli.run import Options, diagnose
     from torchblame.probes.pool import Limits
 
-    limits = Limits(timeout, jobs, budget and budget * 60)
+    capture_limit = int(options.pop("capture_limit", capture.DEFAULT_LIMIT / _MIB) * _MIB)
+    limits = Limits(timeout, jobs, budget and budget * 60, capture_limit)
     sys.exit(diagnose(command, workload, Options(limits=limits, **options)).verdict.exit_status)
 
 
 @main.command(cls=WorkloadCommand)
 @out_option
 @timeout_option
-@click.option("--only", type=_KINDS, multiple=True, metavar="KIND", help="List only decisions of this kind.")
+@click.option("--only", type=kinds, multiple=True, metavar="KIND", help="List only decisions of this kind.")
 def decisions(workload: Workload, out: Path, timeout: float | None, only: tuple[str, ...]) -> None:
     """List the decisions that can be switched off for a script."""
     from torchblame.cli.decisions import list_decisions
@@ -90,13 +163,14 @@ def decisions(workload: Workload, out: Path, timeout: float | None, only: tuple[
 
 @main.command(cls=WorkloadCommand)
 @out_option
-@click.option("--plan", type=click.Path(path_type=Path), metavar="FILE", help="A plan that `run` wrote.")
+@_plan_option
+@checking_options
 @click.option("--off", multiple=True, metavar="ID", help="Also switch off this decision, as `decisions` lists it.")
-def probe(workload: Workload, out: Path, plan: Path | None, off: tuple[str, ...]) -> None:
+def probe(workload: Workload, out: Path, plan: Path | None, off: tuple[str, ...], **checking: Any) -> None:
     """Run a script once under a plan, with its own output and exit status."""
     from torchblame.cli.probe import run_by_hand
 
-    sys.exit(run_by_hand(workload, out, plan, off))
+    sys.exit(run_by_hand(workload, out, plan, off, _checks(checking)))
 
 
 @main.command()

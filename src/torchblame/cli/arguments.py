@@ -1,5 +1,7 @@
 """What the commands have in common: how a workload is written, and how wrong usage is reported."""
 
+import functools
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -7,6 +9,7 @@ from typing import Any
 
 import click
 
+from torchblame.model.decision import Kind, Stage
 from torchblame.model.errors import UsageError
 from torchblame.model.workload import Form, Workload
 
@@ -26,22 +29,55 @@ timeout_option = click.option(
 )
 
 
-def probing_options(command: Callable[..., None]) -> Callable[..., None]:
-    """The options of every command that runs the script many times."""
-    count, minutes = click.IntRange(1), click.FloatRange(0, min_open=True)
-    options = (
-        out_option,
-        timeout_option,
-        click.option(
-            "--repeat", type=count, default=1, metavar="N", help="Try each plan N times, for a flaky failure."
-        ),
-        click.option("--jobs", type=count, metavar="N", help="Probes to run at once. [default: by cores and memory]"),
-        click.option("--budget", type=minutes, metavar="MINUTES", help="Stop after this long, with what is known."),
-        click.option("--resume", is_flag=True, help="Go on from the journal in the output folder."),
-    )
-    for option in reversed(options):
-        command = option(command)
-    return command
+Command = Callable[..., None]
+
+
+def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
+class _Size(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        return number if math.isfinite(number) else self.fail(f"{value} is not a finite number.", param, ctx)
+
+
+count, minutes, size = click.IntRange(1), _Size(0, min_open=True), _Size(0)
+kinds = click.Choice([kind.value for kind in Kind])
+_stages = click.Choice([stage.value for stage in Stage])
+
+search_options = _together(
+    click.option("--culprit-only", is_flag=True, help="Stop once the culprit is proven."),
+    click.option(
+        "--stage", type=_stages, metavar="STAGE", help=f"Search only this stage: {', '.join(_stages.choices)}."
+    ),
+    click.option("--only", type=kinds, multiple=True, metavar="KIND", help=f"Search only: {', '.join(kinds.choices)}."),
+    click.option("--try", "tries", multiple=True, metavar="NAMESPACE.NAME=VALUE", help="Also try this setting."),
+)
+tolerance_options = _together(
+    click.option(
+        "--rtol",
+        type=size,
+        metavar="X",
+        help="Allow this difference, relative to the tensor's scale. [default: by dtype]",
+    ),
+    click.option("--atol", type=size, metavar="X", help="Allow this difference in every element."),
+)
+checking_options = _together(
+    click.option("--check-first", type=count, metavar="N", help="Compare only the first N calls of each function."),
+    click.option("--check-every", type=count, default=1, metavar="N", help="Compare only every Nth call."),
+    tolerance_options,
+    click.option("--whole-callable", is_flag=True, help="Also call the original function, to check Dynamo's tracing."),
+)
+probing_options = _together(
+    out_option,
+    timeout_option,
+    click.option("--repeat", type=count, default=1, metavar="N", help="Try each plan N times, for a flaky failure."),
+    click.option("--jobs", type=count, metavar="N", help="Probes to run at once. [default: by cores and memory]"),
+    click.option("--budget", type=minutes, metavar="MINUTES", help="Stop after this long, with what is known."),
+    click.option("--resume", is_flag=True, help="Go on from the journal in the output folder."),
+)
+"""Those of every command that runs the script many times."""
 
 
 class _WrongUsage(click.ClickException):

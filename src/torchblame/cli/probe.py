@@ -1,32 +1,52 @@
-"""`torchblame probe`: one run under a plan, for a person to watch."""
+"""`torchblame probe` and `replay --once`: one run under a plan, for a person to watch."""
 
 import subprocess
 from pathlib import Path
 
 import click
 
+from torchblame.cli.run import CAPTURE_IS_CODE
+from torchblame.investigate.reproduce import baseline_for
+from torchblame.model import capture
 from torchblame.model import plan as plans
+from torchblame.model.checks import CheckOptions
 from torchblame.model.events import Refused
+from torchblame.model.plan import Plan
 from torchblame.model.settings import settings_in
 from torchblame.model.workload import Workload
 from torchblame.probes import preflight
 from torchblame.probes.folder import claimed
-from torchblame.probes.launcher import launching
+from torchblame.probes.launcher import Launcher, launching
 from torchblame.probes.reading import read_events
 
 
-def run_by_hand(workload: Workload, out: Path, plan_file: Path | None, off: tuple[str, ...]) -> int:
+def run_by_hand(
+    workload: Workload, out: Path, plan_file: Path | None, off: tuple[str, ...], checks: CheckOptions
+) -> int:
     plans.check_ids(off)
-    plan = (plans.load(plan_file) if plan_file else plans.Plan()).without(off)
+    plan = (plans.load(plan_file) if plan_file else Plan()).without(off)
     preflight.check_workload(workload)
     preflight.torch_version()
     preflight.check_settings(settings_in(off))
-    with (
-        claimed(out) as folder,
-        launching(workload, folder.scratch, warm=False) as launcher,
-        launcher.prepared(plan) as (order, environment),
-    ):
-        status = subprocess.run(workload.argv, env=environment, check=False).returncode
+    with claimed(out) as folder, launching(workload, folder.scratch, checks, warm=False) as launcher:
+        return _run(launcher, plan, "")
+
+
+def replay_by_hand(workload: Workload, out: Path, plan_file: Path | None, checks: CheckOptions) -> int:
+    saved = Path(workload.target).absolute()
+    call = capture.load(saved)
+    plan = plans.load(plan_file) if plan_file else baseline_for(call.failure)
+    preflight.torch_version()
+    click.echo(CAPTURE_IS_CODE.format(workload.target), err=True)
+    with claimed(out) as folder, launching(workload, folder.scratch, checks, warm=False) as launcher:
+        status = _run(launcher, plan, launcher.add_replay(call.program, saved / capture.TENSORS))
+    click.echo(f"The replay of {call} {'fails' if status else 'passes'}.")
+    return status
+
+
+def _run(launcher: Launcher, plan: Plan, replay: str) -> int:
+    with launcher.prepared(plan, replay) as (order, environment):
+        status = subprocess.run(launcher.workload_of(replay).argv, env=environment, check=False).returncode
         fired = {event.id for event in read_events(Path(order.events)) if isinstance(event, Refused)}
     for id in plan.off:
         if id not in fired:

@@ -1,4 +1,4 @@
-"""`torchblame run` and `crossref`: joins the probes, the investigation and the report."""
+"""`torchblame run`, `replay` and `crossref`: joins the probes, the investigation and the report."""
 
 import signal
 import time
@@ -12,7 +12,8 @@ from rich.console import Console
 from torchblame.investigate.crossref import cross_check
 from torchblame.investigate.findings import Scope
 from torchblame.investigate.lab import Lab
-from torchblame.investigate.run import find_cause, investigate
+from torchblame.investigate.run import cause_in, find_cause, investigate
+from torchblame.model import capture
 from torchblame.model.checks import CheckOptions
 from torchblame.model.diagnosis import Diagnosis
 from torchblame.model.plan import stored
@@ -27,7 +28,7 @@ from torchblame.report.text import FAILING_PLAN, PASSING_PLAN, diagnosis_text
 _WARNING = (
     "torchblame will run {} many times, some of them at once. Whatever it sends or changes, it will do each time."
 )
-
+CAPTURE_IS_CODE = "A capture is code, and {} will now be run. `torchblame replay --show` prints it without running it."
 
 _INQUIRIES = {"run": find_cause, "crossref": cross_check}
 
@@ -43,25 +44,36 @@ class Options:
 
 
 def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
+    """For `replay`, the workload names the folder of a capture."""
     scope, limits = options.scope, options.limits
     started = time.monotonic()
-    preflight.check_workload(workload)
+    saved = Path(workload.target).absolute() if command == "replay" else None
+    if saved:
+        inquiry, warning = cause_in(capture.load(saved)), CAPTURE_IS_CODE
+    else:
+        inquiry, warning = _INQUIRIES[command], _WARNING
+        preflight.check_workload(workload)
     torch = preflight.torch_version()
     preflight.check_settings(scope.extra_settings)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     with claimed(options.out) as folder:
+        if command == "run" and not options.resume:
+            folder.clear_capture()
         header = journal.header_for(workload, torch, limits.timeout, options.checks)
         record = (journal.resume if options.resume else journal.start)(folder.journal, header)
         folder.clear_results()
         with showing_progress() as progress, launching(workload, folder.scratch, options.checks) as launcher:
             progress.tell(
-                f"Resuming after {len(record)} probes." if options.resume else _WARNING.format(workload.target)
+                f"Resuming after {len(record)} probes." if options.resume else warning.format(workload.target)
             )
-            lab = Lab(Pool(launcher, record, progress, limits), progress, options.repeat)
-            diagnosis = investigate(_INQUIRIES[command], lab, scope)
+            pool = Pool(launcher, record, progress, limits, folder, saved and saved / capture.TENSORS)
+            diagnosis = investigate(inquiry, Lab(pool, progress, options.repeat), scope)
         seconds = round(time.monotonic() - started, 1)
-        diagnosis = structs.replace(diagnosis, command=command, workload=workload, torch=torch, seconds=seconds)
+        replay = diagnosis.replay and structs.replace(diagnosis.replay, folder=str(saved or folder.capture))
+        diagnosis = structs.replace(
+            diagnosis, command=command, workload=workload, torch=torch, seconds=seconds, replay=replay
+        )
         Console(soft_wrap=True).print(diagnosis_text(diagnosis, folder.path))
         _store(diagnosis, folder)
     return diagnosis

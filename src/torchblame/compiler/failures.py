@@ -5,7 +5,7 @@ import re
 import traceback
 from collections.abc import Sequence
 
-from torchblame.model.outcome import Ending, Failure
+from torchblame.model.failure import Ending, Failure
 from torchblame.model.source import Owner, Source, owner, pick_sources
 
 LONGEST_MESSAGE = 4000
@@ -48,6 +48,10 @@ def is_ours(error: BaseException) -> bool:
     """Whether torchblame's own code raised it, in which case it says nothing about the compiler."""
     stack = _stack(_unwrapped(error))
     return bool(stack) and owner(stack[-1].filename) is Owner.TORCHBLAME and isinstance(error, Exception)
+
+
+def raised_in_backward(error: BaseException) -> bool:
+    return any(frame.name == "_engine_run_backward" for frame in _stack(error))
 
 
 def _unwrapped(error: BaseException) -> BaseException:

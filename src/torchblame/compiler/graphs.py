@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from torchblame.compiler import ops, settings
+from torchblame.compiler import disguise, ops, settings
 from torchblame.compiler.naming import as_written, definition, function_id, function_name
 from torchblame.compiler.origins import Graph, op_name, ops_of
 from torchblame.compiler.patching import resolve, wrapped
@@ -35,7 +35,7 @@ def hook(board: Switchboard) -> Iterator[None]:
         holder, attribute = _backend_slot(output)
         theirs = getattr(holder, attribute)
         graph = _identify(board, output.root_tx.f_code, gm)
-        setattr(holder, attribute, _Planned(board, graph, output.root_tx.f_code, theirs))
+        setattr(holder, attribute, _Planned(board, graph, theirs))
         try:
             with board.within(graph):
                 return original(output, gm, *args, **kwargs)
@@ -51,8 +51,8 @@ def hook(board: Switchboard) -> Iterator[None]:
 class _Planned:
     """Stands in for the script's backend while one graph is compiled."""
 
-    def __init__(self, board: Switchboard, graph: Graph, code: CodeType, theirs: Backend) -> None:
-        self.board, self.graph, self.code, self.theirs = board, graph, code, theirs
+    def __init__(self, board: Switchboard, graph: Graph, theirs: Backend) -> None:
+        self.board, self.graph, self.theirs = board, graph, theirs
         self.__name__ = getattr(theirs, "__name__", "backend")
 
     def __call__(self, gm: Any, example_inputs: list[Any], **kwargs: Any) -> Any:
@@ -62,7 +62,7 @@ class _Planned:
         board.emit(GraphSeen(name, devices))
         settings.offer(board, options, devices)
         whole = Decision(
-            Kind.GRAPH, board.id(Kind.GRAPH), graph.name, ops_of(gm.graph.nodes), definition(self.code), graph.name
+            Kind.GRAPH, board.id(Kind.GRAPH), graph.name, ops_of(gm.graph.nodes), graph.definition, graph.name
         )
         is_custom = name != INDUCTOR and rung is Rung.FULL
         if not board.decide(whole) or (is_custom and not board.decide(_custom_backend(name, function))):
@@ -73,7 +73,8 @@ class _Planned:
             with board.within(graph):
                 return ops.compile_allowed(board, gm, example_inputs, chosen)
 
-        return board.adapt(planned, graph.name)(gm, example_inputs)
+        graph.keywords = _keywords(self.theirs, name, options, function)
+        return board.adapt(planned, graph)(gm, example_inputs)
 
 
 def _backend_slot(output: Any) -> tuple[Any, str]:
@@ -102,6 +103,13 @@ def _describe(backend: Any) -> tuple[str, dict[str, Any], Any]:
     return name, {}, function
 
 
+def _keywords(backend: Any, name: str, options: dict[str, Any], function: Any) -> dict[str, Any]:
+    if function is None:
+        return {"options": options} if options else {}
+    is_registered = resolve("torch._dynamo.backends.registry:_COMPILER_FNS").get(name) is function
+    return {"backend": name if is_registered else function, **getattr(_innermost(backend), "kwargs", {})}
+
+
 def _custom_backend(name: str, function: Any) -> Decision:
     code = getattr(getattr(function, "func", function), "__code__", None)
     defined = pick_sources([(code.co_filename, code.co_firstlineno)]) if code else ()
@@ -114,6 +122,10 @@ def _identify(board: Switchboard, code: CodeType, gm: Any) -> Graph:
     digest = hashlib.sha256(content.encode()).hexdigest()[:6]
     stack = tuple(frame for frame in live_frames() if owner(frame[0]) in (Owner.USER, Owner.LIBRARY))
     name = function_name(code) + ("" if as_written(code) is code else ", resumed after a graph break")
-    graph = Graph(board.numbered(f"{function_id(code)}#{digest}"), name, stack)
+    id = f"{function_id(code)}#{digest}"
+    if identity := disguise.identity_of(code):
+        id = identity.graph
+        disguise.rename_nodes(gm)
+    graph = Graph(board.numbered(id), name, stack, definition(code))
     graph.op_sources = {node.name: graph.sources(node.meta) for node in gm.graph.nodes if node.op.startswith("call")}
     return graph

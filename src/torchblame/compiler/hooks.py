@@ -15,6 +15,7 @@ from torchblame.compiler import (
     fusions,
     graphs,
     inplace,
+    kernels,
     lowerings,
     partitioner,
     passes,
@@ -29,7 +30,7 @@ from torchblame.compiler.patching import UnavailableError
 from torchblame.compiler.switchboard import Adapt, Switchboard
 from torchblame.model.events import Event, Hooked, Unavailable, Void
 from torchblame.model.places import Places
-from torchblame.model.plan import AS_IT_IS, Plan
+from torchblame.model.plan import AS_IT_IS, COMPARED, Plan
 
 Hook = Callable[[Switchboard], AbstractContextManager[None]]
 
@@ -48,6 +49,7 @@ DECISION_HOOKS: dict[str, Hook] = {
     "vectorization": vectorization.hook,
     "fusions": fusions.hook,
     "in-place reuse": inplace.hook,
+    "reading the buffers between kernels": kernels.hook,
 }
 
 
@@ -63,7 +65,7 @@ def in_force(plan: Plan, places: Places, emit: Callable[[Event], None], adapt: A
         except UnavailableError as error:
             emit(Void(f"torchblame cannot steer this torch: {error}"))
         # The first run is the reference for all others, so it is disturbed as little as can be.
-        for name, hook in DECISION_HOOKS.items() if plan != AS_IT_IS else ():
+        for name, hook in DECISION_HOOKS.items() if plan not in (AS_IT_IS, COMPARED) else ():
             try:
                 stack.enter_context(hook(board))
             except UnavailableError as error:

@@ -3,6 +3,7 @@
 import os
 from types import CodeType
 
+from torchblame.compiler.disguise import identity_of
 from torchblame.compiler.patching import resolve
 from torchblame.model.source import Source, live_frames, pick_sources
 
@@ -21,6 +22,8 @@ def is_generated(code: CodeType) -> bool:
 
 def function_name(code: CodeType) -> str:
     code = as_written(code)
+    if identity := identity_of(code):
+        return identity.name
     if is_generated(code) and resolve("torch._dynamo.compiled_autograd").in_compiled_autograd_region:
         return "the captured backward"
     return str(getattr(code, "co_qualname", code.co_name)).rpartition("<locals>.")[2]
@@ -28,6 +31,8 @@ def function_name(code: CodeType) -> str:
 
 def function_id(code: CodeType) -> str:
     code = as_written(code)
+    if identity := identity_of(code):
+        return identity.function
     # FX numbers its files with a counter, which moves with the plan.
     file = "<fx>" if is_generated(code) else os.path.basename(code.co_filename)
     return f"{code.co_name}@{file}:{code.co_firstlineno}"

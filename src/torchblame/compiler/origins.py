@@ -24,6 +24,11 @@ class Graph:
     name: str
     call_stack: tuple[Frame, ...]
     """The stack of the call that was compiled. A node's own trace may hold nothing but torch's frames."""
+    definition: tuple[Source, ...] = ()
+    keywords: dict[str, Any] = field(default_factory=dict)
+    """The arguments with which torch.compile would choose the same backend and options."""
+    settings: list[tuple[str, str, Any]] = field(default_factory=list)
+    """Those that differed from their defaults while it was compiled. They are noted only where it may be captured."""
     op_sources: dict[str, tuple[Source, ...]] = field(default_factory=dict)
     oddities: dict[str, str] = field(default_factory=dict)
     """For the ops that read an unusual input of the graph, what is unusual about it."""

@@ -9,16 +9,21 @@ from typing import Any
 from torchblame.compiler.failures import describe
 from torchblame.compiler.origins import Graph, ops_of
 from torchblame.compiler.patching import resolve
-from torchblame.model.decision import Decision, Kind, decision_id
+from torchblame.model.decision import Decision, Kind, decision_id, namesakes_id
 from torchblame.model.events import CompileError, Compiling, Event, Met, Refused, Withdrawn
 from torchblame.model.plan import Plan
 
 Backend = Callable[[Any, list[Any]], Any]
-Adapt = Callable[[Backend, str], Backend]
-"""Is given the backend for a graph and the name of its function, and returns the backend to use."""
+Adapt = Callable[[Backend, Graph], Backend]
+"""Is given a graph and its backend, and returns the backend to use."""
 
 # Dynamo steers itself with these exceptions.
 _CONTROL_FLOW = {"RestartAnalysis", "SkipFrame", "Unsupported", "UserError"}
+
+
+def inside_higher_order_op() -> bool:
+    """True while torch.cond or flex_attention traces its arguments, which it does in an eager program too."""
+    return bool(getattr(resolve("torch._higher_order_ops.utils"), "_in_hop_compile", bool)())
 
 
 class _Position(threading.local):
@@ -30,7 +35,7 @@ class _Position(threading.local):
 class Switchboard:
     def __init__(self, plan: Plan, emit: Callable[[Event], None], adapt: Adapt | None = None) -> None:
         self.plan = plan
-        self.adapt: Adapt = adapt or (lambda backend, name: backend)
+        self.adapt: Adapt = adapt or (lambda backend, graph: backend)
         self.emit = emit
         self._off, self._on = frozenset(plan.off), frozenset(plan.on)
         self._touched = {*plan.closed, *(Kind(i.partition(":")[0]) for i in plan.off)}
@@ -45,8 +50,7 @@ class Switchboard:
 
     @property
     def steering(self) -> bool:
-        """False while torch.cond or flex_attention traces its arguments, which it does in an eager program too."""
-        return not getattr(resolve("torch._higher_order_ops.utils"), "_in_hop_compile", bool)()
+        return not inside_higher_order_op()
 
     @property
     def direction(self) -> str | None:
@@ -129,7 +133,7 @@ class Switchboard:
 
     def decide(self, decision: Decision, *other_ids: str) -> bool:
         """Whether to go ahead. Call it before doing so: the process may not survive the decision."""
-        allowed = self.allows(decision.kind, [decision.id, *other_ids])
+        allowed = self.allows(decision.kind, [decision.id, *other_ids, namesakes_id(decision)])
         if allowed and not self.has_met(decision.id):
             self.meet(decision)
         return allowed

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from torchblame.compiler.disguise import label_of
+
 
 def odd_inputs(gm: Any, example_inputs: list[Any]) -> dict[str, str]:
     """For the name of each op that reads an unusual input, a phrase about that."""
@@ -38,7 +40,7 @@ def readable(source: Any) -> str:
     """Turns Dynamo's `L['self']._modules['up']._parameters['weight']` into `self.up.weight`."""
     text = source.name() if callable(source.name) else source.name
     text = re.sub(r"\b[LG]\['(\w+)'\]", r"\1", text)
-    return re.sub(r"\._(?:modules|parameters|buffers)\['([^']+)'\]", r".\1", text)
+    return label_of(re.sub(r"\._(?:modules|parameters|buffers)\['([^']+)'\]", r".\1", text))
 
 
 def _is_plain(tensor: Any) -> bool:

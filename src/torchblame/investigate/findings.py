@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 
 from torchblame.investigate.lab import Scene
+from torchblame.model.comparison import Tally
 from torchblame.model.decision import Decision, Kind, Stage
-from torchblame.model.diagnosis import Cure, Step
+from torchblame.model.diagnosis import Cure, Replay, Step
+from torchblame.model.kernels import KernelError
 from torchblame.model.mismatch import Coverage, Mismatch
 from torchblame.model.outcome import Outcome
 from torchblame.model.plan import Plan, Rung
@@ -20,6 +22,11 @@ class Scope:
     """If there are any, only these are searched."""
     extra_settings: tuple[Setting, ...] = ()
     culprit_only: bool = False
+    compare: bool = True
+    """Whether compiled calls are compared with eager."""
+    whole_callable: bool = False
+    confirm: bool | None = None
+    """Whether a cause that was found on a capture is tried on the script. By default it is, if the script is quick."""
 
     def includes(self, kind: Kind) -> bool:
         return not self.kinds or kind in self.kinds
@@ -65,6 +72,14 @@ class Notebook:
     cures: list[Cure] = field(default_factory=list)
     mismatches: dict[str, Mismatch] = field(default_factory=dict)
     coverage: Coverage | None = None
+    kernels: tuple[KernelError, ...] = ()
+    replay: Replay | None = None
+    tally: Tally | None = None
+
+    def forget_the_replay(self, reason: str) -> None:
+        """What held for the replay need not hold for the script."""
+        notes = [*self.notes, f"The search ran the whole script for each probe, because {reason}."]
+        vars(self).update(vars(Notebook(self.first, notes=notes, kernels=self.kernels)))
 
     def step(self, rung: Rung, outcome: Outcome) -> None:
         if not outcome.void:

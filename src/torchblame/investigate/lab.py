@@ -5,9 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torchblame.model.decision import Decision, Kind
-from torchblame.model.outcome import Failure, Outcome
+from torchblame.model.failure import Ending, Failure
+from torchblame.model.kernels import KernelError
+from torchblame.model.outcome import Outcome
 from torchblame.model.plan import Caches, Plan
 from torchblame.model.probing import Prober, Progress, Request
+from torchblame.model.program import Program
 from torchblame.search.answer import Answer, Ask
 from torchblame.search.repeats import passes_needed
 
@@ -44,7 +47,14 @@ class Scene:
         thrown = set(plan.off) - set(self.plan.off)
         never_fired = bool(thrown) and thrown.isdisjoint(outcome.refused)
         gave_up = set(outcome.fallbacks) - set(self.outcome.fallbacks if not self.failure.compiling else ())
-        return Answer.VOID if never_fired or gave_up else Answer.PASSES
+        return Answer.VOID if never_fired or gave_up or self._went_unjudged(outcome) else Answer.PASSES
+
+    def _went_unjudged(self, outcome: Outcome) -> bool:
+        """A wrong result may be gone only because it could not be compared, or not be told from rounding."""
+        before, now = self.outcome.tally, outcome.tally
+        if self.failure.ending is not Ending.WRONG or before is None or now is None:
+            return False
+        return now.doubts_over(before)
 
 
 class Lab:
@@ -52,6 +62,8 @@ class Lab:
         self.prober, self.progress, self.repeat = prober, progress, repeat
         self.fresh_only = False
         """Set when a short cut has been seen to change the result."""
+        self.divergence: KernelError | None = None
+        """The first kernel that was seen to be wrong. It only orders the probes."""
         self._known: dict[tuple[Plan, bool], Outcome] = {}
         self._attempts: Counter[tuple[Plan, bool]] = Counter()
         self.failures = 0
@@ -65,6 +77,10 @@ class Lab:
     @property
     def more_repeats(self) -> int:
         return 8 if self.repeat == 1 else 2 * self.repeat
+
+    def on(self, program: Program) -> "Lab":
+        """A lab whose probes make this one call, and do not run the script."""
+        return Lab(self.prober.replaying(program), self.progress, self.repeat)
 
     def run(self, plans: Sequence[Plan], *, fresh: bool = False) -> list[Outcome]:
         """For each plan, the first of its repeats that does not pass, or else the last."""

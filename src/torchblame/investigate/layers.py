@@ -5,12 +5,13 @@ last that the compiler applies to the first, and stay off for as long as the fai
 cannot be spared is the most specific explanation, and is searched with all the later ones off.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from torchblame.investigate.findings import Cause
 from torchblame.investigate.lab import Lab, Scene
 from torchblame.model.decision import Decision, Kind, Stage
+from torchblame.model.kernels import KernelError
 from torchblame.model.plan import Plan
 from torchblame.search.answer import Answer
 from torchblame.search.boundary import first_true
@@ -64,7 +65,7 @@ def search_layer(lab: Lab, scene: Scene, layer: Layer) -> tuple[Cause | None, Sc
         list(suspects),
         lab.asker(scene, lambda ids: scene.plan.only(layer, ids)),
         width=lab.width,
-        likely=likely(scene, list(suspects.values())),
+        likely=_behind(lab.divergence, suspects.values()) or likely(scene, list(suspects.values())),
         narrowed=lab.progress.suspects,
     )
     if found is None:
@@ -97,6 +98,14 @@ def likely(scene: Scene, suspects: Sequence[Decision]) -> set[str]:
         if died_here or suspects[-1].kind in (Kind.GRAPH, Kind.FUNCTION):
             return {suspects[-1].id}
     return {decision.id for decision in suspects if decision.ops}
+
+
+def _behind(kernel: KernelError | None, suspects: Iterable[Decision]) -> set[str]:
+    """The decisions that went into a kernel: its lowerings, and what was done to the loops on its lines."""
+    if kernel is None:
+        return set()
+    loops, lines = (Kind.FUSION, Kind.VECTORIZATION, Kind.INPLACE), set(kernel.sources)
+    return {d.id for d in suspects if d.id in kernel.lowerings or (d.kind in loops and not lines.isdisjoint(d.source))}
 
 
 def _spared(lab: Lab, scene: Scene, layers: Sequence[Layer]) -> int:

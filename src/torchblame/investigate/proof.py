@@ -6,7 +6,8 @@ from dataclasses import replace
 from torchblame.investigate.findings import Cause
 from torchblame.investigate.lab import InconclusiveError, Lab, Scene
 from torchblame.model.decision import Kind
-from torchblame.model.outcome import Ending, Outcome
+from torchblame.model.failure import Ending
+from torchblame.model.outcome import Outcome
 from torchblame.model.plan import Plan
 from torchblame.search.answer import Answer
 from torchblame.search.minimise import smallest_cure

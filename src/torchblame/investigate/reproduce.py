@@ -5,8 +5,9 @@ from torchblame.investigate.findings import Cause, Notebook
 from torchblame.investigate.lab import InconclusiveError, Lab, Scene
 from torchblame.model.decision import Decision, Kind, Stage, decision_id
 from torchblame.model.diagnosis import Diagnosis
-from torchblame.model.outcome import Ending, Outcome
-from torchblame.model.plan import UNCOMPILED, Caches, Plan, Rung
+from torchblame.model.failure import Ending, Failure
+from torchblame.model.outcome import Outcome
+from torchblame.model.plan import AS_IT_IS, UNCOMPILED, Caches, Plan, Rung, Watch
 from torchblame.search.answer import Answer
 from torchblame.search.minimise import smallest_cure
 
@@ -19,13 +20,18 @@ STORED_ENTRIES = Decision(
 )
 
 
+def baseline_for(failure: Failure) -> Plan:
+    """A wrong result shows only while calls are compared. Any other failure is looked for without that cost."""
+    return BASELINE.watching(Watch.EAGER) if failure.ending is Ending.WRONG else BASELINE
+
+
 def own_fault(lab: Lab, first: Outcome, notebook: Notebook) -> Diagnosis | None:
     """The diagnosis, if the script fails with no compiler too. That is believed only from a fresh process."""
     assert first.failure is not None
     if not first.called_compile and first.failure.ending is not Ending.TIMEOUT:
         return verdicts.fails_without_compile(first.failure, "it fails before it ever calls torch.compile")
     lab.progress.question("Does it pass without the compiler?")
-    plain = lab.run([UNCOMPILED, BASELINE][: lab.width])[0]
+    plain = lab.run([UNCOMPILED, baseline_for(first.failure)][: lab.width])[0]
     if not plain.passed and not plain.fresh:
         plain = lab.run([UNCOMPILED], fresh=True)[0]
         lab.fresh_only = plain.passed
@@ -47,10 +53,11 @@ def own_fault(lab: Lab, first: Outcome, notebook: Notebook) -> Diagnosis | None:
 def reproduce(lab: Lab, first: Scene, notebook: Notebook) -> Scene:
     """The plainest scene that fails as the first run did. It is `first` itself if only the user's cache does that."""
     lab.progress.question("Does it fail again, with the caches off?")
-    cached = BASELINE.using(Caches.EMPTY)
-    notebook.baseline = lab.run([BASELINE])[0]
+    baseline = baseline_for(first.failure)
+    cached = baseline.using(Caches.EMPTY)
+    notebook.baseline = lab.run([baseline])[0]
     for fresh in (False, True):
-        for plan in (BASELINE, cached):
+        for plan in (baseline, cached):
             outcome = lab.run([plan], fresh=fresh)[0]
             if first.judge(plan, outcome) is Answer.FAILS:
                 if fresh or lab.fresh_only:
@@ -64,6 +71,12 @@ def reproduce(lab: Lab, first: Scene, notebook: Notebook) -> Scene:
     again = lab.rerun([first.plan])[0]
     if first.judge(first.plan, again) is not Answer.FAILS:
         raise lab.flaky(f"the script failed once, and then {'passed' if again.passed else 'ended in another way'}")
+    compared_in_vain = Watch.EAGER in first.plan.watch and baseline == BASELINE
+    if compared_in_vain and lab.answer(first, AS_IT_IS) is not Answer.FAILS:
+        raise InconclusiveError(
+            "the script fails only while its calls are compared with eager, which takes more time and memory",
+            "Run again with --check-first or --check-every to compare fewer calls, or with --no-compare.",
+        )
     if not outcome.passed:
         raise InconclusiveError(
             f"with empty caches and torchblame's hooks in place, the script ends in another way ({outcome.failure})",

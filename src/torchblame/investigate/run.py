@@ -1,16 +1,20 @@
 """From a script to a diagnosis: the questions in the order that an expert would ask them."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
 
-from torchblame.investigate import layers, proof, reproduce, settings, shapes, verdicts
+from torchblame.investigate import layers, proof, replays, reproduce, rounding, settings, shapes, verdicts
 from torchblame.investigate.explain import candidates
 from torchblame.investigate.findings import Cause, Notebook, Scope
 from torchblame.investigate.lab import InconclusiveError, Lab, Scene
 from torchblame.investigate.locate import with_lines
+from torchblame.model.capture import Capture
 from torchblame.model.decision import Kind, Stage
-from torchblame.model.diagnosis import Cure, Diagnosis
+from torchblame.model.diagnosis import Cure, Diagnosis, Replay
+from torchblame.model.failure import Ending
 from torchblame.model.outcome import Outcome
-from torchblame.model.plan import AS_IT_IS, Caches, Plan
+from torchblame.model.plan import AS_IT_IS, COMPARED, Caches, Plan
 from torchblame.model.probing import StoppedError
 from torchblame.search.answer import Answer
 
@@ -18,6 +22,7 @@ MOST_FAULTS = 5
 _RESUME = "Run again with --resume to go on from here."
 
 
+T = TypeVar("T")
 Inquiry = Callable[[Lab, Scope, Notebook], Diagnosis]
 
 
@@ -37,19 +42,61 @@ def investigate(inquiry: Inquiry, lab: Lab, scope: Scope) -> Diagnosis:
 
 def find_cause(lab: Lab, scope: Scope, notebook: Notebook) -> Diagnosis:
     lab.progress.question("Does the script fail as it is?")
-    first = notebook.first = lab.run([AS_IT_IS])[0]
+    plan = COMPARED if scope.compare else AS_IT_IS
+    first = notebook.first = lab.run([plan])[0]
     if first.failure is None:
-        raise nothing_to_chase(lab, first)
+        if first.void or not first.backends or not first.tally:
+            raise nothing_to_chase(lab, first)
+        return rounding.healthy(first.tally, whole_callable=scope.whole_callable)
+
+    if first.capture:
+        try:
+            return _in_capture(lab, first, first.capture, scope, notebook)
+        except (InconclusiveError, proof.ForkDisagreesError) as stop:
+            notebook.forget_the_replay(str(stop))
+            lab.progress.tell(notebook.notes[-1])
+    elif first.failure.ending is Ending.WRONG:
+        notebook.forget_the_replay("there is no capture of the wrong call")
+
     if own_fault := reproduce.own_fault(lab, first, notebook):
         return own_fault
+    return _trusting_no_fork(
+        lab, lambda: _blame(lab, reproduce.reproduce(lab, Scene(plan, first), notebook), scope, notebook)
+    )
 
-    top = reproduce.reproduce(lab, Scene(AS_IT_IS, first), notebook)
+
+def cause_in(capture: Capture) -> Inquiry:
+    """For a capture whose script is not at hand."""
+
+    def inquiry(lab: Lab, scope: Scope, notebook: Notebook) -> Diagnosis:
+        return verdicts.fault(*_search_replay(lab, capture, scope, notebook))
+
+    return inquiry
+
+
+def _in_capture(lab: Lab, first: Outcome, capture: Capture, scope: Scope, notebook: Notebook) -> Diagnosis:
+    causes, cure = _search_replay(lab, capture, scope, notebook)
+    if replays.is_affordable(first, scope):
+        with suppress(StoppedError, KeyboardInterrupt):
+            causes, cure = replays.confirm_on_script(lab, first, capture, causes)
+            notebook.replay = Replay(str(capture), confirmed=True)
+    return verdicts.fault(causes, cure)
+
+
+def _search_replay(lab: Lab, capture: Capture, scope: Scope, notebook: Notebook) -> tuple[list[Cause], Plan]:
+    replay = lab.on(capture.program)
+    return _trusting_no_fork(
+        replay, lambda: _proven(replay, replays.reproduce(replay, capture, notebook), scope, notebook)
+    )
+
+
+def _trusting_no_fork(lab: Lab, search: Callable[[], T]) -> T:
     try:
-        return _blame(lab, top, scope, notebook)
+        return search()
     except proof.ForkDisagreesError:
         lab.progress.tell("A fresh process disagrees with the forked ones. Starting again with fresh processes only.")
         lab.fresh_only = True
-        return _blame(lab, reproduce.reproduce(lab, Scene(AS_IT_IS, first), notebook), scope, notebook)
+        return search()
 
 
 def _blame(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> Diagnosis:
@@ -58,10 +105,17 @@ def _blame(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> Diagnosis:
         proof.confirm(lab, top, [stale], stale.control)
         return verdicts.fault([stale], stale.control)
 
-    if harmless := settings.harmless_difference(lab, top):
-        proof.confirm(lab, top, [harmless], harmless.control)
-        return verdicts.expected_difference(harmless, settings.explanation(harmless))
+    tally = None
+    if top.failure.could_be_a_check and scope.compare:
+        top, tally = rounding.looked_at_closely(lab, top)
+    if top.failure.could_be_a_check and (expected := rounding.expected_difference(lab, top, tally)):
+        notebook.tally = tally
+        return expected
+    return verdicts.fault(*_proven(lab, top, scope, notebook))
 
+
+def _proven(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> tuple[list[Cause], Plan]:
+    """The causes, and the plan that passes with only those off."""
     causes = proof.necessary(lab, top, _causes(lab, top, scope, notebook))
     cure = proof.cured(top, causes)
     proof.confirm(lab, top, causes, cure)
@@ -76,7 +130,7 @@ def _blame(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> Diagnosis:
         notebook.notes.append(
             "The search was cut short after the proof, so the source lines may be wider than need be."
         )
-    return verdicts.fault(causes, cure)
+    return causes, cure
 
 
 def _causes(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> list[Cause]:

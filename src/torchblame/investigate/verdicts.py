@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from msgspec import structs
 
 from torchblame.investigate.findings import Cause, Notebook
-from torchblame.model.decision import CAPTURE, Decision, Kind, Stage
+from torchblame.model.decision import CAPTURE, Decision, Kind, Stage, namesakes_id
 from torchblame.model.diagnosis import Culprit, Diagnosis, Proof, Role, Verdict
-from torchblame.model.outcome import Ending, Failure
+from torchblame.model.failure import Ending, Failure
 from torchblame.model.plan import Plan, Rung
 from torchblame.model.remedies import How, remedies_in
 
@@ -40,13 +40,38 @@ def fault(causes: Sequence[Cause], cure: Plan) -> Diagnosis:
     )
 
 
-def expected_difference(cause: Cause, explanation: str) -> Diagnosis:
+def healthy(*, whole_callable: bool) -> Diagnosis:
+    blind_spot = (
+        "Graphs were compared with eager runs of the same graphs, which cannot show a fault in Dynamo's own tracing. "
+        "--whole-callable also compares the original function, if it is safe to call twice."
+    )
+    return Diagnosis(
+        verdict=Verdict.HEALTHY,
+        summary="the script passes, and the calls that were compared agree with eager up to rounding and randomness",
+        notes=() if whole_callable else (blind_spot,),
+    )
+
+
+def expected_difference(cause: Cause, explanation: str, *, compared: bool) -> Diagnosis:
     return Diagnosis(
         verdict=Verdict.EXPECTED_DIFFERENCE,
         summary=explanation,
         culprits=tuple(_culprits(cause, 1)),
         proof=Proof(cause.witness.plan, cause.control, _statement(cause)),
         advice=("Loosen the script's check, or make the change above where results must match eager.",),
+        notes=() if compared else ("No call was held against float64, so the change may be masking a fault.",),
+    )
+
+
+def too_strict(noisy: Plan, exact: Plan) -> Diagnosis:
+    statement = (
+        "no call differs from eager by more than rounding; eager results with that much noise fail the check too"
+    )
+    return Diagnosis(
+        verdict=Verdict.EXPECTED_DIFFERENCE,
+        summary="the script's check is stricter than rounding allows",
+        proof=Proof(noisy, exact, statement),
+        advice=("Loosen the script's check. If it still fails then, run torchblame again.",),
     )
 
 
@@ -101,18 +126,23 @@ def completed(diagnosis: Diagnosis, notebook: Notebook, probes: int) -> Diagnosi
     return structs.replace(
         diagnosis,
         probes=probes,
-        failure=diagnosis.failure or (first.failure if first else None),
+        failure=diagnosis.failure or next((outcome.failure for outcome in outcomes), None),
         ladder=tuple(notebook.ladder[rung] for rung in Rung if rung in notebook.ladder),
         cures=tuple(notebook.cures),
         mismatches=tuple(lie for lie in notebook.mismatches.values() if lie.site in blamed),
         leads=tuple(lie for lie in notebook.mismatches.values() if lie.site not in blamed),
         coverage=notebook.coverage,
+        tally=notebook.tally or (first.tally if first else None),
+        replay=notebook.replay,
+        kernels=notebook.kernels,
         notes=tuple(dict.fromkeys([*diagnosis.notes, *(n for o in outcomes for n in o.notes), *notebook.notes])),
         unavailable=tuple(dict.fromkeys(what for outcome in outcomes for what in outcome.unavailable)),
     )
 
 
 def _symptom(failure: Failure) -> str:
+    if failure.ending is Ending.WRONG:
+        return failure.what
     if failure.ending is Ending.TIMEOUT:
         return "hang"
     if failure.ending is Ending.SIGNAL:
@@ -140,13 +170,17 @@ def _statement(cause: Cause) -> str:
         how = "even when the captured graph runs eagerly" if cause.ids == (CAPTURE,) else "with this on"
         return f"fails {how}; passes with only this off"
     alike = f" and {len(cause.alike)} like it" if cause.alike else ""
+    alike = " and all like it" if namesakes_id(cause.decisions[0]) in cause.alike else alike
     on = "these ops compiled" if kind is Kind.OP else f"{these} on among its kind"
     return f"fails with only {on}; passes with only {these}{alike} off"
 
 
 def _culprits(cause: Cause, number: int) -> Iterator[Culprit]:
     first, *rest = cause.decisions
-    yield structs.replace(_culprit(first, Role.CAUSE, number), alike=len(cause.alike))
+    everywhere = namesakes_id(first) in cause.alike
+    yield structs.replace(
+        _culprit(first, Role.CAUSE, number), alike=len(cause.alike) - everywhere, everywhere=everywhere
+    )
     # The second of several lowerings says less than the pass or the setting that they all depend on.
     conditions = [_culprit(decision, Role.CONDITION, number) for decision in cause.conditions]
     companions = [_culprit(decision, Role.CAUSE, number) for decision in rest]

@@ -1,5 +1,6 @@
 """How a compiled call differed from an eager run of the same code, and how many calls were compared."""
 
+from collections import Counter
 from enum import Enum
 
 from msgspec import Struct
@@ -16,6 +17,8 @@ class Checking(Struct, frozen=True):
     """A difference up to this, relative to the tensor's scale, is no fault. The default goes by the dtypes in use."""
     atol: float | None = None
     """Nor is a difference of at most this in every element."""
+    strict: bool = False
+    """Every difference is held against float64, whatever the tolerances."""
     whole_callable: bool = False
     """Whether to compare the user's own function or module as well as the graphs traced from it."""
 
@@ -55,6 +58,7 @@ class Aspect(Enum):
     DEVICE = "is on another device than in eager"
     REQUIRES_GRAD = "has another requires_grad than in eager"
     ALIASING = "shares memory otherwise than in eager"
+    DISTRIBUTION = "is distributed otherwise than in eager"
     MISSING_GRADIENT = "is missing"
 
 
@@ -81,9 +85,9 @@ class Difference(Struct, frozen=True):
     detail: str = ""
 
     @property
-    def signature(self) -> str:
-        """Leaves out the call, the figures and the aspect: what a fault does to a value moves with other switches."""
-        return f"{self.value} in {self.function}"
+    def symptom(self) -> str:
+        """Which value goes wrong first, and how, moves with other switches. This does not."""
+        return "wrong gradient" if self.value.role is Role.GRADIENT else "wrong result"
 
     def __str__(self) -> str:
         notes = [self.detail] if self.detail else []
@@ -124,3 +128,47 @@ class Tally(Struct, frozen=True):
     worst_rounding: Difference | None = None
     """The largest difference that was rounding, to within a factor of two. None if all agreed bit for bit."""
     fault: Difference | None = None
+
+    def __add__(self, other: "Tally") -> "Tally":
+        roundings = filter(None, (self.worst_rounding, other.worst_rounding))
+        return Tally(
+            self.compared + other.compared,
+            _summed(self.skipped, other.skipped),
+            self.backward_compared + other.backward_compared,
+            _summed(self.backward_skipped, other.backward_skipped),
+            self.undecided + other.undecided,
+            self.first_undecided or other.first_undecided,
+            max(roundings, key=lambda difference: difference.distance or 0.0, default=None),
+            self.fault or other.fault,
+        )
+
+    @property
+    def obstacles(self) -> set[Skip]:
+        """Why calls that the user wanted compared were not."""
+        return {reason for reason, _ in (*self.skipped, *self.backward_skipped)} - {Skip.NOT_SELECTED, Skip.AFTER_FAULT}
+
+    def doubts_over(self, failing: "Tally") -> bool:
+        """Whether the fault of the other run could still be here, unseen."""
+        if failing.fault is None:
+            return False
+        in_backward = failing.fault.value.role is Role.GRADIENT
+        judged = self.backward_compared if in_backward else self.compared
+        doubt = self.first_undecided
+        at_same_place = doubt is not None and (doubt.function, doubt.call) == (
+            failing.fault.function,
+            failing.fault.call,
+        )
+        return (not judged and bool(self.obstacles)) or (at_same_place and not failing.undecided)
+
+    def __str__(self) -> str:
+        text = (
+            f"compiled calls compared with eager: {self.compared:,}, with their gradients: {self.backward_compared:,}"
+        )
+        for what, counts in (("not compared", self.skipped), ("gradients not compared", self.backward_skipped)):
+            if counts:
+                text += f"; {what}: " + ", ".join(f"{count:,} {reason.value}" for reason, count in counts)
+        return text
+
+
+def _summed(*counts: tuple[tuple[Skip, int], ...]) -> tuple[tuple[Skip, int], ...]:
+    return tuple(sum((Counter(dict(each)) for each in counts), Counter[Skip]()).most_common())

@@ -68,5 +68,10 @@ def decision_id(kind: Kind, *parts: object) -> str:
     return f"{kind.value}:{'/'.join(map(str, parts))}"
 
 
+def namesakes_id(decision: Decision) -> str:
+    """Switches off every decision of this kind and name, in whichever graph."""
+    return decision_id(decision.kind, "*", decision.name)
+
+
 CAPTURE = decision_id(Kind.COMPILED_AUTOGRAD, "capture")
 COMPILE_CAPTURED = decision_id(Kind.COMPILED_AUTOGRAD, "compile")

@@ -4,9 +4,11 @@ from enum import Enum
 
 from msgspec import Struct
 
+from torchblame.model.comparison import Tally
 from torchblame.model.decision import Kind, Stage
+from torchblame.model.failure import Failure
+from torchblame.model.kernels import KernelError
 from torchblame.model.mismatch import Coverage, Mismatch
-from torchblame.model.outcome import Failure
 from torchblame.model.plan import Plan, Rung
 from torchblame.model.source import Source
 from torchblame.model.workload import Workload
@@ -46,6 +48,8 @@ class Culprit(Struct, frozen=True):
     detail: str = ""
     alike: int = 0
     """How many more decisions of the same kind and name must be off as well."""
+    everywhere: bool = False
+    """Whether the script passes only with every decision of that kind and name off, in all its graphs."""
 
 
 class Step(Struct, frozen=True):
@@ -60,6 +64,16 @@ class Proof(Struct, frozen=True):
     failing: Plan
     passing: Plan
     statement: str
+
+
+class Replay(Struct, frozen=True):
+    """The search ran on a saved call, and not on the script."""
+
+    call: str
+    """Such as `call 151 of Scorer.forward`."""
+    confirmed: bool = False
+    """Whether the script itself was then seen to pass under the proof's passing plan."""
+    folder: str = ""
 
 
 class Cure(Struct, frozen=True):
@@ -86,6 +100,11 @@ class Diagnosis(Struct, frozen=True, kw_only=True):
     """Mismatches that were not shown to cause anything."""
     coverage: Coverage | None = None
     """How many ops were held against their fake kernels."""
+    tally: Tally | None = None
+    """How the script's compiled calls compared with eager."""
+    replay: Replay | None = None
+    kernels: tuple[KernelError, ...] = ()
+    """In the order they ran."""
     learned: tuple[str, ...] = ()
     """What is known, when there is no proven culprit."""
     advice: tuple[str, ...] = ()

@@ -2,9 +2,12 @@
 
 from msgspec import Struct
 
+from torchblame.model.comparison import Tally
 from torchblame.model.decision import Decision
+from torchblame.model.failure import Failure
+from torchblame.model.kernels import KernelError
 from torchblame.model.mismatch import Coverage, Mismatch
-from torchblame.model.outcome import Failure, Flow
+from torchblame.model.outcome import Flow
 
 
 class _Event(Struct, frozen=True, tag=True):
@@ -72,6 +75,17 @@ class Crosschecked(_Event, frozen=True):
     coverage: Coverage
 
 
+class Compared(_Event, frozen=True):
+    """A later event from the same process takes its place."""
+
+    process: int
+    tally: Tally
+
+
+class KernelRan(_Event, frozen=True):
+    kernel: KernelError
+
+
 class FellBack(_Event, frozen=True):
     reason: str
 
@@ -113,6 +127,8 @@ Event = (
     | Flowed
     | Mismatched
     | Crosschecked
+    | Compared
+    | KernelRan
     | FellBack
     | Void
     | Unavailable

@@ -1,54 +1,14 @@
 """What came of one run under a plan."""
 
-from enum import Enum
-
 from msgspec import Struct
 
+from torchblame.model.capture import Capture
+from torchblame.model.comparison import Tally
 from torchblame.model.decision import Decision, Kind
+from torchblame.model.failure import Failure
+from torchblame.model.kernels import KernelError
 from torchblame.model.mismatch import Coverage, Mismatch
 from torchblame.model.source import Source
-
-
-class Ending(str, Enum):
-    EXCEPTION = "exception"
-    STATUS = "status"
-    SIGNAL = "signal"
-    TIMEOUT = "timeout"
-
-
-class Failure(Struct, frozen=True):
-    ending: Ending
-    what: str
-    """The exception's type, the signal's name or the exit status."""
-    signature: str = ""
-    """Where it arose, in terms that do not depend on the plan or on the figures in the message."""
-    message: str = ""
-    source: tuple[Source, ...] = ()
-    compiling: bool = False
-    """Whether the compiler was at work, as opposed to the script or the compiled code."""
-    traced_source: tuple[Source, ...] = ()
-    """For an error from Dynamo, the line that it was tracing."""
-
-    def same_as(self, other: "Failure") -> bool:
-        return self._identity == other._identity
-
-    @property
-    def _identity(self) -> tuple[object, ...]:
-        return self.ending, self.what, self.signature, self.compiling
-
-    @property
-    def could_be_a_check(self) -> bool:
-        """Whether the script may have ended itself because it did not like a result."""
-        return self.ending in (Ending.EXCEPTION, Ending.STATUS) and not self.compiling
-
-    def __str__(self) -> str:
-        when = " while compiling" if self.compiling else ""
-        if self.ending is Ending.EXCEPTION:
-            headline = next(iter(self.message.splitlines()), "")
-            return f"{self.what}{when}" + (f": {headline}" if headline else "")
-        if self.ending is Ending.STATUS:
-            return f"exit status {self.what}" + (" after a compile error" if self.compiling else "")
-        return f"killed by {self.what}{when}" if self.ending is Ending.SIGNAL else f"no end after {self.what}{when}"
 
 
 class Footprint(Struct, frozen=True, omit_defaults=True):
@@ -93,6 +53,9 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     flows: tuple[Flow, ...] = ()
     mismatches: tuple[Mismatch, ...] = ()
     coverage: Coverage | None = None
+    tally: Tally | None = None
+    capture: Capture | None = None
+    kernels: tuple[KernelError, ...] = ()
     footprint: Footprint = Footprint()
     torch: str | None = None
     fresh: bool = True

@@ -44,6 +44,11 @@ class Watch(str, Enum):
     """The line that made each autograd node."""
     GRADIENTS = "gradients"
     FAKES = "fakes"
+    EAGER = "eager"
+    """Compiled calls are compared with eager, and the first that is wrong ends the run."""
+    STRICT = "strict"
+    """With EAGER: every difference is held against float64, however small."""
+    KERNELS = "kernels"
 
 
 class Plan(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -59,6 +64,10 @@ class Plan(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     closed: tuple[Kind, ...] = ()
     on: tuple[str, ...] = ()
     watch: tuple[Watch, ...] = ()
+    until: tuple[str, int] | None = None
+    """With Watch.EAGER: a function and the number of a call. The run passes if it goes on for a while after that."""
+    jitter: float = 0.0
+    """Noise of this size, relative to each tensor's scale, is added to results and gradients. It imitates rounding."""
 
     def watching(self, what: Watch) -> "Plan":
         return replace(self, watch=tuple(sorted({*self.watch, what})))
@@ -86,6 +95,7 @@ class Plan(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
 
 
 AS_IT_IS = Plan(caches=Caches.USER)
+COMPARED = AS_IT_IS.watching(Watch.EAGER)
 UNCOMPILED = Plan(rung=Rung.NONE)
 
 FORMAT = 1

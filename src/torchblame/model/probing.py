@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from torchblame.model.outcome import Outcome
 from torchblame.model.plan import Plan
+from torchblame.model.program import Program
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
@@ -15,6 +16,8 @@ class Request(Struct, frozen=True, omit_defaults=True):
     """Tells repeats of one plan apart."""
     fresh: bool = False
     """Asks for the workload exactly as the user would start it, with no short cut."""
+    replay: str = ""
+    """A digest of the script that runs in place of the workload."""
 
 
 class StoppedError(Exception):
@@ -33,6 +36,9 @@ class Prober(Protocol):
         """How many probes have run."""
 
     def run(self, requests: Sequence[Request]) -> list[Outcome]: ...
+
+    def replaying(self, program: Program) -> "Prober":
+        """A prober whose workload is this one call. Its probes count among those of this one."""
 
 
 class Progress(Protocol):

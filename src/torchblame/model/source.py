@@ -70,7 +70,13 @@ def _torch_folders() -> tuple[Path, ...]:
     return folder, folder.with_name("functorch")
 
 
+STANDING_FOR: dict[Frame, tuple[Source, ...]] = {}
+"""In a process that replays a capture: the user's lines that each line of the replay stands for."""
+
+
 def source_at(file: str, line: int, module: str | None = None) -> Source:
+    if original := STANDING_FOR.get((file, line)):
+        return original[0]
     return Source(file, line, linecache.getline(file, line).strip(), module)
 
 
@@ -78,6 +84,8 @@ def pick_sources(frames: Iterable[Frame], module: str | None = None) -> tuple[So
     """From a stack, innermost frame first: the innermost outside torch, then the innermost in the user's own files."""
     picked: list[Source] = []
     for file, line in frames:
+        if (file, line) in STANDING_FOR:
+            return STANDING_FOR[file, line]
         whose = owner(file)
         if whose is Owner.USER:
             return (*picked, source_at(file, line, None if picked else module))

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from torchblame.model import capture
 from torchblame.model.errors import UsageError
 
 STATE = ".torchblame"
@@ -21,6 +22,7 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.journal = path / STATE / "journal.jsonl"
+        self.capture = path / capture.FOLDER
         self.scratch = path / STATE / "scratch"
         self._written = path / STATE / "written"
 
@@ -29,10 +31,12 @@ class Folder:
         self._check(name)
         draft = self.path / STATE / "draft"
         draft.write_bytes(content)
-        self._written.mkdir(exist_ok=True)
-        with (self._written / name).open("a") as digests:
-            digests.write(hashlib.sha256(content).hexdigest() + "\n")
+        self._remember(name, content)
         return draft.replace(self.path / name)
+
+    def keep_capture(self, draft: Path) -> None:
+        self._remember(capture.FOLDER, (draft / capture.DESCRIPTION).read_bytes())
+        draft.rename(self.capture)
 
     def check_results(self) -> None:
         for name in RESULTS:
@@ -45,15 +49,33 @@ class Folder:
             (self.path / name).unlink(missing_ok=True)
             (self._written / name).unlink(missing_ok=True)
 
-    def _check(self, name: str) -> None:
-        result, digests = self.path / name, self._written / name
+    def clear_capture(self) -> None:
+        if not os.path.lexists(self.capture):
+            return
+        is_folder = self.capture.is_dir() and not self.capture.is_symlink()
+        if not is_folder or set(os.listdir(self.capture)) != {capture.DESCRIPTION, capture.TENSORS}:
+            raise _not_ours(self.capture)
+        self._check(capture.FOLDER, self.capture / capture.DESCRIPTION)
+        shutil.rmtree(self.capture)
+
+    def _remember(self, name: str, content: bytes) -> None:
+        self._written.mkdir(exist_ok=True)
+        with (self._written / name).open("a") as digests:
+            digests.write(hashlib.sha256(content).hexdigest() + "\n")
+
+    def _check(self, name: str, file: Path | None = None) -> None:
+        result, digests = file or self.path / name, self._written / name
         if not os.path.lexists(result):
             return
         is_plain = result.is_file() and not result.is_symlink() and digests.exists()
         if not is_plain or hashlib.sha256(result.read_bytes()).hexdigest() not in digests.read_text().split():
-            raise UsageError(
-                f"{result} was not written by torchblame, or has been edited since. Move it, or choose another --out."
-            )
+            raise _not_ours(result)
+
+
+def _not_ours(path: Path) -> UsageError:
+    return UsageError(
+        f"{path} was not written by torchblame, or has been edited since. Move it, or choose another --out."
+    )
 
 
 @contextmanager

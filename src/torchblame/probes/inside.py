@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import msgspec
 
-from torchblame.compiler import entry
+from torchblame.compiler import disguise, entry
 from torchblame.compiler.failures import describe, is_ours
 from torchblame.compiler.patching import UnavailableError
 from torchblame.model.events import Event, Raised, Void
@@ -30,6 +30,8 @@ def enter() -> None:
     except OSError:
         return  # This process has outlived its probe, or has inherited the variable on another machine.
     atexit.register(_report_exception, emit)
+    if order.disguise:
+        disguise.wear(order.disguise)
     if order.watch_footprint:
         footprint.watch(emit, _for_life)
     when_imported("torch", lambda: watching.from_the_start(order, emit, _for_life))
@@ -38,7 +40,8 @@ def enter() -> None:
     def install() -> None:
         from torchblame.compiler.hooks import in_force
 
-        _for_life.enter_context(in_force(order.plan, order.places, emit, watching.around_backends(order, emit)))
+        adapt = watching.around_backends(order, emit, _for_life)
+        _for_life.enter_context(in_force(order.plan, order.places, emit, adapt))
         if order.watch_footprint:
             footprint.report_imports(emit)
 

@@ -1,34 +1,43 @@
 """Runs the workload once, on this machine, under one plan."""
 
 import getpass
+import hashlib
 import os
 import shutil
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from msgspec import structs
+
 from torchblame.model.checks import CheckOptions
+from torchblame.model.comparison import Checking
 from torchblame.model.errors import UsageError
 from torchblame.model.outcome import Outcome
 from torchblame.model.places import CACHE_VARIABLE, Places
 from torchblame.model.plan import Caches, Plan
 from torchblame.model.probing import Request
+from torchblame.model.program import Disguise, Program
 from torchblame.model.workload import Form, Workload
-from torchblame.probes.order import Order, environment_for
+from torchblame.probes.order import Capturing, Order, environment_for
 from torchblame.probes.process import Child, spawn, supervise
 from torchblame.probes.reading import outcome_of, read_events
 from torchblame.probes.reaper import reaping
 from torchblame.probes.warm import WarmParent
+from torchblame.programs.script import replay_script
 
 
 class Launcher:
     """Keeps all that it writes under `scratch`. It may be called from several threads."""
 
-    def __init__(self, workload: Workload, scratch: Path, mark: dict[str, str], checks: CheckOptions) -> None:
-        self._checks = checks
+    def __init__(
+        self, workload: Workload, scratch: Path, mark: dict[str, str], checks: CheckOptions, warm: bool
+    ) -> None:
+        self._checks, self._may_warm = checks, warm
+        self._replays: dict[str, tuple[Workload, Disguise]] = {}
         self.workload, self.scratch, self._mark = workload, scratch, mark
         self.cancelled = threading.Event()
         self.warm: WarmParent | None = None
@@ -37,8 +46,32 @@ class Launcher:
         with suppress(OSError):
             shutil.copytree(Path(self._users_cache, "bisect"), scratch / "first" / "bisect")
 
-    def launch(self, request: Request, limit: float, *, watch_footprint: bool = False) -> Outcome:
-        with self.prepared(request.plan, watch_footprint=watch_footprint) as (order, environment):
+    def add_replay(self, program: Program, tensors: Path) -> str:
+        """Writes a script that makes the call, and returns the name by which a request asks for it."""
+        script = replay_script(program, str(tensors))
+        name = hashlib.sha256(script.text.encode()).hexdigest()[:16]
+        path = self.scratch / "replays" / name / "replay.py"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(script.text, encoding="utf-8")
+        self._replays[name] = (
+            Workload(Form.SCRIPT, str(path), (), self.workload.cwd),
+            script.disguise(program, str(path)),
+        )
+        self.start_warming()
+        return name
+
+    def start_warming(self) -> None:
+        if self.warm is None and self._may_warm and sys.platform == "linux":
+            self.warm = WarmParent(self.places(Plan(), self.scratch), self._mark, self.scratch / "warm-up.log")
+
+    def workload_of(self, replay: str) -> Workload:
+        return self._replays[replay][0] if replay else self.workload
+
+    def launch(
+        self, request: Request, limit: float, *, watch_footprint: bool = False, capture: Capturing | None = None
+    ) -> Outcome:
+        preparing = self.prepared(request.plan, request.replay, watch_footprint=watch_footprint, capture=capture)
+        with preparing as (order, environment):
             reading, writing = os.pipe()
             try:
                 try:
@@ -51,11 +84,18 @@ class Launcher:
             return outcome_of(read_events(Path(order.events)), end, fresh=fresh, ours=self.scratch)
 
     @contextmanager
-    def prepared(self, plan: Plan, *, watch_footprint: bool = False) -> Iterator[tuple[Order, dict[str, str]]]:
+    def prepared(
+        self, plan: Plan, replay: str = "", *, watch_footprint: bool = False, capture: Capturing | None = None
+    ) -> Iterator[tuple[Order, dict[str, str]]]:
         """The order and the environment for one run."""
         with tempfile.TemporaryDirectory(prefix="probe-", dir=self.scratch, ignore_cleanup_errors=True) as name:
             folder = Path(name)
-            order = Order(plan, self.places(plan, folder), str(folder / "events.jsonl"), self._checks, watch_footprint)
+            checks, disguise = self._checks, None
+            if replay:  # Its one call is the first, whichever it was in the script.
+                checking = Checking(rtol=checks.checking.rtol, atol=checks.checking.atol)
+                checks, disguise = structs.replace(checks, checking=checking), self._replays[replay][1]
+            events = str(folder / "events.jsonl")
+            order = Order(plan, self.places(plan, folder), events, checks, watch_footprint, capture, disguise)
             yield order, environment_for(order, folder) | self._mark
 
     def places(self, plan: Plan, folder: Path) -> Places:
@@ -64,13 +104,14 @@ class Launcher:
         return Places(str(kernels), str(folder / "graphs"), str(first), self._users_cache)
 
     def _start(self, request: Request, environment: dict[str, str], output: int) -> tuple[Child, bool]:
-        may_fork = self.warm and not request.fresh and request.plan.caches is not Caches.USER
-        if self.warm and may_fork and (child := self.warm.fork(self.workload, environment, output, self.cancelled)):
+        workload = self.workload_of(request.replay)
+        may_fork = _can_fork(workload) and not request.fresh and request.plan.caches is not Caches.USER
+        if self.warm and may_fork and (child := self.warm.fork(workload, environment, output, self.cancelled)):
             return child, False
         try:
-            return spawn(self.workload.argv, environment, self.workload.cwd, output), True
+            return spawn(workload.argv, environment, workload.cwd, output), True
         except OSError as error:
-            raise UsageError(f"cannot start {self.workload.argv[0]}: {error.strerror}.") from error
+            raise UsageError(f"cannot start {workload.argv[0]}: {error.strerror}.") from error
 
 
 @contextmanager
@@ -78,20 +119,20 @@ def launching(
     workload: Workload, scratch: Path, checks: CheckOptions | None = None, *, warm: bool = True
 ) -> Iterator[Launcher]:
     """On the way out, no process of the workload's is left."""
-    with ExitStack() as stack:
-        mark = stack.enter_context(reaping())
-        launcher = Launcher(workload, scratch, mark, checks or CheckOptions())
-        if warm and _can_fork(workload):
-            launcher.warm = WarmParent(launcher.places(Plan(), scratch), mark, scratch / "warm-up.log")
-            stack.callback(launcher.warm.close)
-        yield launcher
+    with reaping() as mark:
+        launcher = Launcher(workload, scratch, mark, checks or CheckOptions(), warm)
+        try:
+            if _can_fork(workload):
+                launcher.start_warming()
+            yield launcher
+        finally:
+            if launcher.warm:
+                launcher.warm.close()
 
 
 def _can_fork(workload: Workload) -> bool:
-    is_ours_to_run = workload.form is Form.MODULE or (
-        workload.form is Form.SCRIPT and Path(workload.cwd, workload.target).is_file()
-    )
-    return is_ours_to_run and sys.platform == "linux"
+    is_file = workload.form is Form.SCRIPT and Path(workload.cwd, workload.target).is_file()
+    return is_file or workload.form is Form.MODULE
 
 
 def _users_cache() -> str:

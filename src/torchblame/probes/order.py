@@ -9,11 +9,18 @@ from msgspec import Struct
 from torchblame.model.checks import CheckOptions
 from torchblame.model.places import CACHE_VARIABLE, Places
 from torchblame.model.plan import Caches, Plan
+from torchblame.model.program import Disguise
 
 ORDER_VARIABLE = "TORCHBLAME_PROBE"
 BOOT_FOLDER = str(Path(__file__).with_name("boot"))
 # With these set, every probe would add to the user's debug folders.
 _DUMP_VARIABLES = ("TORCH_COMPILE_DEBUG", "TORCH_TRACE", "TORCH_LOGS_OUT")
+
+
+class Capturing(Struct, frozen=True):
+    folder: str
+    limit: int
+    """In bytes."""
 
 
 class Order(Struct, frozen=True):
@@ -23,6 +30,9 @@ class Order(Struct, frozen=True):
     """The file to append events to."""
     checks: CheckOptions = CheckOptions()
     watch_footprint: bool = False
+    capture: Capturing | None = None
+    """Where to save the call that goes wrong."""
+    disguise: Disguise | None = None
 
 
 def read_order() -> Order:

@@ -11,10 +11,12 @@ from typing import TypeVar
 import msgspec
 
 from torchblame.model import events
+from torchblame.model.comparison import Tally
 from torchblame.model.decision import Decision
 from torchblame.model.events import Event
+from torchblame.model.failure import Ending, Failure
 from torchblame.model.mismatch import Coverage
-from torchblame.model.outcome import Ending, Failure, Footprint, Outcome
+from torchblame.model.outcome import Footprint, Outcome
 from torchblame.model.source import Owner, owner
 from torchblame.probes.process import Exit
 
@@ -49,11 +51,14 @@ def outcome_of(told: list[Event], end: Exit, *, fresh: bool, ours: Path) -> Outc
         elif isinstance(event, events.Withdrawn):
             decisions.pop(event.id, None)
 
-    void = next((event.reason for event in each(events.Void)), _cannot_tell(end))
+    tallies = {event.process: event.tally for event in told if isinstance(event, events.Compared)}
+    tally = sum(tallies.values(), Tally()) if tallies else None
+    wrong = Failure.of(tally.fault) if tally and tally.fault else None
+    void = next((event.reason for event in each(events.Void)), None if wrong else _cannot_tell(end))
     compile_errors = [event.failure for event in each(events.CompileError)]
     coverages = [event.coverage for event in told if isinstance(event, events.Crosschecked)]
     return Outcome(
-        failure=None if void else _failure(end, told, compile_errors),
+        failure=None if void else wrong or _failure(end, told, compile_errors),
         void=void,
         decisions=tuple(decisions.values()),
         refused=tuple(event.id for event in each(events.Refused)),
@@ -71,6 +76,8 @@ def outcome_of(told: list[Event], end: Exit, *, fresh: bool, ours: Path) -> Outc
         flows=tuple(event.flow for event in each(events.Flowed)),
         mismatches=tuple({event.mismatch.site: event.mismatch for event in each(events.Mismatched)}.values()),
         coverage=sum(coverages, Coverage()) if coverages else None,
+        tally=tally,
+        kernels=tuple(event.kernel for event in each(events.KernelRan)),
         footprint=Footprint(
             written=tuple(event.path for event in each(events.Wrote) if _is_the_scripts(Path(event.path), ours)),
             ports=tuple(sorted({*end.ports, *(event.port for event in each(events.Listened))})),

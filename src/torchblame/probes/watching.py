@@ -34,7 +34,7 @@ def from_the_start(order: Order, emit: Emit, lifetime: ExitStack) -> None:
         atexit.register(checker.report_missing_fakes)
 
 
-def around_backends(order: Order, emit: Emit) -> Adapt | None:
+def around_backends(order: Order, emit: Emit, lifetime: ExitStack) -> Adapt | None:
     """For what is seen by standing in for each graph's backend."""
     if Watch.FAKES in order.plan.watch and order.plan.rung is not Rung.NONE:
         from torchblame.checks.crossref import CheckingBackend
@@ -42,5 +42,13 @@ def around_backends(order: Order, emit: Emit) -> Adapt | None:
         options = order.checks
         checking = CheckingBackend(lambda found: emit(Mismatched(found)), scope=options.scope, ignore=options.ignore)
         atexit.register(lambda: emit(Crosschecked(checking.coverage)))
-        return lambda backend, name: checking
+        return lambda backend, graph: checking
+    if order.plan.jitter:
+        from torchblame.checks.eager.jitter import jittered
+
+        return lambda backend, graph: jittered(backend, order.plan.jitter)
+    if Watch.EAGER in order.plan.watch:
+        from torchblame.probes.comparing import Comparing
+
+        return Comparing(order, emit, lifetime).adapt
     return None

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from torchblame.model.decision import Decision, Kind
 from torchblame.model.diagnosis import Culprit, Diagnosis, Role, Verdict
+from torchblame.model.failure import Ending
 from torchblame.model.mismatch import Mismatch
 from torchblame.model.plan import Rung
 from torchblame.model.source import Source
@@ -55,11 +56,11 @@ def diagnosis_text(diagnosis: Diagnosis, out: Path) -> Text:
     text = Text()
     text.append(diagnosis.verdict.value.replace("_", " "), _COLOURS.get(diagnosis.verdict, "bold green"))
     probes = f"{diagnosis.probes} probe{'s' * (diagnosis.probes != 1)}"
-    text.append(f": {_plain(diagnosis.summary)}", "bold").append(f"  ({probes}, {diagnosis.seconds:.0f} s)\n", "dim")
+    text.append(f": {printable(diagnosis.summary)}", "bold").append(f"  ({probes}, {diagnosis.seconds:.0f} s)\n", "dim")
     previous = None
     for label, value in _rows(diagnosis, out):
         text.append(f"\n  {'' if label == previous else label:<9} ", "cyan")
-        text.append(_plain(value), "bold" if label.startswith("culprit") else "")
+        text.append(printable(value), "bold" if label.startswith("culprit") else "")
         previous = label
     return text
 
@@ -71,7 +72,7 @@ def decisions_text(decisions: Sequence[Decision]) -> Text:
             text.append(f"{kind.value} ({len(of_kind)})\n", "bold cyan")
         for decision in of_kind:
             where = f"  {_place(decision.source[0])}" if decision.source else ""
-            text.append(_plain(f"  {decision.name}{where}\n")).append(_plain(f"      {decision.id}\n"), "dim")
+            text.append(printable(f"  {decision.name}{where}\n")).append(printable(f"      {decision.id}\n"), "dim")
     return text
 
 
@@ -94,16 +95,15 @@ def _rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
         yield "lead", f"{lead.op} disagrees with its fake kernel, but was not shown to cause a failure"
         yield from _mismatch_rows(lead, with_source=True)
     if failure := diagnosis.failure:
-        yield "failure", str(failure)[:LONGEST_FAILURE]
+        yield "failure", str(failure)[: None if failure.ending is Ending.WRONG else LONGEST_FAILURE]
         if not diagnosis.culprits:
             yield from (("at", _line(source)) for source in failure.source)
     if len(diagnosis.ladder) > 1:
         yield "stages", ", ".join(f"{_RUNGS[s.rung]} {'passes' if s.passes else 'fails'}" for s in diagnosis.ladder)
-    if diagnosis.proof:
-        yield "proof", diagnosis.proof.statement
-    if diagnosis.proof and diagnosis.workload:
-        for label, name in (("fails", FAILING_PLAN), ("passes", PASSING_PLAN)):
-            yield label, shlex.join(["torchblame", "probe", "--plan", _short(out / name), *diagnosis.workload.words])
+    if kernel := next((kernel for kernel in diagnosis.kernels if kernel.wrong), None):
+        yield "kernel", f"{kernel.kernel} is the first that is wrong on right inputs, by {kernel.error:.1e}"
+    yield from _proof_rows(diagnosis, out)
+    yield from _tally_rows(diagnosis)
     yield from (("or set", cure.description) for cure in diagnosis.cures)
     yield from (("learned", fact) for fact in diagnosis.learned)
     yield from (("try", advice) for advice in diagnosis.advice)
@@ -115,12 +115,37 @@ def _rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
     yield "details", _short(out / "diagnosis.json")
 
 
+def _proof_rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
+    replay = diagnosis.replay
+    if diagnosis.proof and diagnosis.workload:
+        yield "proof", diagnosis.proof.statement
+        for label, name in (("fails", FAILING_PLAN), ("passes", PASSING_PLAN)):
+            command = ["probe", "--plan", _short(out / name), *diagnosis.workload.words]
+            if replay and (label == "fails" or not replay.confirmed):
+                command = ["replay", "--plan", _short(out / name), _short(Path(replay.folder))]
+            yield label, shlex.join(["torchblame", *command])
+    if replay:
+        yield "capture", f"{_short(Path(replay.folder))} holds {replay.call}, and the probes replayed it"
+    if replay and diagnosis.proof and diagnosis.command == "run":
+        unconfirmed = "was not run again to confirm this; --resume --confirm does that"
+        yield "script", "passes with only the culprit off" if replay.confirmed else unconfirmed
+
+
+def _tally_rows(diagnosis: Diagnosis) -> Iterator[Row]:
+    tally = diagnosis.tally
+    if tally and diagnosis.verdict in (Verdict.HEALTHY, Verdict.EXPECTED_DIFFERENCE, Verdict.INCONCLUSIVE):
+        yield "checked", str(tally)
+        if tally.worst_rounding:
+            yield "largest", str(tally.worst_rounding)
+
+
 def _culprit_rows(culprit: Culprit, label: str, *, repeats: bool) -> Iterator[Row]:
     phrase = _PHRASES.get(culprit.kind, "{}").format(culprit.name)
     if culprit.graph and culprit.kind not in (Kind.GRAPH, Kind.FUNCTION, Kind.GUARDS):
         direction = f"{culprit.direction} " if culprit.direction and culprit.kind is not Kind.DIRECTION else ""
         phrase += f", in the {direction}graph of {culprit.graph}"
-    yield label, phrase + (f" (and {culprit.alike} more like it)" if culprit.alike else "")
+    alike = f" (and {culprit.alike} more like it)" if culprit.alike else ""
+    yield label, phrase + (" (and all like it)" if culprit.everywhere else alike)
     if culprit.detail:
         yield "change" if culprit.kind in (Kind.SETTING, Kind.CACHE) else "detail", culprit.detail
     if not repeats:
@@ -152,6 +177,6 @@ def _short(path: Path) -> str:
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
 
 
-def _plain(value: str) -> str:
+def printable(value: str) -> str:
     """Source lines and error messages must not be able to steer the terminal."""
     return _CONTROL.sub("?", value)

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from torchblame.checks.eager.distance import Precision, gap, numbers, precision_of
+from torchblame.checks.eager.distribution import first_unlike
+from torchblame.checks.eager.evidence import Evidence
 from torchblame.checks.eager.judge import ALL_NOISE, Suspect, Verdict, judge, shape_can_vary
 from torchblame.checks.eager.ledger import Ledger
 from torchblame.checks.eager.structure import mismatches
@@ -38,7 +40,13 @@ def begin(ledger: Ledger, subject: Subject, number: int, inputs: Inputs) -> Call
     except Exception as error:
         ledger.forward(Skip.UNCOPYABLE if isinstance(error, UncopyableError) else Skip.FAILED)
         return lambda outputs: None
-    return lambda outputs: ledger.forward(_guarded(call.compare, Run(outputs, inputs.tensors), boundary))
+    ledger.keep(call.evidence({}))
+
+    def finish(outputs: list[Any]) -> None:
+        ledger.forward(_guarded(call.compare, Run(outputs, inputs.tensors), boundary))
+        ledger.keep(call.evidence(None) if call.awaits_backward else None)
+
+    return finish
 
 
 def _guarded(compare: Callable[..., Outcome], *args: Any) -> Outcome:
@@ -58,7 +66,11 @@ class _Call:
         self.ambient = Ambient.now(accelerators_of(inputs.tensors))
         self.inputs = replace(inputs, tensors=[])
         self.dtypes = self.ambient.autocast_dtypes | {tensor.dtype for tensor in inputs.tensors}
-        self.drew = False
+        self.drew = self.awaits_backward = False
+
+    def evidence(self, incoming: Gradients | None) -> Evidence | None:
+        traced = self.inputs.traced
+        return Evidence(traced, self.number, self.snapshot, self.ambient, incoming) if traced else None
 
     @cached_property
     def precision(self) -> Precision:
@@ -72,14 +84,35 @@ class _Call:
             self.drew = self.ambient.random.has_moved()
         twin = self._run(self.inputs.twin) if self.inputs.twin else None
         outcome = self._compare_results(twin or program, eager)
+        if self.drew and not self.subject.sampled and (twin or outcome is Skip.RANDOM):
+            self.subject.sampled = True
+            if unlike := self._compare_distributions(eager):
+                return [*([] if isinstance(outcome, Skip) else outcome), unlike]
         if boundary and not isinstance(outcome, Skip) and len(program.outputs) == len(eager.outputs):
             self._await_backward(program, boundary, eager, twin)
         return outcome
 
+    def _values(self, run: Run) -> list[Value]:
+        outputs = [Value(Role.OUTPUT, str(index)) for index in range(len(run.outputs))]
+        return [*outputs, *(Value(Role.INPUT, name) for name in self.inputs.names)]
+
+    def _compare_distributions(self, eager: Run) -> Difference | None:
+        """The twin draws as eager does, so a fault in the compiler's own way of drawing does not show in it."""
+        if self.inputs.compiled is None:
+            return None
+
+        def sample(function: Flat, seed: int) -> list[Any]:
+            with self.ambient.again():
+                self.ambient.random.seed(seed)
+                return Run.on_copies(function, self.snapshot.copies()).outputs
+
+        mine, theirs = partial(sample, self.inputs.compiled), partial(sample, self.inputs.eager)
+        if (found := first_unlike(mine, theirs, self.precision.tolerance)) is None:
+            return None
+        return self._difference(self._values(eager)[found[0]], Aspect.DISTRIBUTION, Judgement.FAULT, detail=found[1])
+
     def _compare_results(self, compiled: Run, eager: Run) -> Outcome:
-        values = [Value(Role.OUTPUT, str(index)) for index in range(len(eager.outputs))]
-        values += [Value(Role.INPUT, name) for name in self.inputs.names]
-        found = []
+        values, found = self._values(eager), []
         for mismatch in mismatches(compiled, eager, values):
             doubtful = mismatch.lost_alias and self.subject.may_view_or_copy
             if mismatch.aspect is Aspect.SHAPE and mismatch.index is not None:
@@ -99,11 +132,14 @@ class _Call:
     def _await_backward(self, program: Run, boundary: Boundary, eager: Run, twin: Run | None) -> None:
         def listener(incoming: Gradients, left: Gradients) -> None:
             if not self.ledger.fault:
+                self.ledger.keep(self.evidence(incoming))
                 self.ledger.backward(_guarded(self._compare_gradients, incoming, left, eager, twin))
+                self.ledger.keep(None)
 
         tap = Tap(listener, self.ledger.backward)
         tap.attach(boundary, program.results)
         if tap.waiting:
+            self.awaits_backward = True
             waiting = self.subject.waiting
             waiting.append(weakref.ref(tap))
             if len(waiting) > _MOST_WAITING and (oldest := waiting.popleft()()) and oldest.waiting:
@@ -178,7 +214,7 @@ class _Call:
         tolerated = (
             apart.relative <= rtol or apart.absolute <= (options.atol or 0.0) or self.subject.noise.covers(value, apart)
         )
-        tolerated = tolerated and expected.is_floating_point() and not apart.non_finite
+        tolerated = tolerated and not options.strict and expected.is_floating_point() and not apart.non_finite
         return Suspect(value, index, actual, expected, apart, tolerated, missing)
 
     def _same_draws(self) -> bool:

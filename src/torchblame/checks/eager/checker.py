@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from torchblame.checks.eager.evidence import Evidence
 from torchblame.checks.eager.graph import compile_checked
 from torchblame.checks.eager.ledger import Ledger
 from torchblame.checks.eager.whole import check_whole
+from torchblame.compiler.origins import Graph
 from torchblame.compiler.switchboard import Backend
 from torchblame.model.comparison import Checking, Difference, Tally
 
@@ -20,14 +22,22 @@ class Checker:
     def tally(self) -> Tally:
         return self._ledger.tally
 
-    def backend(self, inner: Backend, name: str) -> Backend:
+    @property
+    def evidence(self) -> Evidence | None:
+        """Of the faulty call, or else of one that raised or awaits its backward. It needs a graph's origin."""
+        return self._ledger.evidence
+
+    def calls(self, name: str) -> int:
+        return self._ledger.calls(name)
+
+    def backend(self, inner: Backend, name: str, origin: Graph | None = None) -> Backend:
         """A Dynamo backend that compiles with `inner`. Graphs of one `name` share a count of calls.
 
         `inner` is called a second time, on a copy, for a graph that draws random numbers.
         """
 
         def checked(gm: Any, example_inputs: list[Any]) -> Any:
-            return compile_checked(self._ledger, name, inner, gm, example_inputs)
+            return compile_checked(self._ledger, name, origin, inner, gm, example_inputs)
 
         return checked
 

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from torchblame.checks.eager.call import begin
+from torchblame.checks.eager.evidence import Traced
 from torchblame.checks.eager.ledger import Ledger
 from torchblame.checks.eager.subject import Flat, Inputs, Subject, leaves_of
+from torchblame.compiler.origins import Graph
 from torchblame.compiler.reference import effects, graphs
 from torchblame.compiler.reference.ambient import Ambient, accelerators_of
 from torchblame.compiler.reference.snapshots import Snapshot
@@ -19,9 +21,17 @@ _CONSTANT = (int, float, complex, str, type(None), torch.dtype, torch.device)
 _TENSOR = object()
 
 
-def compile_checked(ledger: Ledger, name: str, inner: Backend, gm: Any, example_inputs: list[Any]) -> Any:
+def compile_checked(
+    ledger: Ledger, name: str, origin: Graph | None, inner: Backend, gm: Any, example_inputs: list[Any]
+) -> Any:
     pristine, examples = graphs.copy_graph(gm), [list(x) if isinstance(x, list) else x for x in example_inputs]
-    graph = _CheckedGraph(ledger, name, pristine, inner(gm, example_inputs))
+    try:
+        compiled = inner(gm, example_inputs)
+    except Exception:
+        with suppress(Exception):
+            _CheckedGraph(ledger, name, origin, pristine, pristine.forward).keep_unmade_call(examples)
+        raise
+    graph = _CheckedGraph(ledger, name, origin, pristine, compiled)
     if not graph.obstacle and graph.rehearse(examples) and not (graphs.draws_like_eager() or graph.held):
         # Without a twin, calls are still compared if the backend happens to draw what eager draws.
         with suppress(Exception):
@@ -30,14 +40,19 @@ def compile_checked(ledger: Ledger, name: str, inner: Backend, gm: Any, example_
 
 
 class _CheckedGraph:
-    def __init__(self, ledger: Ledger, name: str, gm: Any, compiled: Callable[..., Any]) -> None:
-        self.ledger, self.compiled = ledger, compiled
+    def __init__(self, ledger: Ledger, name: str, origin: Graph | None, gm: Any, compiled: Callable[..., Any]) -> None:
+        self.ledger, self.origin, self.compiled = ledger, origin, compiled
         self.twin: Callable[..., Any] | None = None
         self.eager = graphs.copy_graph(gm)
         self.held = graphs.lift_tensors(self.eager)
         self.names = graphs.input_names(self.eager)
         self.obstacle = effects.why_not_twice(gm)
         self.subject = Subject(name, graphs.dtypes_in(gm), graphs.reads_whole_storage(gm), graphs.may_view_or_copy(gm))
+
+    def keep_unmade_call(self, example_inputs: list[Any]) -> None:
+        """Leaves the evidence of a call for which the compiler raised."""
+        if not self.obstacle and (inputs := self._inputs(graphs.concrete(example_inputs))):
+            begin(self.ledger, self.subject, self.ledger.calls(self.subject.name) + 1, inputs)
 
     def rehearse(self, example_inputs: list[Any]) -> bool:
         """Runs the graph once on copies, and says whether it draws random numbers."""
@@ -78,12 +93,12 @@ class _CheckedGraph:
             return None
         outline = _swap(args, lambda leaf: _TENSOR if isinstance(leaf, torch.Tensor) else leaf)
 
-        def flat(function: Callable[..., Any]) -> Flat:
-            def call(tensors: list[Any]) -> list[Any]:
-                supply = iter(tensors)
-                return leaves_of(function(*_swap(outline, lambda leaf: next(supply) if leaf is _TENSOR else leaf)))
+        def arguments(tensors: list[Any]) -> list[Any]:
+            supply = iter(tensors)
+            return _swap(outline, lambda leaf: next(supply) if leaf is _TENSOR else leaf)
 
-            return call
+        def flat(function: Callable[..., Any]) -> Flat:
+            return lambda tensors: leaves_of(function(*arguments(tensors)))
 
         return Inputs(
             [leaf for _, leaf in named if isinstance(leaf, torch.Tensor)],
@@ -92,6 +107,7 @@ class _CheckedGraph:
             # Compiled code would write to the tensors that the graph holds, and not to copies.
             None if self.held else flat(self.compiled),
             flat(self.twin) if self.twin else None,
+            Traced(self.origin, self.eager, arguments) if self.origin else None,
         )
 
 

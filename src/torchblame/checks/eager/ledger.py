@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 
+from torchblame.checks.eager.evidence import Evidence
 from torchblame.model.comparison import Checking, Difference, Judgement, Skip, Tally
 
 
@@ -11,6 +12,8 @@ class Ledger:
     def __init__(self, options: Checking, on_fault: Callable[[Difference], None]) -> None:
         self.options = options
         self.fault: Difference | None = None
+        self.evidence: Evidence | None = None
+        """Of the faulty call. Until there is one, of the latest call, for as long as it may still raise."""
         self._on_fault = on_fault
         self._lock = threading.RLock()
         self._calls: Counter[object] = Counter()
@@ -38,11 +41,19 @@ class Ledger:
     def worst_distance(self) -> float:
         return (self._worst.distance or 0.0) if self._worst else 0.0
 
+    def calls(self, function: object) -> int:
+        return self._calls[function]
+
+    def keep(self, evidence: Evidence | None) -> None:
+        if not self.fault:
+            self.evidence = evidence
+
     def admit(self, function: object, obstacle: Skip | None = None) -> int | None:
         """Counts a call of the function, and gives its number if it is to be compared."""
         with self._lock:
             self._calls[function] += 1
             number = self._calls[function]
+        self.keep(None)
         reason = Skip.AFTER_FAULT if self.fault else obstacle if self.options.selects(number) else Skip.NOT_SELECTED
         if reason:
             self.forward(reason)

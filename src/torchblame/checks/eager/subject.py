@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from torchblame.checks.eager.evidence import Traced
 from torchblame.checks.eager.noise import UsualNoise
 
 Flat = Callable[[list[Any]], list[Any]]
@@ -24,6 +25,8 @@ class Subject:
     may_view_or_copy: bool = True
     streams_differ: bool = False
     """Set once the compiled code has been seen to draw other random numbers than eager."""
+    sampled: bool = False
+    """Set once its own random numbers have been compared with eager's over many seeds."""
     noise: UsualNoise = field(default_factory=UsualNoise)
     waiting: deque[Any] = field(default_factory=deque)
     """Weak references to the taps of calls whose backward has not run."""
@@ -39,6 +42,7 @@ class Inputs:
     compiled: Flat | None = None
     twin: Flat | None = None
     """Compiled to draw eager's random numbers. If there is one, it is compared in place of the program's own call."""
+    traced: Traced | None = None
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,11 @@ class RandomState:
             else:
                 torch.get_device_module(device).set_rng_state(state, device)
 
+    def seed(self, seed: int) -> None:
+        """Seeds the generators that this is the state of, and no others."""
+        states = {device: torch.Generator(device or "cpu").manual_seed(seed).get_state() for device in self.states}
+        RandomState(states).restore()
+
     def has_moved(self) -> bool:
         now = RandomState.of(frozenset(self.states) - {None})
         return not all(torch.equal(state, now.states[device]) for device, state in self.states.items())
@@ -53,12 +58,15 @@ class Ambient:
     grad: bool
     autocast: dict[str, tuple[bool, Any]]
     random: RandomState
+    inference: bool
 
     @classmethod
     def now(cls, devices: frozenset[Any]) -> "Ambient":
         kinds = {"cpu", *(device.type for device in devices if torch.amp.is_autocast_available(device.type))}
         autocast = {kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds}
-        return cls(devices, torch.is_grad_enabled(), autocast, RandomState.of(devices))
+        return cls(
+            devices, torch.is_grad_enabled(), autocast, RandomState.of(devices), torch.is_inference_mode_enabled()
+        )
 
     @property
     def autocast_dtypes(self) -> set[Any]:

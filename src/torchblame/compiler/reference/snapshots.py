@@ -51,6 +51,11 @@ def same_bits(a: Any, b: Any) -> bool:
     return a.nbytes == b.nbytes and (not a.nbytes or _memcmp(a.data_ptr(), b.data_ptr(), a.nbytes) == 0)
 
 
+def version_of(tensor: Any) -> int | None:
+    """It moves with every write. Tensors made in inference mode keep no such count."""
+    return None if tensor.is_inference() else int(tensor._version)
+
+
 def is_tracked(tensor: Any) -> bool:
     """`requires_grad`, except for a view taken under no_grad, which claims it although no gradient passes."""
     return bool(tensor.requires_grad and (tensor.grad_fn is not None or not tensor._is_view()))

@@ -1,0 +1,107 @@
+"""Python text for the functions and the constants in a graph."""
+
+import builtins
+import math
+import operator
+import sys
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any
+
+import torch
+from torch._library.custom_ops import CustomOpDef
+
+_HOMES = {
+    "torch": torch,
+    "F": torch.nn.functional,
+    "torch.linalg": torch.linalg,
+    "torch.special": torch.special,
+    "torch.fft": torch.fft,
+    "torch.Tensor": torch.Tensor,
+    "math": math,
+    "operator": operator,
+    "": builtins,
+}
+_OWN_NAMESPACES = ("aten", "prims", "prim", "higher_order")
+
+
+class UnspellableError(Exception):
+    """There is no text for something. The message says what it is."""
+
+
+class Speller:
+    """Remembers what the text that it gave relies on."""
+
+    def __init__(self) -> None:
+        self.imports: set[str] = set()
+        self.from_script: set[str] = set()
+        """Names that the user's main script defines."""
+
+    def value(self, value: Any, names: Mapping[Any, str] | None = None) -> str:
+        def spell(item: Any) -> str:
+            return self.value(item, names)
+
+        if isinstance(value, torch.fx.Node):
+            return (names or {})[value]
+        if type(value) is float and not math.isfinite(value):
+            return f'float("{value}")'
+        if value is None or type(value) in (bool, int, float, complex, str, bytes):
+            return repr(value)
+        if isinstance(value, (torch.dtype, torch.memory_format, torch.layout)):
+            return str(value)
+        if isinstance(value, torch.device):
+            return f'torch.device("{value}")'
+        if isinstance(value, tuple):
+            return f"({', '.join(map(spell, value))}{',' * (len(value) == 1)})"
+        if isinstance(value, list):
+            return f"[{', '.join(map(spell, value))}]"
+        if isinstance(value, dict):
+            return "{" + ", ".join(f"{spell(key)}: {spell(item)}" for key, item in value.items()) + "}"
+        if isinstance(value, slice):
+            return f"slice({spell(value.start)}, {spell(value.stop)}, {spell(value.step)})"
+        return "..." if value is ... else self.function(value)
+
+    def index(self, index: Any, names: Mapping[Any, str]) -> str:
+        """As it stands between square brackets."""
+        if isinstance(index, tuple) and index:
+            parts = [self.value(part, names) if isinstance(part, tuple) else self.index(part, names) for part in index]
+            return ", ".join(parts) + "," * (len(parts) == 1)
+        if not isinstance(index, slice):
+            return self.value(index, names)
+        parts = ["" if part is None else self.value(part, names) for part in (index.start, index.stop, index.step)]
+        return ":".join(parts if parts[2] else parts[:2])
+
+    def function(self, target: Any) -> str:
+        if isinstance(target, CustomOpDef):
+            target = target._opoverload
+        if isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+            self._import_op(str(target).partition(".")[0])
+            return f"torch.ops.{target}"
+        if isinstance(target, torch._ops.HigherOrderOperator):
+            raise UnspellableError(f"the higher-order op {target.name()}")
+        name = getattr(target, "__name__", "")
+        for prefix, home in _HOMES.items():
+            for short in dict.fromkeys([name, name.removeprefix(prefix.rpartition(".")[2] + "_")]):
+                if short and getattr(home, short, None) is target:
+                    return f"{prefix}.{short}".lstrip(".")
+        return self._by_module(target)
+
+    def _by_module(self, target: Any) -> str:
+        module = getattr(target, "__module__", None) or ""
+        for path in (getattr(target, "__qualname__", ""), getattr(target, "__name__", "")):
+            found = reduce(lambda holder, name: getattr(holder, name, None), path.split("."), sys.modules.get(module))
+            if found is not None and found == target:
+                if module == "__main__":
+                    self.from_script.add(path.partition(".")[0])
+                    return str(path)
+                self.imports |= set() if module == "torch" or module.startswith("torch._C") else {module}
+                return f"{module}.{path}"
+        raise UnspellableError(f"{getattr(target, '__qualname__', None) or f'a {type(target).__name__}'}")
+
+    def _import_op(self, namespace: str) -> None:
+        """A library's ops exist once it is imported, and most libraries name them after themselves."""
+        if namespace in _OWN_NAMESPACES:
+            return
+        defined = torch._library.custom_ops.OPDEFS.items()
+        modules = {op._init_fn.__module__ for name, op in defined if name.startswith(f"{namespace}::")}
+        self.imports |= (modules or {namespace} & sys.modules.keys()) - {"__main__"}

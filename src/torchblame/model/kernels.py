@@ -1,0 +1,19 @@
+"""How far each generated kernel is from what it should have computed."""
+
+from msgspec import Struct
+
+from torchblame.model.source import Source
+
+
+class KernelError(Struct, frozen=True):
+    """The kernel is judged on the inputs that it was really given, so an earlier kernel's error is not in this."""
+
+    kernel: str
+    ops: tuple[str, ...]
+    sources: tuple[Source, ...]
+    error: float
+    """Of its worst output, relative to that output's largest element. It is 1 for a misplaced NaN or infinity."""
+    wrong: bool
+    direction: str | None = None
+    lowerings: tuple[str, ...] = ()
+    """The ids of the decisions that make up that output."""
