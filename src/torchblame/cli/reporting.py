@@ -13,7 +13,7 @@ from torchblame.probes.tracing import traced
 from torchblame.report.html import Findings, page
 from torchblame.report.html.plot import Reading
 from torchblame.report.html.proof import Probe
-from torchblame.report.text import plain
+from torchblame.report.text import printable
 from torchblame.report.tracefiles import files_of
 
 _SCRIPTS = ("workaround.py", "repro.py")
@@ -46,7 +46,7 @@ def write_report(
         findings = Findings(diagnosis, folder.path, probes, scripts, _kernel_errors(diagnosis), untraced)
         folder.write(REPORT, page(trace, findings))
     except (UsageError, OSError, KeyboardInterrupt) as error:
-        click.echo(plain(f"torchblame could not write {REPORT}: {str(error) or 'interrupted'}"), err=True)
+        click.echo(printable(f"torchblame could not write {REPORT}: {str(error) or 'interrupted'}"), err=True)
 
 
 def _why_not_to_trace(diagnosis: Diagnosis, probes: list[Probe], *, culprit_only: bool, interrupted: bool) -> str:

@@ -21,7 +21,7 @@ from torchblame.probes import preflight
 from torchblame.probes.folder import REPORT, TRACE, Folder, claimed
 from torchblame.probes.tracing import traced
 from torchblame.report.html import page
-from torchblame.report.text import plain
+from torchblame.report.text import printable
 from torchblame.report.tracetext import trace_text
 
 
@@ -31,12 +31,12 @@ def trace_workload(workload: Workload, out: Path, timeout: float | None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with claimed(out) as folder:
         folder.clear_results((TRACE, REPORT))
-        click.echo(plain(f"Tracing one run of {workload.target}."), err=True)
+        click.echo(printable(f"Tracing one run of {workload.target}."), err=True)
         trace, outcome = traced(workload, folder.scratch, TRACED, timeout)
         preflight.check_first_run(outcome)
         trace = _write(trace, folder)
     if not outcome.passed and outcome.output:
-        click.echo(f"The script's output ended with:\n{plain(outcome.output).rstrip()}\n", err=True)
+        click.echo(f"The script's output ended with:\n{printable(outcome.output).rstrip()}\n", err=True)
     Console(soft_wrap=True).print(trace_text(trace, folder.path))
     return 0 if trace.graphs else Verdict.INCONCLUSIVE.exit_status
 

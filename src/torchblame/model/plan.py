@@ -44,6 +44,11 @@ class Watch(str, Enum):
     """The line that made each autograd node."""
     GRADIENTS = "gradients"
     FAKES = "fakes"
+    EAGER = "eager"
+    """Compiled calls are compared with eager, and the first that is wrong ends the run."""
+    STRICT = "strict"
+    """With EAGER: every difference is held against float64, however small."""
+    KERNELS = "kernels"
     TRACE = "trace"
 
 
@@ -60,6 +65,10 @@ class Plan(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     closed: tuple[Kind, ...] = ()
     on: tuple[str, ...] = ()
     watch: tuple[Watch, ...] = ()
+    until: tuple[str, int] | None = None
+    """With Watch.EAGER: a function and the number of a call. The run passes if it goes on for a while after that."""
+    jitter: float = 0.0
+    """Noise of this size, relative to each tensor's scale, is added to results and gradients. It imitates rounding."""
 
     def watching(self, what: Watch) -> "Plan":
         return replace(self, watch=tuple(sorted({*self.watch, what})))
@@ -87,6 +96,7 @@ class Plan(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
 
 
 AS_IT_IS = Plan(caches=Caches.USER)
+COMPARED = AS_IT_IS.watching(Watch.EAGER)
 TRACED = AS_IT_IS.watching(Watch.TRACE)
 UNCOMPILED = Plan(rung=Rung.NONE)
 

@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from torchblame.model.errors import UsageError
-from torchblame.model.outcome import Failure
+from torchblame.model.failure import Failure
 from torchblame.model.plan import Plan
 from torchblame.model.source import Source
 from torchblame.model.workload import Workload

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from torchblame.model import capture
 from torchblame.model.errors import UsageError
 
 STATE = ".torchblame"
@@ -22,6 +23,7 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.journal = path / STATE / "journal.jsonl"
+        self.capture = path / capture.FOLDER
         self.scratch = path / STATE / "scratch"
         self._written = path / STATE / "written"
 
@@ -30,11 +32,13 @@ class Folder:
         self._check(name)
         draft = self.path / STATE / "draft"
         draft.write_bytes(content)
-        for root in (self._written, self.path):
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
-        with (self._written / name).open("a") as digests:
-            digests.write(hashlib.sha256(content).hexdigest() + "\n")
+        self._remember(name, content)
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
         return draft.replace(self.path / name)
+
+    def keep_capture(self, draft: Path) -> None:
+        self._remember(capture.FOLDER, (draft / capture.DESCRIPTION).read_bytes())
+        draft.rename(self.capture)
 
     def check_results(self) -> None:
         for name in (*RESULTS, *self._graph_files()):
@@ -53,15 +57,33 @@ class Folder:
     def _graph_files(self) -> list[str]:
         return [str(path.relative_to(self._written)) for path in self._written.glob(f"{GRAPHS}/**/*") if path.is_file()]
 
-    def _check(self, name: str) -> None:
-        result, digests = self.path / name, self._written / name
+    def clear_capture(self) -> None:
+        if not os.path.lexists(self.capture):
+            return
+        is_folder = self.capture.is_dir() and not self.capture.is_symlink()
+        if not is_folder or set(os.listdir(self.capture)) != {capture.DESCRIPTION, capture.TENSORS}:
+            raise _not_ours(self.capture)
+        self._check(capture.FOLDER, self.capture / capture.DESCRIPTION)
+        shutil.rmtree(self.capture)
+
+    def _remember(self, name: str, content: bytes) -> None:
+        (self._written / name).parent.mkdir(parents=True, exist_ok=True)
+        with (self._written / name).open("a") as digests:
+            digests.write(hashlib.sha256(content).hexdigest() + "\n")
+
+    def _check(self, name: str, file: Path | None = None) -> None:
+        result, digests = file or self.path / name, self._written / name
         if not os.path.lexists(result):
             return
         is_plain = result.is_file() and not result.is_symlink() and digests.exists()
         if not is_plain or hashlib.sha256(result.read_bytes()).hexdigest() not in digests.read_text().split():
-            raise UsageError(
-                f"{result} was not written by torchblame, or has been edited since. Move it, or choose another --out."
-            )
+            raise _not_ours(result)
+
+
+def _not_ours(path: Path) -> UsageError:
+    return UsageError(
+        f"{path} was not written by torchblame, or has been edited since. Move it, or choose another --out."
+    )
 
 
 @contextmanager

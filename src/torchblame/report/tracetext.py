@@ -8,7 +8,7 @@ from rich.text import Text
 from torchblame.model.trace import Graph, Interruption, Trace
 from torchblame.probes.folder import GRAPHS, REPORT, TRACE
 from torchblame.report.pictures.boxes import counted
-from torchblame.report.text import LONGEST_FAILURE, Row, place, plain, short
+from torchblame.report.text import LONGEST_FAILURE, Row, place, printable, short
 
 MOST_LISTED = 8
 
@@ -26,7 +26,7 @@ def trace_text(trace: Trace, out: Path) -> Text:
     text.append(f": {trace_summary(trace)}\n", "bold")
     previous = None
     for label, value in _rows(trace, out):
-        text.append(f"\n  {'' if label == previous else label:<9} ", "cyan").append(plain(value))
+        text.append(f"\n  {'' if label == previous else label:<9} ", "cyan").append(printable(value))
         previous = label
     return text
 
