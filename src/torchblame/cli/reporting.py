@@ -1,22 +1,25 @@
 """Writes the files of a trace, and the report.html that follows a diagnosis."""
 
+from pathlib import Path
+
 import click
 from msgspec.structs import replace
 
+from torchblame.model.checks import CheckOptions
 from torchblame.model.diagnosis import Diagnosis, Verdict
 from torchblame.model.errors import UsageError
-from torchblame.model.plan import Plan, Watch
+from torchblame.model.plan import Plan
 from torchblame.model.trace import Trace, stored
 from torchblame.probes import journal
 from torchblame.probes.folder import REPORT, TRACE, Folder
 from torchblame.probes.tracing import traced
 from torchblame.report.html import Findings, page
-from torchblame.report.html.plot import Reading
 from torchblame.report.html.proof import Probe
 from torchblame.report.text import printable
 from torchblame.report.tracefiles import files_of
 
 _SCRIPTS = ("workaround.py", "repro.py")
+_PASSED = "The traced run passed. The failure may come and go, or may need the graph caches, which tracing bypasses."
 
 
 def store_trace(trace: Trace, folder: Folder) -> Trace:
@@ -33,44 +36,36 @@ def store_trace(trace: Trace, folder: Folder) -> Trace:
     return trace
 
 
-def write_report(
-    diagnosis: Diagnosis, folder: Folder, timeout: float | None, *, culprit_only: bool, interrupted: bool
-) -> None:
-    """The verdict is out by now, and nothing that goes wrong here changes it."""
+def write_report(diagnosis: Diagnosis, folder: Folder, timeout: float | None, checks: CheckOptions, skip: str) -> None:
+    """`skip` is a reason to do without the traced run. The verdict is out by now, and nothing here changes it."""
     try:
         probes = [(entry.request, entry.outcome) for entry in journal.read(folder.journal)[1]]
-        untraced = _why_not_to_trace(diagnosis, probes, culprit_only=culprit_only, interrupted=interrupted)
-        trace = None if untraced else store_trace(_trace_failure(diagnosis, folder, timeout), folder)
+        trace, untraced = None, skip or _nothing_to_trace(diagnosis, probes)
+        if not untraced:
+            try:
+                trace = store_trace(_trace_failure(diagnosis, folder, timeout, checks), folder)
+            except (UsageError, OSError) as error:
+                untraced = f"the traced run could not be made: {str(error).rstrip('.')}"
         paths = (folder.path / name for name in _SCRIPTS)
         scripts = {path.name: path.read_text(errors="replace") for path in paths if path.is_file()}
-        findings = Findings(diagnosis, folder.path, probes, scripts, _kernel_errors(diagnosis), untraced)
-        folder.write(REPORT, page(trace, findings))
+        folder.write(REPORT, page(trace, Findings(diagnosis, folder.path, probes, scripts, untraced)))
     except (UsageError, OSError, KeyboardInterrupt) as error:
         click.echo(printable(f"torchblame could not write {REPORT}: {str(error) or 'interrupted'}"), err=True)
 
 
-def _why_not_to_trace(diagnosis: Diagnosis, probes: list[Probe], *, culprit_only: bool, interrupted: bool) -> str:
-    if culprit_only:
-        return "--culprit-only leaves out the traced run"
-    if interrupted:
-        return "the search was cut short"
+def _nothing_to_trace(diagnosis: Diagnosis, probes: list[Probe]) -> str:
     if diagnosis.verdict is Verdict.FAILS_WITHOUT_COMPILE:
         return "the script fails without the compiler"
-    return "" if any(outcome.backends for _, outcome in probes) or diagnosis.culprits else "no graph was compiled"
+    return "" if diagnosis.proof or any(outcome.backends for _, outcome in probes) else "no graph was compiled"
 
 
-def _trace_failure(diagnosis: Diagnosis, folder: Folder, timeout: float | None) -> Trace:
+def _trace_failure(diagnosis: Diagnosis, folder: Folder, timeout: float | None, checks: CheckOptions) -> Trace:
+    """Where the search ran on a capture, so does this: the script may take hours to reach its failure."""
     assert diagnosis.workload is not None
     click.echo("Tracing one more run for the report. Ctrl-C ends it early.", err=True)
-    plan = replace(diagnosis.proof.failing if diagnosis.proof else Plan(), watch=(Watch.TRACE,))
-    trace, outcome = traced(diagnosis.workload, folder.scratch, plan, timeout)
-    if diagnosis.proof and diagnosis.failure and outcome.passed:
+    plan = diagnosis.proof.failing if diagnosis.proof else Plan()
+    captured = Path(diagnosis.replay.folder) if diagnosis.replay else None
+    trace, outcome = traced(diagnosis.workload, folder.scratch, plan, timeout, checks, captured)
+    if diagnosis.proof and outcome.passed:
         trace = replace(trace, notes=(*trace.notes, _PASSED))
     return trace
-
-
-_PASSED = "The traced run passed. The failure may come and go, or may need the graph caches, which tracing bypasses."
-
-
-def _kernel_errors(diagnosis: Diagnosis) -> list[Reading]:
-    return [Reading(k.kernel, k.ops, k.sources, k.error, k.wrong) for k in getattr(diagnosis, "kernels", ())]

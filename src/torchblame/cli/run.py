@@ -77,8 +77,9 @@ def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
         )
         Console(soft_wrap=True).print(diagnosis_text(diagnosis, folder.path))
         _store(diagnosis, folder)
-        interrupted = launcher.cancelled.is_set()
-        write_report(diagnosis, folder, limits.timeout, culprit_only=scope.culprit_only, interrupted=interrupted)
+        skip = "--culprit-only leaves out the traced run" if scope.culprit_only else ""
+        skip = "the search was cut short" if launcher.cancelled.is_set() else skip
+        write_report(diagnosis, folder, limits.timeout, options.checks, skip)
     return diagnosis
 
 

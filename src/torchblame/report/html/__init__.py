@@ -41,7 +41,6 @@ class Findings:
     probes: Sequence[Probe] = ()
     scripts: Mapping[str, str] = field(default_factory=dict)
     """The workaround and the repro, by file name."""
-    kernels: Sequence[Reading] = ()
     untraced: str = ""
     """Why there is no trace, if there is none."""
 
@@ -94,7 +93,7 @@ def _of_findings(findings: Findings, trace: Trace | None) -> dict[str, Any]:
         "reruns": [row for row in facts if row[0] in _PROOF_ROWS],
         "ladder": [(RUNGS[step.rung], step) for step in diagnosis.ladder],
         "probes": probe_rows(findings.probes, diagnosis),
-        "plot": plot_of(findings.kernels),
+        "plot": plot_of(diagnosis.kernels),
         "plan": plan_words(trace.plan, known) if trace and trace.plan else None,
         **_marked(blamed or (diagnosis.failure.source if diagnosis.failure else ())),
     }

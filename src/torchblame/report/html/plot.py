@@ -4,24 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torchblame.model.source import Source
+from torchblame.model.kernels import KernelError
 
 WIDTH, HEIGHT, LEFT, TOP, BOTTOM = 1000, 230, 56, 26, 30
 WIDEST_STEP, MOST_TICKS = 90, 6
 
 
 @dataclass(frozen=True)
-class Reading:
-    kernel: str
-    ops: tuple[str, ...]
-    sources: tuple[Source, ...]
-    error: float
-    wrong: bool
-
-
-@dataclass(frozen=True)
 class Mark:
-    reading: Reading
+    reading: KernelError
     number: int
     x: float
     y: float
@@ -38,7 +29,7 @@ class Plot:
     floor: int = HEIGHT - BOTTOM
 
 
-def plot_of(readings: Sequence[Reading]) -> Plot | None:
+def plot_of(readings: Sequence[KernelError]) -> Plot | None:
     """The scale is logarithmic. No error at all sits on the floor, and an infinite one or a NaN at the ceiling."""
     if not readings:
         return None

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 from torchblame.model.decision import Decision
 from torchblame.model.diagnosis import Diagnosis
+from torchblame.model.failure import Failure
 from torchblame.model.outcome import Outcome
-from torchblame.model.plan import Caches, Plan, Rung
+from torchblame.model.plan import Caches, Plan, Rung, Watch
 from torchblame.model.probing import Request
 from torchblame.report.text import LONGEST_FAILURE, RUNGS
 
 MOST_NAMED = 2
+_WATCHES = {Watch.EAGER: "against eager", Watch.STRICT: "against float64", Watch.FAKES: "checking fake kernels"}
 Probe = tuple[Request, Outcome]
 
 
@@ -28,10 +30,14 @@ class ProbeRow:
 def probe_rows(probes: Sequence[Probe], diagnosis: Diagnosis) -> list[ProbeRow]:
     known = {decision.id: decision for _, outcome in probes for decision in outcome.decisions}
     proof = (diagnosis.proof.failing, diagnosis.proof.passing) if diagnosis.proof else ()
+    # A replay may show the failure in another way than the script did, and so may each rung of the ladder.
+    failures = [diagnosis.failure, *(outcome.failure for request, outcome in probes if request.plan in proof[:1])]
+    of_rungs = {step.failure for step in diagnosis.ladder}
+    failures += [outcome.failure for _, outcome in probes if str(outcome.failure) in of_rungs]
     return [
         ProbeRow(
             _described(request, known),
-            _result(outcome, diagnosis),
+            _result(outcome, [failure for failure in failures if failure]),
             str(outcome.void or outcome.failure or "")[:LONGEST_FAILURE],
             outcome.seconds,
             request.plan in proof,
@@ -40,14 +46,15 @@ def probe_rows(probes: Sequence[Probe], diagnosis: Diagnosis) -> list[ProbeRow]:
     ]
 
 
-def _result(outcome: Outcome, diagnosis: Diagnosis) -> str:
+def _result(outcome: Outcome, chased: Sequence[Failure]) -> str:
     if outcome.failure is None:
         return "void" if outcome.void else "passes"
-    return "fails" if diagnosis.failure is None or outcome.failure.same_as(diagnosis.failure) else "other"
+    return "fails" if not chased or any(map(outcome.failure.same_as, chased)) else "other"
 
 
 def _described(request: Request, known: dict[str, Decision]) -> str:
-    remarks = [f"watching {_words(watch.value)}" for watch in request.plan.watch]
+    remarks = ["replay"] if request.replay else []
+    remarks += [_WATCHES.get(watch, f"watching {_words(watch.value)}") for watch in request.plan.watch]
     remarks += ["again"] if request.attempt else []
     remarks += ["fresh process"] if request.fresh else []
     return plan_words(request.plan, known) + (f" ({', '.join(remarks)})" if remarks else "")
@@ -65,6 +72,8 @@ def plan_words(plan: Plan, known: dict[str, Decision]) -> str:
         clauses.append(f"every {', '.join(_words(kind.value) for kind in plan.closed)} off{exceptions}")
     if plan.off:
         clauses.append(f"{named(plan.off)} off")
+    if plan.jitter:
+        clauses.append(f"with noise of {plan.jitter:.0e} added")
     caches = {Caches.USER: ["with your caches"], Caches.EMPTY: ["with empty caches"]}.get(plan.caches, [])
     return "; ".join([*(clauses or [RUNGS[Rung.FULL]]), *caches])
 
