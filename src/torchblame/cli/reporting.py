@@ -1,5 +1,6 @@
 """Writes the files of a trace, and the report.html that follows a diagnosis."""
 
+import traceback
 from pathlib import Path
 
 import click
@@ -49,7 +50,9 @@ def write_report(diagnosis: Diagnosis, folder: Folder, timeout: float | None, ch
         paths = (folder.path / name for name in _SCRIPTS)
         scripts = {path.name: path.read_text(errors="replace") for path in paths if path.is_file()}
         folder.write(REPORT, page(trace, Findings(diagnosis, folder.path, probes, scripts, untraced)))
-    except (UsageError, OSError, KeyboardInterrupt) as error:
+    except (Exception, KeyboardInterrupt) as error:
+        if not isinstance(error, (UsageError, OSError, KeyboardInterrupt)):
+            traceback.print_exc()  # A bug of ours, which must not take the place of the verdict's exit status.
         click.echo(printable(f"torchblame could not write {REPORT}: {str(error) or 'interrupted'}"), err=True)
 
 

@@ -21,7 +21,7 @@ from torchblame.model.trace import Trace
 from torchblame.report.html.explorer import packed
 from torchblame.report.html.focus import guilty_passes
 from torchblame.report.html.listings import file_name, listings_of, tokenised
-from torchblame.report.html.plot import Reading, plot_of
+from torchblame.report.html.plot import plot_of
 from torchblame.report.html.proof import Probe, plan_words, probe_rows
 from torchblame.report.text import MOST_LINES, RUNGS, culprit_phrase, rows
 from torchblame.report.tracetext import trace_summary

@@ -28,7 +28,7 @@ def packed(trace: Trace, culprits: Sequence[Culprit]) -> str:
         "code": code.listings,
         "files": listings_of(_sources(trace), context=2),
         "blamed": blamed[:1],
-        "focus": next(filter(None, (focus_on(culprit, trace) for culprit in culprits)), None),
+        "focus": focus_on(culprits, trace),
     }
     return base64.b64encode(gzip.compress(msgspec.json.encode(data), compresslevel=6, mtime=0)).decode()
 

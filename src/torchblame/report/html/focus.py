@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from torchblame.model.decision import Kind
-from torchblame.model.diagnosis import Culprit
+from torchblame.model.diagnosis import Culprit, Role
 from torchblame.model.source import Source
 from torchblame.model.trace import FxGraph, Graph, Op, Pass, Trace
 
@@ -21,7 +22,18 @@ class Focus(Struct, frozen=True):
     ops: tuple[str, ...]
 
 
-def focus_on(culprit: Culprit, trace: Trace) -> Focus | None:
+def focus_on(culprits: Sequence[Culprit], trace: Trace) -> Focus | None:
+    """The first culprit that can be found, with the other causes that lie in the same graph."""
+    causes = [culprit for culprit in culprits if culprit.role is Role.CAUSE]
+    found = [focus for culprit in causes if (focus := _find(culprit, trace))]
+    if not found:
+        return None
+    place = replace(found[0], ops=())
+    ops = (name for focus in found if replace(focus, ops=()) == place for name in focus.ops)
+    return replace(place, ops=tuple(dict.fromkeys(ops)))
+
+
+def _find(culprit: Culprit, trace: Trace) -> Focus | None:
     """The latest stage that has the culprit's ops on its lines, or else the latest that has its lines."""
     for by_op in (True, False):
         for number, graph in _graphs(culprit, trace):
