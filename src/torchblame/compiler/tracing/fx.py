@@ -1,5 +1,6 @@
 """Copies FX graphs into plain data. It only reads: asking a symbolic size for its value would add a guard."""
 
+import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -38,12 +39,24 @@ class State(NamedTuple):
         return ", ".join([*map(_written, self.args), *(f"{k}={_written(v)}" for k, v in self.kwargs.items())])
 
 
-def states_of(graph: Any) -> list[State]:
-    return [State(node, node.target, node.args, node.kwargs) for node in graph.nodes]
+class Snapshot:
+    """A graph at one moment. One is taken around every pass, so it makes no object for each node."""
+
+    def __init__(self, graph: Any) -> None:
+        nodes = list(graph.nodes)
+        self._columns = nodes, [n.target for n in nodes], [n.args for n in nodes], [n.kwargs for n in nodes]
+
+    def is_same(self, other: "Snapshot") -> bool:
+        pairs = zip(self._columns, other._columns, strict=True)
+        return all(len(ours) == len(theirs) and all(map(operator.is_, ours, theirs)) for ours, theirs in pairs)
+
+    @property
+    def states(self) -> list[State]:
+        return list(map(State, *self._columns))
 
 
 def whole(subject: Subject, gm: Any, *, readable: bool = False) -> FxGraph:
-    return copied(subject, states_of(gm.graph), gm.print_readable(print_output=False) if readable else "")
+    return copied(subject, Snapshot(gm.graph).states, gm.print_readable(print_output=False) if readable else "")
 
 
 def copied(subject: Subject, states: Iterable[State], readable: str = "") -> FxGraph:

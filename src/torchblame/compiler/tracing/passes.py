@@ -9,7 +9,7 @@ from typing import Any
 from torchblame.compiler.origins import op_name
 from torchblame.compiler.passes import own_name
 from torchblame.compiler.patching import wrapped
-from torchblame.compiler.tracing.fx import State, copied, states_of
+from torchblame.compiler.tracing.fx import Snapshot, State, copied
 from torchblame.compiler.tracing.recorder import Hooks, Recorder, Subject
 from torchblame.model.trace import Pass
 
@@ -40,7 +40,7 @@ def hooks(recorder: Recorder) -> Hooks:
             return apply()
         before = result = None
         with recorder.guard("a pass"):
-            before = states_of(getattr(target, "graph", target))
+            before = Snapshot(getattr(target, "graph", target))
         nesting.inside, finished = True, False
         try:
             result = apply()
@@ -51,8 +51,9 @@ def hooks(recorder: Recorder) -> Hooks:
             if before is not None:
                 with recorder.guard("a pass"):
                     holder = result if hasattr(result, "graph") else target
-                    change = _change(subject, before, states_of(getattr(holder, "graph", holder)))
-                    when = phase or _phase(recorder, before)
+                    after = Snapshot(getattr(holder, "graph", holder))
+                    change = {} if before.is_same(after) else _change(subject, before.states, after.states)
+                    when = phase or _phase(recorder, getattr(target, "graph", target))
                     recorder.of_graph(passes=(Pass(name(), when, recorder.part, **change, finished=finished),))
 
     def observed(original: Callable[..., Any], observer: Any, pass_fn: Any) -> Any:
@@ -75,10 +76,10 @@ def hooks(recorder: Recorder) -> Hooks:
         yield "a pass", wrapped(path, unobserved)
 
 
-def _phase(recorder: Recorder, states: list[State]) -> str:
+def _phase(recorder: Recorder, graph: Any) -> str:
     if recorder.part:
         return "post-grad"
-    return "joint" if any("val" in state.node.meta for state in states) else "pre-grad"
+    return "joint" if any("val" in node.meta for node in graph.nodes) else "pre-grad"
 
 
 def _change(subject: Subject, before: list[State], after: list[State]) -> dict[str, Any]:

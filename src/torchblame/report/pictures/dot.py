@@ -40,9 +40,9 @@ def dot_of(picture: Picture, title: str) -> str:
 
 def _folded(fold: Fold) -> Box:
     rest = fold.sections[1:]
-    span = " to ".join(dict.fromkeys((rest[0].name, rest[-1].name)))
+    span = [rest[0].name, *([f"to {rest[-1].name}"] if len(rest) > 1 else [])]
     note = counted(sum(len(section.boxes) for section in rest), "node")
-    return Box("", "fold", counted(len(rest), f"more {fold.noun}"), (Row(span, "", ()),), note)
+    return Box("", "fold", counted(len(rest), f"more {fold.noun}"), tuple(Row(label, "", ()) for label in span), note)
 
 
 def _table(box: Box) -> Iterator[str]:

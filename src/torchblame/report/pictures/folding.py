@@ -107,7 +107,10 @@ def _copies(boxes: list[Box], edges: list[Edge], loose: set[int], parameters: se
         alike[tuple(sorted(row.label for index in indices for row in boxes[index].rows))].append(indices)
     for strands in alike.values():
         if len(strands) >= FEWEST_COPIES:
-            read = [next((n for i in each for n in boxes[i].reads if n in parameters), None) for each in strands]
+            read = [
+                min((n for i in each for n in boxes[i].reads if n in parameters), key=len, default="")
+                for each in strands
+            ]
             sections = (
                 Section(clipped(name or boxes[each[0]].name), tuple(each))
                 for name, each in zip(read, strands, strict=True)

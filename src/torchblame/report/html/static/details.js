@@ -1,6 +1,6 @@
 // The pane that says what the chosen node is, and shows the code of its kernel.
 
-const MOST_NAMED = 6, MOST_CODE_LINES = 3000;
+const MOST_NAMED = 6, MOST_COLOURED_LINES = 600;
 
 function some(names) {
   const distinct = [...new Set(names)], more = distinct.length - MOST_NAMED;
@@ -34,8 +34,8 @@ function kernelDetails(kernel, links, module, listings) {
   if (kernel.code !== null) {
     const lines = listings[kernel.code];
     const plain = (tokens) => tokens.map(([, text]) => text).join("");
-    return [heading, html("pre", {}, lines.slice(0, MOST_CODE_LINES).map((tokens) => [coloured(tokens), "\n"]),
-      lines.slice(MOST_CODE_LINES).map(plain).join("\n"))];
+    return [heading, html("pre", {}, lines.slice(0, MOST_COLOURED_LINES).map((tokens) => [coloured(tokens), "\n"]),
+      lines.slice(MOST_COLOURED_LINES).map(plain).join("\n"))];
   }
   // An extern kernel has no code of its own here, so its call in the generated module is shown.
   const buffers = kernel.nodes.flatMap((name) => links.leaves.get(name)?.writes ?? []).map((buffer) => buffer.name);

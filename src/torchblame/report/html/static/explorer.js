@@ -1,7 +1,8 @@
 // Joins the panes: whatever is chosen in one is lit in all the others.
 
 const FUSION_STAGES = [["post_fusion", "After fusion"], ["pre_fusion", "Before fusion"]];
-const MOST_INPUTS = 8;
+const MOST_LISTED = { parameter: 0, input: 8, getitem: 200 };
+const NUMBERED = /_\d+$/;
 const NOTHING = { lines: new Set(), ops: {}, leaves: new Set(), kernels: new Set() };
 
 class Explorer {
@@ -91,10 +92,10 @@ class Explorer {
   #showOps() {
     const stage = byId("stage").value, ops = this.unit.links.stages[stage]?.ops ?? [], guilty = this.guilty.ops[stage];
     const row = (op) => this.ops.option(op.name, { class: guilty?.has(op.name) ? "line guilty" : "line" }, opText(op));
-    const count = (kind) => ops.filter((op) => op.kind === kind).length;
-    const unlisted = [count("parameter") > 0 && "parameter", count("input") > MOST_INPUTS && "input"].filter(Boolean);
+    const sort = (op) => op.kind ?? op.target, count = (kind) => ops.filter((op) => sort(op) === kind).length;
+    const unlisted = Object.keys(MOST_LISTED).filter((kind) => count(kind) > MOST_LISTED[kind]);
     const note = `Not listed: ${unlisted.map((kind) => counted(count(kind), kind)).join(", ")}`;
-    this.ops.show(() => [unlisted.length > 0 && html("div", { class: "line c" }, note), ops.filter((op) => !unlisted.includes(op.kind)).map(row)]);
+    this.ops.show(() => [unlisted.length > 0 && html("div", { class: "line c" }, note), ops.filter((op) => !unlisted.includes(sort(op))).map(row)]);
   }
 
   #showKernels() {
@@ -102,7 +103,7 @@ class Explorer {
       { class: kernel.nodes.some((name) => this.guiltyLeaves.has(name)) ? "line guilty" : "line", title: kernel.name },
       html("span", { class: "number" }, String(index + 1)),
       // A long name is cut in the middle, since only its end tells it from the others.
-      html("span", { class: "stem" }, kernel.name.slice(0, -8)), kernel.name.slice(-8));
+      html("span", { class: "stem" }, kernel.name.replace(NUMBERED, "")), kernel.name.match(NUMBERED)?.[0]);
     const { kernels } = this.unit.links;
     this.kernels.show(() => (kernels.length ? kernels.map(row) : empty("No kernel was recorded for this graph.")));
   }

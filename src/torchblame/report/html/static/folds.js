@@ -38,9 +38,9 @@ class Folds {
       for (const section of fold.sections) this.open.has(section) ? runs.push([]) : runs.at(-1).push(section);
       for (const run of runs.filter((run) => run.length)) {
         const key = `fold-${standIns.size}`, members = run.flatMap((section) => section.boxes);
-        const label = [...new Set([run[0].name, run.at(-1).name])].join(" to ");
+        const span = run.length > 1 ? [run[0].name, `to ${run.at(-1).name}`] : [run[0].name];
         standIns.set(key, {
-          kind: "fold", title: `+ ${counted(run.length, `more ${fold.noun}`)}`, rows: [{ label, leaves: [] }],
+          kind: "fold", title: `+ ${counted(run.length, `more ${fold.noun}`)}`, rows: span.map((label) => ({ label, leaves: [] })),
           note: counted(members.length, "node"), first: run[0], middle: members[members.length >> 1],
         });
         for (const index of members) keys[index] = key;

@@ -24,7 +24,7 @@ function drawnRow(row, index, { gutter, top, width }) {
 
 function drawnBox(key, box, at) {
   const frame = (offset) => svg("rect", { x: offset, y: offset, width: at.width, height: at.height, rx: box.kind === "input" ? 14 : 7 });
-  const group = box.rows.length > 1 || box.kind === "foreach" ? " group" : "";
+  const group = (box.rows.length > 1 && box.kind !== "fold") || box.kind === "foreach" ? " group" : "";
   return svg("g", { class: `box ${box.kind}${group}`, "data-box": key, transform: `translate(${at.x - at.width / 2} ${at.y - at.height / 2})` },
     box.kind === "fold" && [frame(8), frame(4)],
     frame(0),
