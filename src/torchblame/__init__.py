@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
+from torchblame.model.errors import WorkaroundWarning
 from torchblame.model.mismatch import Aspect, CrossrefResult, Mismatch, MismatchWarning, Skip
 
 __version__ = "0.1.0"
@@ -17,9 +18,11 @@ __all__ = [
     "Mismatch",
     "MismatchWarning",
     "Skip",
+    "WorkaroundWarning",
     "__version__",
     "compiled_autograd",
     "crossref",
+    "switch_off",
 ]
 
 
@@ -56,3 +59,21 @@ def crossref(
     from torchblame.checks.crossref import collecting  # Imports torch, which the command line must not wait for.
 
     return collecting(scope, ignore)
+
+
+def switch_off(*ids: str, torch: str | None = None) -> None:
+    """Keeps these compiler decisions off for the rest of the process. Call it before anything is compiled.
+
+    A `workaround.py` makes this call where plain torch has no switch that is narrow enough. The ids are those of
+    `torchblame decisions`. A `WorkaroundWarning` is issued at once if the installed torch is not the version
+    `torch`, and at exit for each id that matched nothing.
+    """
+    from torchblame.compiler import switches  # Imports torch, as `crossref` does.
+    from torchblame.model.errors import UsageError
+    from torchblame.model.plan import check_ids
+
+    try:
+        check_ids(ids)
+    except UsageError as error:
+        raise ValueError(str(error)) from None
+    switches.switch_off(ids, torch)

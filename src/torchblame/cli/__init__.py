@@ -96,7 +96,9 @@ def replay(folder: Path, once: bool, plan: Path | None, show: bool, **options: A
         from torchblame.programs.script import replay_script
         from torchblame.report.text import printable
 
-        click.echo(printable(replay_script(capture.load(folder).program, str(folder / capture.TENSORS)).text), nl=False)
+        click.echo(
+            printable(replay_script(capture.load(folder).program, [str(folder / capture.TENSORS)]).text), nl=False
+        )
     elif once or plan:
         from torchblame.cli.probe import replay_by_hand
 

@@ -49,6 +49,14 @@ _stages = click.Choice([stage.value for stage in Stage])
 search_options = _together(
     click.option("--culprit-only", is_flag=True, help="Stop once the culprit is proven."),
     click.option(
+        "--reduce-seconds",
+        type=size,
+        default=120,
+        show_default=True,
+        metavar="SECONDS",
+        help="How long to shrink the repro.",
+    ),
+    click.option(
         "--stage", type=_stages, metavar="STAGE", help=f"Search only this stage: {', '.join(_stages.choices)}."
     ),
     click.option("--only", type=kinds, multiple=True, metavar="KIND", help=f"Search only: {', '.join(kinds.choices)}."),

@@ -18,6 +18,7 @@ from torchblame.probes import preflight
 from torchblame.probes.folder import claimed
 from torchblame.probes.launcher import Launcher, launching
 from torchblame.probes.reading import read_events
+from torchblame.programs.script import replay_script
 
 
 def run_by_hand(
@@ -39,14 +40,15 @@ def replay_by_hand(workload: Workload, out: Path, plan_file: Path | None, checks
     preflight.torch_version()
     click.echo(CAPTURE_IS_CODE.format(workload.target), err=True)
     with claimed(out) as folder, launching(workload, folder.scratch, checks, warm=False) as launcher:
-        status = _run(launcher, plan, launcher.add_replay(call.program, saved / capture.TENSORS))
+        variant = replay_script(call.program, [str(saved / capture.TENSORS)]).variant(call.program)
+        status = _run(launcher, plan, launcher.add(variant))
     click.echo(f"The replay of {call} {'fails' if status else 'passes'}.")
     return status
 
 
-def _run(launcher: Launcher, plan: Plan, replay: str) -> int:
-    with launcher.prepared(plan, replay) as (order, environment):
-        status = subprocess.run(launcher.workload_of(replay).argv, env=environment, check=False).returncode
+def _run(launcher: Launcher, plan: Plan, variant: str) -> int:
+    with launcher.prepared(plan, variant) as (order, environment):
+        status = subprocess.run(launcher.workload_of(variant).argv, env=environment, check=False).returncode
         fired = {event.id for event in read_events(Path(order.events)) if isinstance(event, Refused)}
     for id in plan.off:
         if id not in fired:

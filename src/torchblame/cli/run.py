@@ -9,13 +9,14 @@ import msgspec
 from msgspec import structs
 from rich.console import Console
 
+from torchblame.cli.sequel import follow_up
 from torchblame.investigate.crossref import cross_check
-from torchblame.investigate.findings import Scope
+from torchblame.investigate.findings import Notebook, Scope
 from torchblame.investigate.lab import Lab
 from torchblame.investigate.run import cause_in, find_cause, investigate
 from torchblame.model import capture
 from torchblame.model.checks import CheckOptions
-from torchblame.model.diagnosis import Diagnosis
+from torchblame.model.diagnosis import Diagnosis, Verdict
 from torchblame.model.plan import stored
 from torchblame.model.workload import Workload
 from torchblame.probes import journal, preflight
@@ -23,7 +24,8 @@ from torchblame.probes.folder import Folder, claimed
 from torchblame.probes.launcher import launching
 from torchblame.probes.pool import Limits, Pool
 from torchblame.report.progress import showing_progress
-from torchblame.report.text import FAILING_PLAN, PASSING_PLAN, diagnosis_text
+from torchblame.report.text import FAILING_PLAN, PASSING_PLAN, diagnosis_text, sequel_text
+from torchblame.repro.reduce import DEFAULT_SECONDS
 
 _WARNING = (
     "torchblame will run {} many times, some of them at once. Whatever it sends or changes, it will do each time."
@@ -41,6 +43,7 @@ class Options:
     checks: CheckOptions = field(default_factory=CheckOptions)
     repeat: int = 1
     resume: bool = False
+    reduce_seconds: float = DEFAULT_SECONDS
 
 
 def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
@@ -63,19 +66,29 @@ def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
         header = journal.header_for(workload, torch, limits.timeout, options.checks)
         record = (journal.resume if options.resume else journal.start)(folder.journal, header)
         folder.clear_results()
-        with showing_progress() as progress, launching(workload, folder.scratch, options.checks) as launcher:
-            progress.tell(
-                f"Resuming after {len(record)} probes." if options.resume else warning.format(workload.target)
-            )
-            pool = Pool(launcher, record, progress, limits, folder, saved and saved / capture.TENSORS)
-            diagnosis = investigate(inquiry, Lab(pool, progress, options.repeat), scope)
-        seconds = round(time.monotonic() - started, 1)
-        replay = diagnosis.replay and structs.replace(diagnosis.replay, folder=str(saved or folder.capture))
-        diagnosis = structs.replace(
-            diagnosis, command=command, workload=workload, torch=torch, seconds=seconds, replay=replay
-        )
-        Console(soft_wrap=True).print(diagnosis_text(diagnosis, folder.path))
-        _store(diagnosis, folder)
+        console, notebook = Console(soft_wrap=True), Notebook()
+        with launching(workload, folder.scratch, options.checks) as launcher:
+            with showing_progress() as progress:
+                progress.tell(
+                    f"Resuming after {len(record)} probes." if options.resume else warning.format(workload.target)
+                )
+                pool = Pool(launcher, record, progress, limits, folder, saved and saved / capture.TENSORS)
+                lab = Lab(pool, progress, options.repeat)
+                diagnosis = investigate(inquiry, lab, scope, notebook)
+                seconds = round(time.monotonic() - started, 1)
+                replay = diagnosis.replay and structs.replace(diagnosis.replay, folder=str(saved or folder.capture))
+                diagnosis = structs.replace(
+                    diagnosis, command=command, workload=workload, torch=torch, seconds=seconds, replay=replay
+                )
+                with progress.paused():
+                    console.print(diagnosis_text(diagnosis, folder.path))
+                _store(diagnosis, folder)
+                if diagnosis.verdict is not Verdict.FAULT or command == "crossref" or scope.culprit_only:
+                    return diagnosis
+                told = len(diagnosis.notes)
+                diagnosis = follow_up(lab, notebook, diagnosis, folder, options.reduce_seconds)
+            console.print(sequel_text(diagnosis, folder.path, diagnosis.notes[told:]))
+            _store(diagnosis, folder)
     return diagnosis
 
 

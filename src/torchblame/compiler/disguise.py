@@ -28,7 +28,7 @@ def label_of(name: str) -> str:
 
 
 def rename_nodes(gm: Any) -> None:
-    (disguise,) = _worn
+    disguise = _worn[-1]
     originals = {name for name, _ in disguise.steps.values()}
     unclaimed = dict(disguise.steps)
     for node in gm.graph.nodes:

@@ -44,8 +44,8 @@ def is_taken_out(board: Switchboard, how: How, node: Any) -> bool:
     if not board.touches(Kind.FAKE_KERNEL) or not board.steering:
         return False
     sources = pick_sources([*frames_in(node.meta.get("stack_trace") or ""), *live_frames()])
-    place = next((f"{source.file}:{source.line}" for source in sources), "")
-    ids = [remedy.id for remedy in remedies_in(board.plan.off, how) if remedy.covers(op_name(node), place)]
+    remedies = remedies_in(board.plan.off, how)
+    ids = [remedy.id for remedy in remedies for source in sources[:1] if remedy.covers(op_name(node), source)]
     return bool(ids) and not board.allows(Kind.FAKE_KERNEL, ids)
 
 

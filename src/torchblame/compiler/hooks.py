@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
+from msgspec import structs
 
 from torchblame.compiler import (
     caches,
@@ -65,9 +66,17 @@ def in_force(plan: Plan, places: Places, emit: Callable[[Event], None], adapt: A
         except UnavailableError as error:
             emit(Void(f"torchblame cannot steer this torch: {error}"))
         # The first run is the reference for all others, so it is disturbed as little as can be.
-        for name, hook in DECISION_HOOKS.items() if plan not in (AS_IT_IS, COMPARED) else ():
+        if structs.replace(plan, until=None) not in (AS_IT_IS, COMPARED):
+            stack.enter_context(deciding(board))
+        yield
+
+
+@contextmanager
+def deciding(board: Switchboard) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, hook in DECISION_HOOKS.items():
             try:
                 stack.enter_context(hook(board))
             except UnavailableError as error:
-                emit(Unavailable(f"{name}: {error}"))
+                board.emit(Unavailable(f"{name}: {error}"))
         yield

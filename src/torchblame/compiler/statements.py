@@ -33,7 +33,7 @@ def hook(board: Switchboard) -> Iterator[None]:
         id = decision_id(Kind.STATEMENT, function_id(code), line)
         if tx is not tx.output.root_tx:
             # Stopping here makes this function a frame of its own, in which the statement comes up again.
-            if id in board.plan.off and not board.allows(Kind.STATEMENT, [id]):
+            if board.is_named_off(id) and not board.allows(Kind.STATEMENT, [id]):
                 tx.dispatch_table = _Unsupported()
             return
         if board.touches(Kind.STATEMENT):

@@ -105,12 +105,15 @@ class Switchboard:
         """Whether the plan switches off any decision of this kind."""
         return kind in self._touched
 
+    def is_named_off(self, id: str) -> bool:
+        return id in self._off
+
     def allows(self, kind: Kind, ids: Iterable[str]) -> bool:
         """Whether the plan leaves on a decision that goes by any of these ids. A refusal is reported."""
         if not self.touches(kind):
             return True
         ids = list(ids)
-        refused = [i for i in ids if i in self._off]
+        refused = [i for i in ids if self.is_named_off(i)]
         if not refused and (kind not in self.plan.closed or not self._on.isdisjoint(ids)):
             return True
         for i in refused or ids[:1]:

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 
 from torchblame.investigate.lab import Scene
+from torchblame.model.capture import Capture
 from torchblame.model.comparison import Tally
 from torchblame.model.decision import Decision, Kind, Stage
-from torchblame.model.diagnosis import Cure, Replay, Step
+from torchblame.model.diagnosis import Replay, Step
 from torchblame.model.kernels import KernelError
 from torchblame.model.mismatch import Coverage, Mismatch
 from torchblame.model.outcome import Outcome
@@ -69,7 +70,12 @@ class Notebook:
     stage: Stage | None = None
     learned: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    cures: list[Cure] = field(default_factory=list)
+    top: Scene | None = None
+    """The plainest scene that fails, once its causes are proven."""
+    causes: list[Cause] = field(default_factory=list)
+    curing_settings: list[tuple[str, ...]] = field(default_factory=list)
+    capture: Capture | None = None
+    """If the scenes are of its replay."""
     mismatches: dict[str, Mismatch] = field(default_factory=dict)
     coverage: Coverage | None = None
     kernels: tuple[KernelError, ...] = ()

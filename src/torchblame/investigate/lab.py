@@ -9,8 +9,9 @@ from torchblame.model.failure import Ending, Failure
 from torchblame.model.kernels import KernelError
 from torchblame.model.outcome import Outcome
 from torchblame.model.plan import Caches, Plan
-from torchblame.model.probing import Prober, Progress, Request
+from torchblame.model.probing import Prober, Progress, Request, Variant
 from torchblame.model.program import Program
+from torchblame.programs.script import replay_script
 from torchblame.search.answer import Answer, Ask
 from torchblame.search.repeats import passes_needed
 
@@ -58,8 +59,11 @@ class Scene:
 
 
 class Lab:
-    def __init__(self, prober: Prober, progress: Progress, repeat: int = 1) -> None:
+    def __init__(self, prober: Prober, progress: Progress, repeat: int = 1, variant: Variant | None = None) -> None:
         self.prober, self.progress, self.repeat = prober, progress, repeat
+        self._variant, self._name = variant, prober.name_of(variant) if variant else ""
+        self.settings_tried: dict[str, bool] = {}
+        """By id: whether flipping it was part of a cure, or was seen to cure nothing."""
         self.fresh_only = False
         """Set when a short cut has been seen to change the result."""
         self.divergence: KernelError | None = None
@@ -72,15 +76,30 @@ class Lab:
 
     @property
     def width(self) -> int:
-        return self.prober.width
+        return self.prober.width_of(self._variant) if self._variant else self.prober.width
 
     @property
     def more_repeats(self) -> int:
         return 8 if self.repeat == 1 else 2 * self.repeat
 
-    def on(self, program: Program) -> "Lab":
-        """A lab whose probes make this one call, and do not run the script."""
-        return Lab(self.prober.replaying(program), self.progress, self.repeat)
+    def on(self, variant: Variant) -> "Lab":
+        """A lab whose probes run this variant of the original workload."""
+        lab = Lab(self.prober, self.progress, self.repeat, variant)
+        lab.settings_tried, lab.fresh_only = self.settings_tried, self.fresh_only
+        return lab
+
+    def replaying(self, program: Program) -> "Lab":
+        return self.on(replay_script(program, self.prober.tensors).variant(program))
+
+    def run_each(self, trials: Sequence[tuple[Variant, Plan]]) -> list[Outcome]:
+        """As `run`, for variants of the workload side by side."""
+        names = [self.prober.name_of(variant) for variant, _ in trials]
+        outcomes: dict[int, Outcome] = {}
+        for attempt in range(self.repeat):
+            open_ = [index for index in range(len(trials)) if index not in outcomes or outcomes[index].passed]
+            requests = [Request(trials[index][1], attempt, self.fresh_only, names[index]) for index in open_]
+            outcomes.update(zip(open_, self.prober.run(requests), strict=True))
+        return list(outcomes.values())
 
     def run(self, plans: Sequence[Plan], *, fresh: bool = False) -> list[Outcome]:
         """For each plan, the first of its repeats that does not pass, or else the last."""
@@ -91,7 +110,7 @@ class Lab:
 
     def once(self, plans: Sequence[Plan]) -> list[Outcome]:
         """For plans that are run for what they record, and not for whether they pass."""
-        return self.prober.run([Request(plan, fresh=self.fresh_only) for plan in plans])
+        return self.prober.run([Request(plan, fresh=self.fresh_only, variant=self._name) for plan in plans])
 
     def rerun(self, plans: Sequence[Plan], *, fresh: Sequence[Plan] = ()) -> list[Outcome]:
         """Runs plans anew, with as many repeats as it takes to rule out luck. A plan named twice is run twice.
@@ -140,4 +159,4 @@ class Lab:
 
     def _next(self, key: tuple[Plan, bool]) -> Request:
         self._attempts[key] += 1
-        return Request(key[0], self._attempts[key] - 1, key[1])
+        return Request(key[0], self._attempts[key] - 1, key[1], self._name)

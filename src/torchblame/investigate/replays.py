@@ -29,7 +29,7 @@ def reproduce(lab: Lab, capture: Capture, notebook: Notebook) -> Scene:
     outcome, traced = lab.run([plan, plan.at(Rung.DYNAMO)])
     if not traced.passed:
         raise InconclusiveError(f"the captured call cannot be replayed ({traced.void or traced.failure})")
-    if outcome.failure is None or not _is_same(outcome.failure, capture.failure):
+    if outcome.failure is None or not is_same(outcome.failure, capture.failure):
         ending = "passes" if outcome.passed else f"ends in another way ({outcome.void or outcome.failure})"
         lacking = "".join(f", perhaps for lack of {what}" for what in capture.left_behind[:1])
         raise InconclusiveError(f"a replay of the captured call {ending}{lacking}")
@@ -51,10 +51,9 @@ def confirm_on_script(lab: Lab, first: Outcome, capture: Capture, causes: list[C
     """The causes, with their namesakes if the script's other graphs need those off too, and the plan that passes."""
     lab.progress.question("Does the script itself pass with that off?")
     top = Scene(baseline_for(capture.failure), first)
-    until = (capture.program.identity.name, capture.call) if Watch.EAGER in top.plan.watch else None
     widened = [replace(cause, alike=(*cause.alike, *_namesakes(cause))) for cause in causes]
     for attempt in (causes, widened) if widened != causes else (causes,):
-        plan = structs.replace(cured(top, attempt), until=until)
+        plan = structs.replace(cured(top, attempt), until=far_enough(first))
         outcome = lab.run([plan], fresh=True)[0]
         if top.judge(plan, outcome) is Answer.PASSES:
             return attempt, plan
@@ -64,11 +63,17 @@ def confirm_on_script(lab: Lab, first: Outcome, capture: Capture, causes: list[C
     raise InconclusiveError(f"with the cause that a replay showed off ({causes[0]}), the script {still}")
 
 
+def far_enough(first: Outcome) -> tuple[str, int] | None:
+    """The call that a run must get past, if the first was stopped at one."""
+    fault = first.tally.fault if first.tally else None
+    return (fault.function, fault.call) if fault else None
+
+
 def _namesakes(cause: Cause) -> list[str]:
     return [namesakes_id(decision) for decision in cause.decisions if decision.kind in _HAS_NAMESAKES]
 
 
-def _is_same(replayed: Failure, original: Failure) -> bool:
+def is_same(replayed: Failure, original: Failure) -> bool:
     """The signature of an error holds the script's line, which a replay does not have."""
     if replayed.same_as(original) or replayed.ending is not Ending.EXCEPTION:
         return replayed.same_as(original)

@@ -11,7 +11,7 @@ from torchblame.investigate.lab import InconclusiveError, Lab, Scene
 from torchblame.investigate.locate import with_lines
 from torchblame.model.capture import Capture
 from torchblame.model.decision import Kind, Stage
-from torchblame.model.diagnosis import Cure, Diagnosis, Replay
+from torchblame.model.diagnosis import Diagnosis, Replay
 from torchblame.model.failure import Ending
 from torchblame.model.outcome import Outcome
 from torchblame.model.plan import AS_IT_IS, COMPARED, Caches, Plan
@@ -26,9 +26,9 @@ T = TypeVar("T")
 Inquiry = Callable[[Lab, Scope, Notebook], Diagnosis]
 
 
-def investigate(inquiry: Inquiry, lab: Lab, scope: Scope) -> Diagnosis:
+def investigate(inquiry: Inquiry, lab: Lab, scope: Scope, notebook: Notebook | None = None) -> Diagnosis:
     """Always ends in a diagnosis, however the inquiry ends."""
-    notebook = Notebook()
+    notebook = notebook or Notebook()
     try:
         diagnosis = inquiry(lab, scope, notebook)
     except InconclusiveError as stop:
@@ -37,7 +37,7 @@ def investigate(inquiry: Inquiry, lab: Lab, scope: Scope) -> Diagnosis:
         diagnosis = verdicts.inconclusive(notebook, str(stop), (_RESUME,))
     except KeyboardInterrupt:
         diagnosis = verdicts.inconclusive(notebook, "the search was interrupted", (_RESUME,))
-    return verdicts.completed(diagnosis, notebook, lab.prober.count)
+    return verdicts.completed(diagnosis, notebook, lab)
 
 
 def find_cause(lab: Lab, scope: Scope, notebook: Notebook) -> Diagnosis:
@@ -79,12 +79,13 @@ def _in_capture(lab: Lab, first: Outcome, capture: Capture, scope: Scope, notebo
     if replays.is_affordable(first, scope):
         with suppress(StoppedError, KeyboardInterrupt):
             causes, cure = replays.confirm_on_script(lab, first, capture, causes)
-            notebook.replay = Replay(str(capture), confirmed=True)
+            notebook.causes, notebook.replay = causes, Replay(str(capture), confirmed=True)
     return verdicts.fault(causes, cure)
 
 
 def _search_replay(lab: Lab, capture: Capture, scope: Scope, notebook: Notebook) -> tuple[list[Cause], Plan]:
-    replay = lab.on(capture.program)
+    notebook.capture = capture
+    replay = lab.replaying(capture.program)
     return _trusting_no_fork(
         replay, lambda: _proven(replay, replays.reproduce(replay, capture, notebook), scope, notebook)
     )
@@ -119,6 +120,7 @@ def _proven(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> tuple[lis
     causes = proof.necessary(lab, top, _causes(lab, top, scope, notebook))
     cure = proof.cured(top, causes)
     proof.confirm(lab, top, causes, cure)
+    notebook.top, notebook.causes = top, causes
 
     # The verdict stands from here on, so running out of time costs only detail.
     try:
@@ -165,7 +167,7 @@ def _with_conditions(lab: Lab, top: Scene, others_off: Plan, cause: Cause, scope
     if wanted and scope.includes(Kind.SETTING) and kind not in (Kind.SETTING, Kind.CACHE):
         cause, ids = settings.with_settings_needed(lab, cause, scope)
         if ids and lab.answer(top, others_off.without(ids)) is Answer.PASSES:
-            notebook.cures.append(Cure(settings.statements(ids), others_off.without(ids)))
+            notebook.curing_settings.append(ids)
     return cause
 
 

@@ -9,6 +9,7 @@ from torchblame.investigate.ladder import stage_of
 from torchblame.model.decision import Kind, Stage
 from torchblame.model.plan import Rung
 from torchblame.model.settings import SETTINGS, Setting, settings_in
+from torchblame.search.answer import Answer
 from torchblame.search.minimise import smallest_cure
 
 _STAGES = {"inductor": Stage.INDUCTOR, "functorch": Stage.AOT_AUTOGRAD, "dynamo": Stage.DYNAMO, "fx": Stage.DYNAMO}
@@ -75,7 +76,10 @@ def _cure(lab: Lab, scene: Scene, settings: Sequence[Setting]) -> Cause | None:
         narrowed=lab.progress.suspects,
     )
     if ids is None:
+        if settings and lab.answer(scene, scene.plan.without(setting.id for setting in settings)) is Answer.FAILS:
+            lab.settings_tried.update({s.id: False for s in settings if s.id not in lab.settings_tried})
         return None
+    lab.settings_tried.update(dict.fromkeys(ids, True))
     found = settings_in(ids)
     # A setting of a later stage cannot be what an earlier stage got wrong, but one of an earlier stage can be.
     stage = _STAGES[found[0].namespace] if scene.plan.rung is Rung.FULL else stage_of(scene)

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from msgspec import structs
 
 from torchblame.investigate.findings import Cause, Notebook
+from torchblame.investigate.lab import Lab
+from torchblame.investigate.settings import statements
 from torchblame.model.decision import CAPTURE, Decision, Kind, Stage, namesakes_id
-from torchblame.model.diagnosis import Culprit, Diagnosis, Proof, Role, Verdict
+from torchblame.model.diagnosis import Culprit, Cure, Diagnosis, Proof, Role, Verdict
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.plan import Plan, Rung
 from torchblame.model.remedies import How, remedies_in
@@ -116,7 +118,7 @@ def inconclusive(notebook: Notebook, reason: str, advice: Sequence[str]) -> Diag
     )
 
 
-def completed(diagnosis: Diagnosis, notebook: Notebook, probes: int) -> Diagnosis:
+def completed(diagnosis: Diagnosis, notebook: Notebook, lab: Lab) -> Diagnosis:
     """Adds what every verdict has."""
     outcomes = [outcome for outcome in (notebook.first, notebook.baseline) if outcome]
     first = notebook.first
@@ -125,10 +127,11 @@ def completed(diagnosis: Diagnosis, notebook: Notebook, probes: int) -> Diagnosi
     blamed = {lie.site for lie in notebook.mismatches.values() if lie.op in liars}
     return structs.replace(
         diagnosis,
-        probes=probes,
+        probes=lab.prober.count,
+        settings_tried={id.partition(":")[2]: cures for id, cures in lab.settings_tried.items()},
         failure=diagnosis.failure or next((outcome.failure for outcome in outcomes), None),
         ladder=tuple(notebook.ladder[rung] for rung in Rung if rung in notebook.ladder),
-        cures=tuple(notebook.cures),
+        cures=tuple(Cure(statements(ids)) for ids in notebook.curing_settings),
         mismatches=tuple(lie for lie in notebook.mismatches.values() if lie.site in blamed),
         leads=tuple(lie for lie in notebook.mismatches.values() if lie.site not in blamed),
         coverage=notebook.coverage,

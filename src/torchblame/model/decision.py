@@ -1,6 +1,8 @@
 """One thing that the compiler chose to do."""
 
+import re
 from enum import Enum
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -71,6 +73,20 @@ def decision_id(kind: Kind, *parts: object) -> str:
 def namesakes_id(decision: Decision) -> str:
     """Switches off every decision of this kind and name, in whichever graph."""
     return decision_id(decision.kind, "*", decision.name)
+
+
+@lru_cache(maxsize=1 << 16)
+def lasting_id(id: str) -> str:
+    """An id that survives lines being added above the function, and its graph being traced anew.
+
+    It drops the graph's hash and the function's first line, and counts other lines of that file from there.
+    """
+    found = re.search(r"@([^/:]+):(\d+)(#\w+(~\d+)?)?", id)
+    if found is None:
+        return id
+    file, first, rest = found[1], int(found[2]), id[found.end() :]
+    line = r"(?<=^/)(\d+)$" if id.startswith(f"{Kind.STATEMENT.value}:") else rf"(?:{re.escape(file)}:|\bline)(\d+)"
+    return f"{id[: found.start()]}@{file}" + re.sub(line, lambda number: f"{int(number[1]) - first:+}", rest)
 
 
 CAPTURE = decision_id(Kind.COMPILED_AUTOGRAD, "capture")

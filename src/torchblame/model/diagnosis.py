@@ -77,10 +77,31 @@ class Replay(Struct, frozen=True):
 
 
 class Cure(Struct, frozen=True):
-    """Another change that was seen to make the script pass."""
+    """A change that was seen to make the script pass."""
 
     description: str
-    plan: Plan
+    code: str = ""
+    """What to put at the top of the program."""
+    speed: float | None = None
+    """The share of the compiled speed that it keeps."""
+    unmeasured: str = ""
+    """Why there is no speed."""
+
+    @property
+    def speed_text(self) -> str:
+        return self.unmeasured if self.speed is None else f"{self.speed:.0%} of compiled speed"
+
+
+class Repro(Struct, frozen=True):
+    lines: int
+    ops: int | None = None
+    """Known if it was cut from a captured graph."""
+    data: str | None = None
+    """The file beside it, which holds values from the user's run."""
+    fresh: bool = True
+    """Whether it was seen to fail compiled, and to pass uncompiled, in fresh processes too."""
+    finished: bool = True
+    """False if time ran out while it could perhaps still shrink."""
 
 
 class Diagnosis(Struct, frozen=True, kw_only=True):
@@ -93,7 +114,12 @@ class Diagnosis(Struct, frozen=True, kw_only=True):
     failure: Failure | None = None
     ladder: tuple[Step, ...] = ()
     proof: Proof | None = None
+    workaround: Cure | None = None
     cures: tuple[Cure, ...] = ()
+    """Others than the workaround, from the narrowest to the widest."""
+    repro: Repro | None = None
+    settings_tried: dict[str, bool] = {}
+    """Each flip, and whether it was part of a cure."""
     mismatches: tuple[Mismatch, ...] = ()
     """Those of the culprits that are fake kernels."""
     leads: tuple[Mismatch, ...] = ()

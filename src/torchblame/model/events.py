@@ -8,6 +8,7 @@ from torchblame.model.failure import Failure
 from torchblame.model.kernels import KernelError
 from torchblame.model.mismatch import Coverage, Mismatch
 from torchblame.model.outcome import Flow
+from torchblame.model.program import Sample
 
 
 class _Event(Struct, frozen=True, tag=True):
@@ -86,6 +87,14 @@ class KernelRan(_Event, frozen=True):
     kernel: KernelError
 
 
+class Sampled(_Event, frozen=True):
+    samples: dict[str, Sample]
+
+
+class Timed(_Event, frozen=True):
+    seconds: float
+
+
 class FellBack(_Event, frozen=True):
     reason: str
 
@@ -129,6 +138,8 @@ Event = (
     | Crosschecked
     | Compared
     | KernelRan
+    | Sampled
+    | Timed
     | FellBack
     | Void
     | Unavailable

@@ -8,6 +8,7 @@ from torchblame.model.decision import Decision, Kind
 from torchblame.model.failure import Failure
 from torchblame.model.kernels import KernelError
 from torchblame.model.mismatch import Coverage, Mismatch
+from torchblame.model.program import Sample
 from torchblame.model.source import Source
 
 
@@ -56,6 +57,9 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     tally: Tally | None = None
     capture: Capture | None = None
     kernels: tuple[KernelError, ...] = ()
+    samples: dict[str, Sample] = {}
+    call_seconds: float | None = None
+    """How long the call took, in a replay that times it."""
     footprint: Footprint = Footprint()
     torch: str | None = None
     fresh: bool = True

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from torchblame.model.outcome import Outcome
 from torchblame.model.plan import Plan
-from torchblame.model.program import Program
+from torchblame.model.program import Disguise
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
@@ -16,8 +16,20 @@ class Request(Struct, frozen=True, omit_defaults=True):
     """Tells repeats of one plan apart."""
     fresh: bool = False
     """Asks for the workload exactly as the user would start it, with no short cut."""
-    replay: str = ""
-    """A digest of the script that runs in place of the workload."""
+    variant: str = ""
+    """A digest of what is changed about the workload."""
+
+
+class Variant(Struct, frozen=True):
+    script: str = ""
+    """Text to run in place of the workload."""
+    name: str = "replay.py"
+    disguise: Disguise | None = None
+    beside: tuple[tuple[str, str], ...] = ()
+    """Files that the script finds next to it: the name of each there, and its real path."""
+    prelude: str = ""
+    """Code that runs first, as if the workload imported it at its top."""
+    devices: tuple[str, ...] = ()
 
 
 class StoppedError(Exception):
@@ -37,8 +49,18 @@ class Prober(Protocol):
 
     def run(self, requests: Sequence[Request]) -> list[Outcome]: ...
 
-    def replaying(self, program: Program) -> "Prober":
-        """A prober whose workload is this one call. Its probes count among those of this one."""
+    @property
+    def seconds_left(self) -> float:
+        """Of the user's budget."""
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        """The files that hold the tensors of the captured call."""
+
+    def name_of(self, variant: Variant) -> str:
+        """What a request calls this variant of the workload."""
+
+    def width_of(self, variant: Variant) -> int: ...
 
 
 class Progress(Protocol):

@@ -24,7 +24,9 @@ class Input(Struct, frozen=True, omit_defaults=True):
     form: Form | None = None
     """None for what is not a tensor."""
     text: str = ""
-    """An expression that makes it."""
+    """An expression that makes it. The word SHAPE in it stands for a shape."""
+    cropped: bool = False
+    """Only the first corner of the stored tensor is wanted."""
     base: str = ""
     """The earlier input whose memory it shares."""
     conjugate: bool = False
@@ -46,6 +48,8 @@ class Step(Struct, frozen=True, omit_defaults=True):
     within: tuple[str, ...] = ()
     """The context managers around it, outermost first."""
     source: tuple[Source, ...] = ()
+    symbolic: tuple[int, ...] = ()
+    """Of its result, as for an input."""
 
 
 class Statement(Struct, frozen=True, omit_defaults=True):
@@ -92,14 +96,31 @@ class Program(Struct, frozen=True, omit_defaults=True):
     generators: tuple[str, ...] = ()
     """The devices whose random state is stored, each under `random:DEVICE`."""
 
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return tuple(sorted({each.form.device for each in self.inputs if each.form}))
+
 
 class Disguise(Struct, frozen=True):
     """Maps a script that was written from a program back to the user's own."""
 
-    file: str
-    function: str
-    identity: Identity
     sources: dict[int, tuple[Source, ...]]
-    steps: dict[int, tuple[str, str]]
+    function: str = ""
+    identity: Identity | None = None
+    steps: dict[int, tuple[str, str]] = {}
     """The name and the op of the step on each line."""
-    labels: dict[str, str]
+    labels: dict[str, str] = {}
+    file: str = ""
+    """Where the script has been put."""
+
+
+class Sample(Struct, frozen=True):
+    """What a value of a program was like in an eager run."""
+
+    inputs: tuple[Input, ...]
+    """The last stands for the value. One before it would be the memory that it is a view of."""
+    low: float = 0.0
+    high: float = 0.0
+    spread: float = 0.0
+    literal: str = ""
+    """For a small tensor, its numbers."""

@@ -1,9 +1,11 @@
 """Ways to stop the compiler relying on what one op's fake kernel or schema says. Each is a switch in a plan."""
 
+import os
 from dataclasses import dataclass
 from enum import Enum
 
 from torchblame.model.decision import Kind, decision_id
+from torchblame.model.source import Source
 
 
 class How(str, Enum):
@@ -20,16 +22,22 @@ class Remedy:
     how: How
     op: str
     place: str = ""
-    """`file:line`. It is empty for a remedy that applies to every call."""
+    """`file:line`, or `lasting_place` of it. It is empty for a remedy that applies to every call."""
 
     @property
     def id(self) -> str:
         return decision_id(Kind.FAKE_KERNEL, self.how.value, self.op, self.place)
 
-    def covers(self, op: str, place: str) -> bool:
+    def covers(self, op: str, source: Source) -> bool:
         """Whether it applies to an op of Dynamo's graph. A built-in op may hide inside any call on its line."""
         built_in = self.op.startswith(("aten.", "prims."))
-        return place == self.place and (built_in or self.op in (op, f"{op}.default") or self.op.startswith(f"{op}."))
+        is_here = self.place in (f"{source.file}:{source.line}", lasting_place(source))
+        return is_here and (built_in or self.op in (op, f"{op}.default") or self.op.startswith(f"{op}."))
+
+
+def lasting_place(source: Source) -> str:
+    """Names a line by its text, which stays the same when the line moves."""
+    return f"{os.path.basename(source.file)}: {source.text}"
 
 
 def remedies_in(ids: tuple[str, ...], how: How) -> list[Remedy]:

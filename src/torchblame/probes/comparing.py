@@ -62,7 +62,7 @@ class Comparing:
         if now > self._reported + _REPORT_EVERY:  # The run may end without its exit handlers.
             self._reported = now
             self._report()
-        if until and self._checker.calls(until[0]) > until[1]:
+        if until and self._checker.calls(until[0]) > until[1]:  # By then its backward has run, as a rule.
             self._deadline = self._deadline or now + GRACE
             if now > self._deadline:
                 self._report()

@@ -12,7 +12,8 @@ from torchblame.model import capture
 from torchblame.model.errors import UsageError
 
 STATE = ".torchblame"
-RESULTS = ("diagnosis.json", "failing-plan.json", "passing-plan.json")
+RESULTS: tuple[str, ...] = ("diagnosis.json", "failing-plan.json", "passing-plan.json")
+RESULTS += ("workaround.py", "repro.py", "repro-data.pt", "issue.md")
 EXAMPLE = "example.py"
 
 

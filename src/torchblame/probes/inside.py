@@ -3,6 +3,7 @@
 import atexit
 import functools
 import os
+import runpy
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -26,7 +27,7 @@ _for_life = ExitStack()
 def enter() -> None:
     try:
         order = read_order()
-        emit = _appender(order.events)
+        emit = appender(order.events)
     except OSError:
         return  # This process has outlived its probe, or has inherited the variable on another machine.
     atexit.register(_report_exception, emit)
@@ -47,9 +48,14 @@ def enter() -> None:
 
     for door in entry.DOORS:
         when_imported(door.partition(":")[0], functools.partial(_arm, door, install, emit))
+    if order.prelude:
+        try:
+            runpy.run_path(order.prelude)
+        except Exception as error:
+            emit(Void(f"the workaround raised {describe(error)}"))
 
 
-def _appender(path: str) -> Emit:
+def appender(path: str) -> Emit:
     os.close(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600))
 
     def emit(event: Event) -> None:

@@ -9,8 +9,10 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 from msgspec import structs
 
 from torchblame.model.checks import CheckOptions
@@ -19,15 +21,21 @@ from torchblame.model.errors import UsageError
 from torchblame.model.outcome import Outcome
 from torchblame.model.places import CACHE_VARIABLE, Places
 from torchblame.model.plan import Caches, Plan
-from torchblame.model.probing import Request
-from torchblame.model.program import Disguise, Program
+from torchblame.model.probing import Request, Variant
+from torchblame.model.program import Disguise
 from torchblame.model.workload import Form, Workload
 from torchblame.probes.order import Capturing, Order, environment_for
 from torchblame.probes.process import Child, spawn, supervise
 from torchblame.probes.reading import outcome_of, read_events
 from torchblame.probes.reaper import reaping
 from torchblame.probes.warm import WarmParent
-from torchblame.programs.script import replay_script
+
+
+@dataclass(frozen=True)
+class _Ready:
+    workload: Workload
+    disguise: Disguise | None = None
+    prelude: str | None = None
 
 
 class Launcher:
@@ -37,7 +45,7 @@ class Launcher:
         self, workload: Workload, scratch: Path, mark: dict[str, str], checks: CheckOptions, warm: bool
     ) -> None:
         self._checks, self._may_warm = checks, warm
-        self._replays: dict[str, tuple[Workload, Disguise]] = {}
+        self._variants = {"": _Ready(workload)}
         self.workload, self.scratch, self._mark = workload, scratch, mark
         self.cancelled = threading.Event()
         self.warm: WarmParent | None = None
@@ -46,31 +54,37 @@ class Launcher:
         with suppress(OSError):
             shutil.copytree(Path(self._users_cache, "bisect"), scratch / "first" / "bisect")
 
-    def add_replay(self, program: Program, tensors: Path) -> str:
-        """Writes a script that makes the call, and returns the name by which a request asks for it."""
-        script = replay_script(program, str(tensors))
-        name = hashlib.sha256(script.text.encode()).hexdigest()[:16]
-        path = self.scratch / "replays" / name / "replay.py"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(script.text, encoding="utf-8")
-        self._replays[name] = (
-            Workload(Form.SCRIPT, str(path), (), self.workload.cwd),
-            script.disguise(program, str(path)),
-        )
-        self.start_warming()
+    def add(self, variant: Variant) -> str:
+        """Writes its files, and returns the name by which a request asks for it."""
+        name = hashlib.sha256(msgspec.json.encode(variant)).hexdigest()[:16]
+        if name in self._variants:
+            return name
+        folder = self.scratch / "variants" / name
+        folder.mkdir(parents=True)
+        workload, script, prelude = self.workload, folder / variant.name, folder / "workaround-to-try.py"
+        if variant.script:
+            script.write_text(variant.script, encoding="utf-8")
+            workload = Workload(Form.SCRIPT, str(script), (), self.workload.cwd)
+            self.start_warming()
+        if variant.prelude:
+            prelude.write_text(variant.prelude, encoding="utf-8")
+        for link, target in variant.beside:
+            (folder / link).symlink_to(target)
+        disguise = structs.replace(variant.disguise, file=str(script)) if variant.disguise else None
+        self._variants[name] = _Ready(workload, disguise, str(prelude) if variant.prelude else None)
         return name
 
     def start_warming(self) -> None:
         if self.warm is None and self._may_warm and sys.platform == "linux":
             self.warm = WarmParent(self.places(Plan(), self.scratch), self._mark, self.scratch / "warm-up.log")
 
-    def workload_of(self, replay: str) -> Workload:
-        return self._replays[replay][0] if replay else self.workload
+    def workload_of(self, variant: str) -> Workload:
+        return self._variants[variant].workload
 
     def launch(
         self, request: Request, limit: float, *, watch_footprint: bool = False, capture: Capturing | None = None
     ) -> Outcome:
-        preparing = self.prepared(request.plan, request.replay, watch_footprint=watch_footprint, capture=capture)
+        preparing = self.prepared(request.plan, request.variant, watch_footprint=watch_footprint, capture=capture)
         with preparing as (order, environment):
             reading, writing = os.pipe()
             try:
@@ -85,17 +99,20 @@ class Launcher:
 
     @contextmanager
     def prepared(
-        self, plan: Plan, replay: str = "", *, watch_footprint: bool = False, capture: Capturing | None = None
+        self, plan: Plan, variant: str = "", *, watch_footprint: bool = False, capture: Capturing | None = None
     ) -> Iterator[tuple[Order, dict[str, str]]]:
         """The order and the environment for one run."""
         with tempfile.TemporaryDirectory(prefix="probe-", dir=self.scratch, ignore_cleanup_errors=True) as name:
             folder = Path(name)
-            checks, disguise = self._checks, None
-            if replay:  # Its one call is the first, whichever it was in the script.
-                checking = Checking(rtol=checks.checking.rtol, atol=checks.checking.atol)
-                checks, disguise = structs.replace(checks, checking=checking), self._replays[replay][1]
-            events = str(folder / "events.jsonl")
-            order = Order(plan, self.places(plan, folder), events, checks, watch_footprint, capture, disguise)
+            checks, ready = self._checks, self._variants[variant]
+            if ready.workload != self.workload:  # Calls are counted otherwise than in the script.
+                checks = structs.replace(
+                    checks, checking=Checking(rtol=checks.checking.rtol, atol=checks.checking.atol)
+                )
+            # A workaround must not be defeated by what the first run left in the graph caches.
+            shares = plan.caches is Caches.USER and (ready.prelude is not None or watch_footprint)
+            places, events = self.places(plan, self.scratch if shares else folder), str(folder / "events.jsonl")
+            order = Order(plan, places, events, checks, watch_footprint, capture, ready.disguise, ready.prelude)
             yield order, environment_for(order, folder) | self._mark
 
     def places(self, plan: Plan, folder: Path) -> Places:
@@ -104,7 +121,7 @@ class Launcher:
         return Places(str(kernels), str(folder / "graphs"), str(first), self._users_cache)
 
     def _start(self, request: Request, environment: dict[str, str], output: int) -> tuple[Child, bool]:
-        workload = self.workload_of(request.replay)
+        workload = self.workload_of(request.variant)
         may_fork = _can_fork(workload) and not request.fresh and request.plan.caches is not Caches.USER
         if self.warm and may_fork and (child := self.warm.fork(workload, environment, output, self.cancelled)):
             return child, False

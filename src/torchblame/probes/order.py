@@ -33,6 +33,8 @@ class Order(Struct, frozen=True):
     capture: Capturing | None = None
     """Where to save the call that goes wrong."""
     disguise: Disguise | None = None
+    prelude: str | None = None
+    """A file to run before the workload."""
 
 
 def read_order() -> Order:

@@ -1,5 +1,6 @@
 """Runs batches of probes side by side, within the limits of the machine and of the user's patience."""
 
+import math
 import os
 import time
 from collections.abc import Iterable, Sequence
@@ -14,8 +15,7 @@ from torchblame.model import capture
 from torchblame.model.failure import Ending
 from torchblame.model.outcome import Footprint, Outcome
 from torchblame.model.plan import AS_IT_IS, COMPARED
-from torchblame.model.probing import Prober, Progress, Request, StoppedError
-from torchblame.model.program import Program
+from torchblame.model.probing import Progress, Request, StoppedError, Variant
 from torchblame.probes.folder import Folder
 from torchblame.probes.journal import Journal
 from torchblame.probes.launcher import Launcher
@@ -52,10 +52,11 @@ class Pool:
         tensors: Path | None = None,
     ) -> None:
         self._launcher, self._journal, self._progress, self._limits = launcher, journal, progress, limits
-        self._folder, self._tensors = folder, tensors or folder.capture / capture.TENSORS
+        self._folder, self.tensors = folder, (str(tensors or folder.capture / capture.TENSORS),)
         self._deadline = None if limits.budget is None else time.monotonic() + limits.budget
         self._first: Outcome | None = None
         self._knows_footprint = False
+        self._variants = {"": Variant()}
         self.width = 1
         """Stays at one until a run has shown that more is safe."""
 
@@ -63,17 +64,25 @@ class Pool:
     def count(self) -> int:
         return len(self._journal)
 
-    def replaying(self, program: Program) -> Prober:
-        devices = {each.form.device for each in program.inputs if each.form}
-        width = self._width_for(devices, self._first.footprint.memory if self._first else _TORCH_ALONE)
-        return _Replaying(self, self._launcher.add_replay(program, self._tensors), width)
+    @property
+    def seconds_left(self) -> float:
+        return math.inf if self._deadline is None else self._deadline - time.monotonic()
 
-    def run(self, requests: Sequence[Request], width: int | None = None) -> list[Outcome]:
+    def name_of(self, variant: Variant) -> str:
+        name = self._launcher.add(variant)
+        self._variants[name] = variant
+        return name
+
+    def width_of(self, variant: Variant) -> int:
+        memory = self._first.footprint.memory if self._first else _TORCH_ALONE
+        return self._width_for(variant.devices, memory) if variant.script else self.width
+
+    def run(self, requests: Sequence[Request]) -> list[Outcome]:
         missing = [request for request in dict.fromkeys(requests) if request not in self._journal]
         if missing:
-            self._run_all(missing, width or self.width)
+            self._run_all(missing, min(self.width_of(self._variants[request.variant]) for request in missing))
         for request in requests:
-            if not request.replay:
+            if not request.variant:
                 self._learn_from(request, self._journal[request])
         return [self._journal[request] for request in requests]
 
@@ -94,6 +103,7 @@ class Pool:
 
     def _run_all(self, requests: list[Request], width: int) -> None:
         left = None if self._deadline is None else self._deadline - time.monotonic()
+        self._launcher.cancelled.clear()
         with ThreadPoolExecutor(width) as threads:
             try:
                 futures = [threads.submit(self._run_one, request) for request in requests if left is None or left > 0]
@@ -108,8 +118,8 @@ class Pool:
                 raise
 
     def _run_one(self, request: Request) -> None:
-        draft, watch_footprint = self._draft(request), not request.replay and not self._knows_footprint
-        may_capture = request.plan == COMPARED and not request.replay and not self._folder.capture.exists()
+        draft, watch_footprint = self._draft(request), not request.variant and not self._knows_footprint
+        may_capture = request.plan == COMPARED and not request.variant and not self._folder.capture.exists()
         capturing = Capturing(str(draft), self._limits.capture) if may_capture else None
         try:
             outcome = self._launcher.launch(
@@ -147,23 +157,6 @@ class Pool:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         room = psutil.virtual_memory().available // max(2 * memory, 1)
         return max(1, min(cores, room, MOST_DEFAULT_JOBS))
-
-
-@dataclass(frozen=True)
-class _Replaying:
-    pool: Pool
-    name: str
-    width: int
-
-    @property
-    def count(self) -> int:
-        return self.pool.count
-
-    def run(self, requests: Sequence[Request]) -> list[Outcome]:
-        return self.pool.run([structs.replace(request, replay=self.name) for request in requests], self.width)
-
-    def replaying(self, program: Program) -> Prober:
-        return self.pool.replaying(program)
 
 
 def _some(things: Sequence[object], most: int = 5) -> str:

@@ -78,6 +78,8 @@ def outcome_of(told: list[Event], end: Exit, *, fresh: bool, ours: Path) -> Outc
         coverage=sum(coverages, Coverage()) if coverages else None,
         tally=tally,
         kernels=tuple(event.kernel for event in each(events.KernelRan)),
+        samples=next((event.samples for event in told if isinstance(event, events.Sampled)), {}),
+        call_seconds=next((event.seconds for event in each(events.Timed)), None),
         footprint=Footprint(
             written=tuple(event.path for event in each(events.Wrote) if _is_the_scripts(Path(event.path), ours)),
             ports=tuple(sorted({*end.ports, *(event.port for event in each(events.Listened))})),

@@ -4,10 +4,12 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from torchblame.model.program import Disguise, Input, Program, Step
+from torchblame.model.probing import Variant
+from torchblame.model.program import Disguise, Form, Input, Program, Step
 from torchblame.model.source import Source
 
-INDENT = "    "
+INDENT, SHAPE = "    ", "SHAPE"
+_RANDOM = re.compile("rand|dropout|bernoulli|normal_?$|uniform|multinomial|exponential|rrelu|gumbel|poisson")
 _SHORTHANDS = {"F": "import torch.nn.functional as F", "math": "import math", "operator": "import operator"}
 
 
@@ -32,22 +34,28 @@ class Script:
         while self.lines and any(self.lines[-count:]):
             self.lines.append("")
 
-    def disguise(self, program: Program, file: str) -> Disguise:
+    def variant(self, program: Program) -> Variant:
         labels = {each.name: each.label for each in program.inputs if each.label}
-        return Disguise(file, self.function, program.identity, self.sources, self.steps, labels)
+        disguise = Disguise(self.sources, self.function, program.identity, self.steps, labels)
+        return Variant(self.text, disguise=disguise, devices=program.devices)
 
 
-def replay_script(program: Program, tensors: str) -> Script:
-    """Makes the compiled call and checks nothing. `tensors` is the path of the stored ones."""
+def replay_script(program: Program, tensors: Sequence[str]) -> Script:
+    """Makes the compiled call and checks nothing. `tensors` are the paths of the files that hold the stored ones."""
     script = Script()
-    script.add(f'"""Makes one compiled call of {_in_docstring(program.identity.name)} again."""')
-    run = write_definitions(script, program, repr(tensors))
+    script.add(f'"""Makes one compiled call of {in_docstring(program.identity.name)} again."""')
+    run = write_definitions(script, program, [repr(path) for path in tensors])
     script.add(f"{run}({compiled(script, program)})", source=program.identity.caller)
     return script
 
 
-def write_definitions(script: Script, program: Program, tensors: str, result: str = "") -> str:
-    """Adds the set-up, the function, and a function that calls whatever it is given. Returns the name of the last."""
+def write_definitions(
+    script: Script, program: Program, tensors: Sequence[str], *, result: str = "", loop: str = ""
+) -> str:
+    """Adds the set-up, the function, and a function that calls whatever it is given. Returns the name of the last.
+
+    `tensors` are expressions for paths. `result` ends the last function, and `loop` opens a block around its call.
+    """
     taken = identifiers(*(statement.text for statement in program.setup), *program.helpers)
     taken |= {each.name for each in program.inputs}
     script.function, run = (unused(name, taken) for name in ("model", "run"))
@@ -60,7 +68,10 @@ def write_definitions(script: Script, program: Program, tensors: str, result: st
     write_body(script, program.steps, program.outputs)
     script.gap()
     script.add(f"def {run}(function):")
-    _write_call(script, program, tensors)
+    _write_inputs(script, program, tensors)
+    if loop:
+        script.add(loop, 1)
+    _write_call(script, program, 1 + bool(loop))
     if result:
         script.add(result, 1)
     script.gap()
@@ -105,26 +116,43 @@ def is_stored(each: Input) -> bool:
     return each.form is not None and not each.text and not each.base
 
 
-def _in_docstring(text: str) -> str:
-    return re.sub(r"[^\w .,<>]", "", text)
+def leaf_of(each: Input) -> str:
+    """The variable that gets the gradient."""
+    return f"{each.name}_leaf" if each.computed else each.name
+
+
+def draws(program: Program) -> bool:
+    return any(_RANDOM.search(text) for text in (*(step.op for step in program.steps), *program.helpers))
+
+
+def memory_order(form: Form) -> list[int]:
+    """The dimensions from the outermost to the innermost. One of size 1 stays where it is."""
+    long = iter(sorted((d for d, size in enumerate(form.shape) if size > 1), key=lambda dim: -form.strides[dim]))
+    return [next(long) if size > 1 else dim for dim, size in enumerate(form.shape)]
+
+
+def in_docstring(text: str) -> str:
+    return re.sub(r"[^\w .,:;()<>'-]", "", text)
 
 
 def _write_setup(script: Script, program: Program) -> None:
     script.gap(1)
-    carried = {statement.text for statement in program.setup}
     named = identifiers(*(step.text for step in program.steps), *program.helpers)
-    imports = ["import torch", *(f"import {module}" for module in program.imports)]
+    code = "\n".join([*(step.text for step in program.steps), *program.helpers, *program.settings, *program.keywords])
+    # What the user's module defines may go by another name, as its custom ops do.
+    wanted = [module for module in program.imports if module in code or not module.startswith("torch.")]
+    imports = ["import torch", *(f"import {module}" for module in wanted)]
     imports += [statement for name, statement in _SHORTHANDS.items() if name in named]
-    imports = [statement for statement in imports if statement not in carried]
-    # The user's set-up may have to come before torch is imported, as when it sets an environment variable.
-    first_of_torch = next((i for i, each in enumerate(program.setup) if "torch" in identifiers(each.text)), 0)
-    if any("environ" in statement.text for statement in program.setup):
-        first_of_torch = len(program.setup)
+    # An environment variable may have to be set before torch is imported, and a path before a module is.
+    early = [i for i, each in enumerate(program.setup) if re.search(r"environ|sys\.path", each.text)]
+    place = early[-1] + 1 if early else 0
     for index, statement in enumerate([*program.setup, None]):
-        if index == first_of_torch and imports:
-            script.add("\n".join(imports))
+        if index == place:
+            script.add("\n".join(sorted(set(imports) - set(script.lines))))
         if statement is None:
             break
+        if statement.text in imports and statement.text in script.lines:
+            continue
         is_long = "\n" in statement.text
         if is_long or (script.lines[-1].startswith(("import", "from")) and "import " not in statement.text):
             script.gap(2 if is_long else 1)
@@ -138,44 +166,68 @@ def _write_setup(script: Script, program: Program) -> None:
         script.add("\n".join(program.settings))
 
 
-def _write_call(script: Script, program: Program, tensors: str) -> None:
+def _write_inputs(script: Script, program: Program, tensors: Sequence[str]) -> None:
     if program.generators or any(map(is_stored, program.inputs)):
-        script.add(f"stored = torch.load({tensors}, weights_only=True, mmap=True)", 1)
-    if any("torch.rand" in each.text for each in program.inputs):
+        script.add("stored = " + " | ".join(f"torch.load({path}, weights_only=True, mmap=True)" for path in tensors), 1)
+    if any("torch.rand" in each.text for each in program.inputs) or (draws(program) and not program.generators):
         script.add("torch.manual_seed(0)", 1)
     by_name = {each.name: each for each in program.inputs}
     for each in program.inputs:
-        script.add(f"{each.name} = {_expression(each, by_name.get(each.base))}", 1)
+        script.add(f"{leaf_of(each)} = {_expression(each, by_name.get(each.base))}", 1)
+        if each.computed:
+            script.add(f"{each.name} = {leaf_of(each)}.clone()", 1)
     for statement in _marks(program, [by_name[name] for name in program.arguments]):
         script.add(statement, 1)
     for device in program.generators:
         state = f"stored['random:{device}']"
         restore = f"get_device_module({device!r}).set_rng_state({state}, {device!r})"
         script.add(f"torch.set_rng_state({state})" if device == "cpu" else f"torch.{restore}", 1)
+
+
+def _write_call(script: Script, program: Program, depth: int) -> None:
     if program.within:
-        script.add(f"with {', '.join(program.within)}:", 1)
+        script.add(f"with {', '.join(program.within)}:", depth)
     caller = program.identity.caller
-    script.add(f"outputs = function({', '.join(program.arguments)})", 1 + bool(program.within), caller)
+    script.add(f"outputs = function({', '.join(program.arguments)})", depth + bool(program.within), caller)
     if program.gradients:
         roots = [f"outputs[{program.outputs.index(n)}]" if n in program.outputs else n for n, _ in program.gradients]
         given = [name or f"torch.ones_like({root})" for root, (_, name) in zip(roots, program.gradients, strict=True)]
-        script.add(f"torch.autograd.backward([{', '.join(roots)}], [{', '.join(given)}])", 1, caller)
+        many = f"torch.autograd.backward([{', '.join(roots)}], [{', '.join(given)}])"
+        script.add(many if len(roots) > 1 else f"{roots[0]}.backward({given[0]})", depth, caller)
+
+
+def _own_memory(each: Input, form: Form) -> str:
+    if not each.text:
+        corner = f"[{', '.join(f':{size}' for size in form.shape)}].clone()" if each.cropped and form.shape else ""
+        return f'stored["{each.name}"]{corner}'
+    order = memory_order(form) if SHAPE in each.text else []
+    sizes = [str(form.shape[dim]) for dim in order]
+    shape = f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
+    text = re.sub(rf"(rand|randn|zeros|ones)\({SHAPE}", rf"\1({', '.join(sizes) or shape}", each.text).replace(
+        SHAPE, shape
+    )
+    if order == sorted(order):
+        return text
+    return f"{_atom(text)}.permute({', '.join(str(order.index(dim)) for dim in range(len(order)))})"
+
+
+def _atom(text: str) -> str:
+    """Fit to call a method on."""
+    return f"({text})" if re.search(r"\) [-+*>] ", text) and not text.endswith(")") else text
 
 
 def _expression(each: Input, base: Input | None) -> str:
     form = each.form
-    text = each.text or f"stored[{each.name!r}]"
     if form is None:
-        return text
-    if base:
-        text = f"{base.name}.as_strided({form.shape}, {form.strides}, {form.offset})"
-    text += ".conj()" * each.conjugate
+        return each.text
+    text = f"{base.name}.as_strided({form.shape}, {form.strides}, {form.offset})" if base else _own_memory(each, form)
+    text = f"{_atom(text)}.conj()" if each.conjugate else text
     text = f"torch._neg_view({text})" if each.negative else text
     if base and base.requires_grad:
         return text if each.requires_grad else f"{text}.detach()"
     if each.parameter:
         return f"torch.nn.Parameter({text}{'' if each.requires_grad else ', requires_grad=False'})"
-    return text + ".requires_grad_()" * each.requires_grad + ".clone()" * each.computed
+    return f"{_atom(text)}.requires_grad_()" if each.requires_grad else text
 
 
 def _free_dimensions(each: Input) -> list[int]:

@@ -10,8 +10,6 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from torchblame.model.probing import Progress
-
 
 class _Lines:
     def __init__(self) -> None:
@@ -36,6 +34,11 @@ class _Lines:
     def tell(self, text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For printing to standard output, which may be the same terminal."""
+        yield
+
     def show(self, text: str) -> None:
         self.tell(f"[{time.monotonic() - self.started:4.0f} s, {self.probes:3} probes] {text}")
 
@@ -44,6 +47,13 @@ class _Live(_Lines):
     def __init__(self, console: Console) -> None:
         super().__init__()
         self.console, self.spinner = console, Spinner("dots")
+        self.live = Live(self, console=console, transient=True, refresh_per_second=8, redirect_stdout=False)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.live.stop()
+        yield
+        self.live.start()
 
     def tell(self, text: str) -> None:
         self.console.print(Text(text))
@@ -59,11 +69,11 @@ class _Live(_Lines):
 
 
 @contextmanager
-def showing_progress() -> Iterator[Progress]:
+def showing_progress() -> Iterator[_Lines]:
     console = Console(stderr=True)
     if not console.is_terminal or console.is_dumb_terminal:
         yield _Lines()
         return
     progress = _Live(console)
-    with Live(progress, console=console, transient=True, refresh_per_second=8, redirect_stdout=False):
+    with progress.live:
         yield progress

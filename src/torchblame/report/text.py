@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from rich.text import Text
@@ -16,6 +16,7 @@ from torchblame.model.plan import Rung
 from torchblame.model.source import Source
 
 FAILING_PLAN, PASSING_PLAN = "failing-plan.json", "passing-plan.json"
+WORKAROUND, REPRO, ISSUE = "workaround.py", "repro.py", "issue.md"
 MOST_LINES, MOST_OPS, LONGEST_FAILURE = 3, 6, 160
 
 _COLOURS = {
@@ -23,7 +24,7 @@ _COLOURS = {
     Verdict.INCONCLUSIVE: "bold yellow",
     Verdict.FAILS_WITHOUT_COMPILE: "bold yellow",
 }
-_RUNGS = {
+RUNGS = {
     Rung.NONE: "no compiler",
     Rung.DYNAMO: "Dynamo",
     Rung.AOT_AUTOGRAD: "AOTAutograd",
@@ -57,8 +58,34 @@ def diagnosis_text(diagnosis: Diagnosis, out: Path) -> Text:
     text.append(diagnosis.verdict.value.replace("_", " "), _COLOURS.get(diagnosis.verdict, "bold green"))
     probes = f"{diagnosis.probes} probe{'s' * (diagnosis.probes != 1)}"
     text.append(f": {printable(diagnosis.summary)}", "bold").append(f"  ({probes}, {diagnosis.seconds:.0f} s)\n", "dim")
-    previous = None
-    for label, value in _rows(diagnosis, out):
+    return text.append(_labelled(_rows(diagnosis, out)))
+
+
+def sequel_text(diagnosis: Diagnosis, out: Path, notes: Sequence[str]) -> Text:
+    """What was made after the diagnosis itself was printed."""
+    rows: list[Row] = []
+    if fix := diagnosis.workaround:
+        rows += [
+            ("fix", f"{_short(out / WORKAROUND)}   ({fix.speed_text})"),
+            ("fix", f"it does this: {fix.description}"),
+        ]
+    rows += [("or", f"{cure.description}   ({cure.speed_text})") for cure in diagnosis.cures if cure.code]
+    if repro := diagnosis.repro:
+        facts = [f"{repro.ops} op{'s' * (repro.ops != 1)}"] if repro.ops else []
+        facts += [f"{repro.lines} lines", "verified" if repro.fresh else "not checked in a fresh process"]
+        facts += [] if repro.finished else ["might shrink further with a larger --reduce-seconds"]
+        rows.append(("repro", f"{_short(out / REPRO)}   ({', '.join(facts)})"))
+        if repro.data:
+            rows.append(
+                ("warning", f"{_short(out / repro.data)} holds values from your run. Think before you share it.")
+            )
+    rows.append(("issue", f"{_short(out / ISSUE)}   (a draft; nothing has been sent)"))
+    return _labelled([*rows, *(("note", note) for note in notes)])
+
+
+def _labelled(rows: Iterable[Row]) -> Text:
+    text, previous = Text(), None
+    for label, value in rows:
         text.append(f"\n  {'' if label == previous else label:<9} ", "cyan")
         text.append(printable(value), "bold" if label.startswith("culprit") else "")
         previous = label
@@ -99,7 +126,7 @@ def _rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
         if not diagnosis.culprits:
             yield from (("at", _line(source)) for source in failure.source)
     if len(diagnosis.ladder) > 1:
-        yield "stages", ", ".join(f"{_RUNGS[s.rung]} {'passes' if s.passes else 'fails'}" for s in diagnosis.ladder)
+        yield "stages", ", ".join(f"{RUNGS[s.rung]} {'passes' if s.passes else 'fails'}" for s in diagnosis.ladder)
     if kernel := next((kernel for kernel in diagnosis.kernels if kernel.wrong), None):
         yield "kernel", f"{kernel.kernel} is the first that is wrong on right inputs, by {kernel.error:.1e}"
     yield from _proof_rows(diagnosis, out)
@@ -139,13 +166,17 @@ def _tally_rows(diagnosis: Diagnosis) -> Iterator[Row]:
             yield "largest", str(tally.worst_rounding)
 
 
-def _culprit_rows(culprit: Culprit, label: str, *, repeats: bool) -> Iterator[Row]:
+def phrase_of(culprit: Culprit) -> str:
     phrase = _PHRASES.get(culprit.kind, "{}").format(culprit.name)
     if culprit.graph and culprit.kind not in (Kind.GRAPH, Kind.FUNCTION, Kind.GUARDS):
         direction = f"{culprit.direction} " if culprit.direction and culprit.kind is not Kind.DIRECTION else ""
         phrase += f", in the {direction}graph of {culprit.graph}"
     alike = f" (and {culprit.alike} more like it)" if culprit.alike else ""
-    yield label, phrase + (" (and all like it)" if culprit.everywhere else alike)
+    return phrase + (" (and all like it)" if culprit.everywhere else alike)
+
+
+def _culprit_rows(culprit: Culprit, label: str, *, repeats: bool) -> Iterator[Row]:
+    yield label, phrase_of(culprit)
     if culprit.detail:
         yield "change" if culprit.kind in (Kind.SETTING, Kind.CACHE) else "detail", culprit.detail
     if not repeats:

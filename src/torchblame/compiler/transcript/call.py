@@ -15,7 +15,7 @@ from torchblame.compiler.reference.ambient import Ambient
 from torchblame.compiler.reference.graphs import reads_whole_storage
 from torchblame.compiler.traits import input_name
 from torchblame.compiler.transcript.spelling import Speller, UnspellableError
-from torchblame.compiler.transcript.steps import Transcriber
+from torchblame.compiler.transcript.steps import Transcriber, symbolic_dimensions
 from torchblame.compiler.transcript.tensors import as_inputs
 from torchblame.model.program import Identity, Input, Program, Step
 from torchblame.model.source import pick_sources
@@ -47,8 +47,8 @@ def transcribe(
 
     sizes = list(_sizes(given, names))
     inputs = list(_arguments(given, names, {step.name for step in sizes}, speller, stored, gm))
-    arguments = tuple(name for name in names.values() if name in {each.name for each in inputs})
-    arguments = tuple(dict.fromkeys(arguments))
+    made = {each.name for each in inputs}
+    arguments = tuple(names[node] for node in given if names[node] in made)
     transcriber = Transcriber(speller, graph.op_sources)
     steps = [*sizes, *transcriber.steps(gm, names, grad=ambient.grad)]
     returned = list(gm.graph.output_node().args[0])
@@ -107,7 +107,9 @@ def _sizes(given: Mapping[Any, Any], names: Mapping[Any, str]) -> Iterator[Step]
     for node in given:
         if isinstance(size := _example(node), torch.SymInt) and size.node.expr in known:
             tensor, method = known[size.node.expr]
-            yield Step(names[node], f"Tensor.{method.partition('(')[0]}", f"{tensor}.{method}", (tensor,))
+            yield Step(
+                names[node], f"Tensor.{method.partition('(')[0]}", f"{tensor}.{method}", (tensor,), symbolic=(0,)
+            )
 
 
 def _arguments(
@@ -126,17 +128,14 @@ def _arguments(
         elif isinstance(value, list):
             raise UnspellableError("a backward pass that compiled autograd captured")
         elif names[node] not in sizes:
-            symbolic = isinstance(_example(node), torch.SymInt) and not _example(node).node.expr.is_number
-            yield Input(names[node], input_name(node), text=speller.value(value), symbolic=(0,) * symbolic)
+            yield Input(names[node], input_name(node), text=speller.value(value), symbolic=symbolic_dimensions(node))
     values = {name: given[node] for name, node in tensors.items()}
     for each in as_inputs(values, stored, whole_storage=reads_whole_storage(gm)):
         if (node := tensors.get(each.name)) is None:
             yield each
             continue
-        shape = getattr(_example(node), "shape", ())
-        symbolic_dims = (d for d, n in enumerate(shape) if isinstance(n, torch.SymInt) and not n.node.expr.is_number)
         parameter = isinstance(_example(node), torch.nn.Parameter)
-        yield replace(each, label=input_name(node), symbolic=tuple(symbolic_dims), parameter=parameter)
+        yield replace(each, label=input_name(node), symbolic=symbolic_dimensions(node), parameter=parameter)
 
 
 def _contexts(ambient: Ambient) -> Iterator[str]:

@@ -61,7 +61,8 @@ class Transcriber:
                 text = self._text(gm, node, names)
                 names[node] = node.name
                 uses = tuple(dict.fromkeys(names[each] for each in node.all_input_nodes if each in names))
-                yield Step(node.name, op, text, uses, (*blocks, *mode), self.sources.get(node.name, ()))
+                source, symbolic = self.sources.get(node.name, ()), symbolic_dimensions(node)
+                yield Step(node.name, op, text, uses, (*blocks, *mode), source, symbolic)
 
     def _text(self, gm: Any, node: Any, names: dict[Any, str]) -> str:
         speller, target = self.speller, node.target
@@ -126,6 +127,12 @@ _FUNCTION = """class {title}(torch.autograd.Function):
     @staticmethod
     def backward(ctx, *gradients):
         return {backward}(*gradients, *ctx.saved_tensors)"""
+
+
+def symbolic_dimensions(node: Any) -> tuple[int, ...]:
+    value = node.meta.get("example_value")
+    sizes = value.shape if isinstance(value, torch.Tensor) else [value]
+    return tuple(dim for dim, n in enumerate(sizes) if isinstance(n, torch.SymInt) and not n.node.expr.is_number)
 
 
 def _block_arguments(speller: Speller, node: Any) -> str:

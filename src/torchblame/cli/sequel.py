@@ -1,0 +1,54 @@
+"""What follows a proven fault: a workaround, a repro and a draft of a bug report."""
+
+from msgspec import structs
+
+from torchblame.investigate.findings import Notebook
+from torchblame.investigate.lab import Lab
+from torchblame.model.diagnosis import Diagnosis
+from torchblame.model.probing import StoppedError
+from torchblame.probes.folder import Folder
+from torchblame.report.issue import issue_text
+from torchblame.report.text import ISSUE, REPRO, WORKAROUND
+from torchblame.repro.reduce import reduce
+from torchblame.repro.shrinking import NoReproError
+from torchblame.workarounds.trials import verified_cures, workaround_file
+
+
+def follow_up(lab: Lab, notebook: Notebook, diagnosis: Diagnosis, folder: Folder, seconds: float) -> Diagnosis:
+    """Each file is written as soon as it is known, so an interruption loses only what was still to come."""
+    notes, text = [], None
+    try:
+        if _may_run_the_script(notebook):
+            diagnosis = structs.replace(diagnosis, cures=())
+            for cure, is_workaround in verified_cures(lab, notebook, diagnosis.torch or ""):
+                if is_workaround:
+                    folder.write(WORKAROUND, workaround_file(cure, diagnosis).encode())
+                    diagnosis = structs.replace(diagnosis, workaround=cure)
+                else:
+                    diagnosis = structs.replace(diagnosis, cures=(*diagnosis.cures, cure))
+        if diagnosis.workaround is None:
+            notes.append(f"There is no workaround: {_why_no_workaround(notebook)}.")
+        reduced = reduce(lab, notebook, diagnosis, folder.scratch, seconds)
+        if reduced.repro.data and reduced.data:
+            folder.write(reduced.repro.data, reduced.data.read_bytes())
+        folder.write(REPRO, (text := reduced.text).encode())
+        diagnosis = structs.replace(diagnosis, repro=reduced.repro)
+    except NoReproError as why:
+        notes.append(f"There is no repro: {why}.")
+    except (StoppedError, KeyboardInterrupt) as stop:
+        notes.append(f"There is no repro: {str(stop) or 'the run was interrupted'}. Run again with --resume to go on.")
+    devices = notebook.top.outcome.devices if notebook.top else ()
+    folder.write(ISSUE, issue_text(diagnosis, text, devices).encode())
+    return structs.replace(diagnosis, notes=(*diagnosis.notes, *notes), probes=lab.prober.count)
+
+
+def _may_run_the_script(notebook: Notebook) -> bool:
+    return bool(notebook.first and notebook.top) and (notebook.replay is None or notebook.replay.confirmed)
+
+
+def _why_no_workaround(notebook: Notebook) -> str:
+    if notebook.top is None:
+        return "clearing the cache is all that it takes"
+    if not _may_run_the_script(notebook):
+        return "one is offered only after it has been run on the script itself"
+    return "no change that keeps the rest compiled made the script pass"

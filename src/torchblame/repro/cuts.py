@@ -1,0 +1,146 @@
+"""Takes steps out of a program. What the rest needs from them comes in as inputs, with the values of an eager run."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+
+from msgspec import structs
+
+from torchblame.model.program import Form, Input, Program, Sample, Step
+from torchblame.model.source import Source
+from torchblame.programs.script import identifiers
+from torchblame.repro.drafts import Draft, needed
+from torchblame.repro.inputs import dense_strides, made_up
+from torchblame.repro.shrinking import chunks
+
+Samples = Mapping[str, Sample]
+
+
+def neighbourhoods(draft: Draft, samples: Samples, lines: Collection[Source], ids: Collection[str]) -> Iterator[Draft]:
+    """The steps that the culprit names, and then more and more of those around them, up to the whole program."""
+    steps = draft.program.steps
+    words = {word for id in ids for word in re.findall(r"(?<=[/+])\w+(?=/)", id)}
+    on_lines = [step.name for step in steps if not set(step.source[:1]).isdisjoint(lines)]
+    near = {step.name for step in steps if step.name in words} or set(on_lines[-1:])
+    yield from [cut(draft, samples, near)] if near else ()
+    near |= set(on_lines)
+    radius = 1
+    while near and len(near) < len(steps):
+        yield cut(draft, samples, near)
+        before = len(near)
+        for _ in range(radius):
+            touched = near | {name for step in steps if step.name in near for name in step.uses}
+            near |= {step.name for step in steps if step.name in touched or not touched.isdisjoint(step.uses)}
+        if len(near) == before:
+            break
+        radius *= 2
+    yield draft
+
+
+def fewer_steps(draft: Draft, samples: Samples) -> Iterator[Draft]:
+    names = [step.name for step in draft.program.steps]
+    for chunk in chunks(names):
+        smaller = cut(draft, samples, set(names) - set(chunk))
+        if 0 < len(smaller.program.steps) < len(names):
+            yield smaller
+            # A cut makes outputs of what the dropped steps read, and an output is compiled otherwise.
+            kept = [name for name in smaller.program.outputs if name in draft.program.outputs]
+            yield from [_returning(smaller, kept)] if kept and len(kept) < len(smaller.program.outputs) else ()
+
+
+def bypassed_steps(draft: Draft, samples: Samples) -> Iterator[Draft]:
+    """Puts a step's operand in its place, which unlike a cut leaves what lies on either side connected."""
+    program = draft.program
+    forms = {name: sample.inputs[-1].form for name, sample in samples.items() if sample.inputs}
+    forms |= {each.name: each.form for each in program.inputs if each.name not in forms}
+    for step in program.steps:
+        like = [name for name in step.uses if _is_like(forms.get(name), forms.get(step.name))]
+        for operand in like if step.name not in program.outputs and len(program.steps) > 1 else ():
+            steps = [_renamed(each, step.name, operand) for each in program.steps if each is not step]
+            yield _tidied(draft.with_(steps=tuple(steps)))
+
+
+def fewer_outputs(draft: Draft) -> Iterator[Draft]:
+    program = draft.program
+    for chunk in chunks(program.outputs):
+        yield _returning(draft, [name for name in program.outputs if name not in chunk])
+    for dropped in chunks(program.gradients):
+        yield _tidied(draft.with_(gradients=tuple(pair for pair in program.gradients if pair not in dropped)))
+
+
+def cut(draft: Draft, samples: Samples, names: Collection[str]) -> Draft:
+    program, kept = draft.program, set(names)
+    made = {step.name: step for step in program.steps}
+    for step in reversed(program.steps):
+        if step.name in kept:  # What has no sample, such as a tuple of tensors, must still be computed.
+            kept |= {name for name in step.uses if name in made and name not in samples}
+    kept |= {s.name for s in program.steps if s.op == "getitem" and set(s.uses) <= kept and s.uses[0] not in samples}
+    steps = [step for step in program.steps if step.name in kept]
+    lacking = dict.fromkeys(name for step in steps for name in step.uses if name in made and name not in kept)
+    inputs = [*program.inputs, *(each for name in lacking for each in _as_inputs(made[name], samples[name]))]
+
+    read = {name for step in program.steps if step.name not in kept for name in step.uses}
+    new = [s.name for s in steps if s.name in read and s.name not in program.outputs and _form(samples, s.name)]
+    outputs = [*(name for name in program.outputs if name in kept), *new]
+    gradients = [pair for pair in program.gradients if pair[0] in outputs or pair[0] not in made]
+    for name in new if program.gradients else ():
+        if (form := _form(samples, name)) and samples[name].inputs[-1].requires_grad:
+            form = Form(form.dtype, form.shape, dense_strides(form.shape), device=form.device)
+            inputs.append(Input(f"{name}_gradient", form=form, text=made_up(form, Sample((), -1.0, 1.0, 1.0))))
+            gradients.append((name, inputs[-1].name))
+    changes = {"steps": steps, "outputs": outputs, "gradients": gradients, "arguments": [*program.arguments, *lacking]}
+    return _tidied(draft.with_(inputs=tuple(inputs), **{name: tuple(value) for name, value in changes.items()}))
+
+
+def _form(samples: Samples, name: str) -> Form | None:
+    return samples[name].inputs[-1].form if name in samples and samples[name].inputs else None
+
+
+def _as_inputs(step: Step, sample: Sample) -> list[Input]:
+    return [*sample.inputs[:-1], structs.replace(sample.inputs[-1], symbolic=step.symbolic)]
+
+
+def _is_like(one: Form | None, other: Form | None) -> bool:
+    return one is not None and other is not None and (one.dtype, one.shape) == (other.dtype, other.shape)
+
+
+def _renamed(step: Step, old: str, new: str) -> Step:
+    text = re.sub(rf"(?<![\w.'\"]){old}\b(?!=[^=])", new, step.text)
+    return structs.replace(step, text=text, uses=tuple(dict.fromkeys(new if n == old else n for n in step.uses)))
+
+
+def _returning(draft: Draft, outputs: list[str]) -> Draft:
+    """Also drops the steps that only the other outputs needed."""
+    program = draft.program
+    gone = set(program.outputs) - set(outputs)
+    steps: list[Step] = []
+    wanted = identifiers(*outputs)
+    for step in reversed(program.steps):
+        if step.name in wanted or step.name not in gone or _may_write(step):
+            steps.insert(0, step)
+            wanted |= set(step.uses)
+        else:
+            gone |= set(step.uses)
+    gradients = tuple(pair for pair in program.gradients if pair[0] in outputs or pair[0] in program.arguments)
+    return _tidied(draft.with_(steps=tuple(steps), outputs=tuple(outputs), gradients=gradients))
+
+
+def _may_write(step: Step) -> bool:
+    return bool(re.search(r"_\(|_\.\w+\(|\] = |operator\.i|out=|inplace=True", step.text))
+
+
+def _tidied(draft: Draft) -> Draft:
+    """Without the arguments, the inputs and the helpers that nothing uses."""
+    program: Program = draft.program
+    used = {name for step in program.steps for name in step.uses} | identifiers(*program.outputs)
+    arguments = tuple(name for name in program.arguments if name in used)
+    gradients = tuple(pair for pair in program.gradients if pair[0] in (*program.outputs, *arguments))
+    helpers: list[str] = []
+    named = identifiers(*(step.text for step in program.steps))
+    for helper in reversed(program.helpers):
+        if re.split(r"[ (]", helper)[1] in named:
+            helpers.insert(0, helper)
+            named |= identifiers(helper)
+    program = structs.replace(program, arguments=arguments, gradients=gradients, helpers=tuple(helpers))
+    return draft.with_(
+        arguments=arguments, gradients=gradients, helpers=program.helpers, inputs=needed(program.inputs, program)
+    )

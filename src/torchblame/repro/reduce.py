@@ -1,0 +1,125 @@
+"""From a proven fault to a repro that has been checked in fresh processes."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from torchblame.investigate.findings import Notebook
+from torchblame.investigate.lab import Lab
+from torchblame.investigate.proof import cured
+from torchblame.investigate.replays import is_same
+from torchblame.model.diagnosis import Diagnosis, Repro
+from torchblame.model.failure import Ending, Failure
+from torchblame.model.plan import UNCOMPILED, Caches, Plan
+from torchblame.model.probing import Request, StoppedError, Variant
+from torchblame.model.workload import Form
+from torchblame.programs.script import in_docstring
+from torchblame.repro import source
+from torchblame.repro.call import CallReduction
+from torchblame.repro.shrinking import NoReproError, OutOfTimeError, Shrinker, Test
+
+DEFAULT_SECONDS = 120.0
+_LAST_CHECKS = 30.0
+"""What is held back from the user's budget, so that the best result can still be checked."""
+_SLOWEST_SCRIPT = 60.0
+
+
+@dataclass(frozen=True)
+class Reduced:
+    repro: Repro
+    text: str
+    data: Path | None
+
+
+def reduce(lab: Lab, notebook: Notebook, diagnosis: Diagnosis, scratch: Path, seconds: float) -> Reduced:
+    """Raises NoReproError. If time runs out, or at a first Ctrl-C, it finishes with the best that it has."""
+    top, causes = notebook.top, notebook.causes
+    if top is None or not causes:
+        raise NoReproError("the fault lies in what is stored in the compile cache, and not in any code")
+    deadline = time.monotonic() + min(seconds, lab.prober.seconds_left - _LAST_CHECKS)
+    plan = structs.replace(cured(top, causes[1:]), watch=())
+    title = in_docstring(f"Fails under torch.compile, and passes without it. Culprit: {causes[0]}.")
+
+    if notebook.capture:
+        test = Test(plan, causes[0], partial(_is_like, top.failure))
+        call = CallReduction(lab, test, notebook.capture.program, scratch, deadline)
+        finished = _shrink(
+            lab, call.shrinker, lambda: call.shrink(top.outcome.tally.fault if top.outcome.tally else None)
+        )
+        variant, ops = call.finished(title)
+        return _checked(lab, test, variant, ops, finished)
+
+    path = _lone_script(notebook, diagnosis)
+    text, devices = source.read_script(path), top.outcome.devices
+    # The script's own check must do what the comparison with eager did.
+    failure = lab.run([plan])[0].failure
+    if failure is None:
+        raise NoReproError("no captured call shows the failure, and the script has no check of its own that does")
+    test = Test(plan, causes[0], lambda other: _is_like(failure, other))
+    shrinker = Shrinker[str](lab, test, lambda each: source.variant_of(each, path, devices, text), deadline)
+
+    def shrink() -> None:
+        lab.progress.question("How small can the script get?")
+        if not shrinker.first([text]):
+            raise NoReproError("no captured call shows the failure, and nor does a copy of the script")
+        shrinker.exhaust([source.earlier_returns, source.fewer_statements, source.simpler_expressions])
+
+    finished = _shrink(lab, shrinker, shrink)
+    variant = Variant(source.tidied(shrinker.best or text, title), "repro.py", devices=devices)
+    return _checked(lab, test, variant, None, finished)
+
+
+def _shrink(lab: Lab, shrinker: Shrinker[Any], shrink: Callable[[], None]) -> bool:
+    """Whether it went on to the end."""
+    try:
+        shrink()
+    except (OutOfTimeError, StoppedError, KeyboardInterrupt) as stop:
+        if shrinker.best is None:
+            raise NoReproError("the reduction was stopped before it had a first result") from stop
+        if isinstance(stop, KeyboardInterrupt):
+            lab.progress.tell("Checking the smallest repro so far. Interrupt again to skip that.")
+        return False
+    return True
+
+
+def _lone_script(notebook: Notebook, diagnosis: Diagnosis) -> Path:
+    workload = diagnosis.workload
+    assert workload is not None and notebook.first is not None
+    if workload.form is not Form.SCRIPT or workload.args:
+        raise NoReproError("no captured call shows the failure, and the workload is not one script with no arguments")
+    if notebook.first.seconds > _SLOWEST_SCRIPT:
+        raise NoReproError("no captured call shows the failure, and the script is too slow to shrink")
+    return Path(workload.cwd, workload.target)
+
+
+def _is_like(original: Failure, failure: Failure) -> bool:
+    """A wrong result becomes a failed comparison, whose wording follows the values."""
+    is_comparison = [
+        each.what == "AssertionError" and "_comparison.py" in each.signature for each in (original, failure)
+    ]
+    return is_comparison[1] if original.ending is Ending.WRONG or is_comparison[0] else is_same(failure, original)
+
+
+def _checked(lab: Lab, test: Test, variant: Variant, ops: int | None, finished: bool) -> Reduced:
+    lab.progress.question("Does the repro hold in a fresh process?")
+    name, fresh = lab.prober.name_of(variant), True
+    try:
+        for attempt in range(lab.repeat):
+            requests = [Request(Plan(caches=Caches.EMPTY), attempt, True, name), Request(UNCOMPILED, 0, True, name)]
+            compiled, plain = lab.prober.run(requests)
+            if not compiled.passed:
+                break
+        if not plain.passed or compiled.failure is None or not test.is_same(compiled.failure):
+            raise NoReproError("the smallest failing script did not behave in the same way in a fresh process")
+    except (StoppedError, KeyboardInterrupt):
+        fresh = False
+    lines = sum(bool(line.strip()) for line in variant.script.splitlines())
+    data = next(iter(variant.beside), None)
+    return Reduced(
+        Repro(lines, ops, data[0] if data else None, fresh, finished), variant.script, Path(data[1]) if data else None
+    )
