@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from os import PathLike
 from typing import Any, Literal
 
+from torchblame.model.errors import WorkaroundWarning
 from torchblame.model.mismatch import Aspect, CrossrefResult, Mismatch, MismatchWarning, Skip
 
 __version__ = "0.1.0"
@@ -18,9 +19,11 @@ __all__ = [
     "Mismatch",
     "MismatchWarning",
     "Skip",
+    "WorkaroundWarning",
     "__version__",
     "compiled_autograd",
     "crossref",
+    "switch_off",
     "trace",
 ]
 
@@ -71,3 +74,21 @@ def trace(directory: str | PathLike[str]) -> AbstractContextManager[None]:
     from torchblame.cli.trace import trace_block
 
     return trace_block(directory)
+
+
+def switch_off(*ids: str, torch: str | None = None) -> None:
+    """Keeps these compiler decisions off for the rest of the process. Call it before anything is compiled.
+
+    A `workaround.py` makes this call where plain torch has no switch that is narrow enough. The ids are those of
+    `torchblame decisions`. A `WorkaroundWarning` is issued at once if the installed torch is not the version
+    `torch`, and at exit for each id that matched nothing.
+    """
+    from torchblame.compiler import switches  # Imports torch, as `crossref` does.
+    from torchblame.model.errors import UsageError
+    from torchblame.model.plan import check_ids
+
+    try:
+        check_ids(ids)
+    except UsageError as error:
+        raise ValueError(str(error)) from None
+    switches.switch_off(ids, torch)

@@ -13,7 +13,8 @@ from torchblame.model.errors import UsageError
 
 STATE = ".torchblame"
 TRACE, REPORT, GRAPHS = "trace.json", "report.html", "graphs"
-RESULTS = ("diagnosis.json", "failing-plan.json", "passing-plan.json", TRACE, REPORT)
+RESULTS: tuple[str, ...] = ("diagnosis.json", "failing-plan.json", "passing-plan.json")
+RESULTS += ("workaround.py", "repro.py", "repro-data.pt", "issue.md", TRACE, REPORT)
 EXAMPLE = "example.py"
 
 

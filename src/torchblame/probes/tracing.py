@@ -13,6 +13,7 @@ from torchblame.model.trace import Trace, assembled
 from torchblame.model.workload import Workload
 from torchblame.probes.launcher import launching
 from torchblame.probes.pool import FIRST_TIMEOUT
+from torchblame.programs.script import replay_script
 
 
 def traced(
@@ -29,8 +30,11 @@ def traced(
     """
     with launching(workload, scratch, checks, warm=False) as launcher:
         launcher.trace.write_bytes(b"")
-        replay = launcher.add_replay(capture.load(captured).program, captured / capture.TENSORS) if captured else ""
-        request = Request(plan.watching(Watch.TRACE), fresh=True, replay=replay)
+        request = Request(plan.watching(Watch.TRACE), fresh=True)
+        if captured:
+            program = capture.load(captured).program
+            replay = replay_script(program, [str(captured / capture.TENSORS)]).variant(program)
+            request = replace(request, variant=launcher.add(replay))
         try:
             outcome = launcher.launch(request, timeout or FIRST_TIMEOUT)
         except KeyboardInterrupt:

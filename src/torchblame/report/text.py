@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from rich.text import Text
@@ -16,6 +16,7 @@ from torchblame.model.plan import Rung
 from torchblame.model.source import Source
 
 FAILING_PLAN, PASSING_PLAN = "failing-plan.json", "passing-plan.json"
+WORKAROUND, REPRO, ISSUE = "workaround.py", "repro.py", "issue.md"
 MOST_LINES, MOST_OPS, LONGEST_FAILURE = 3, 6, 160
 
 _COLOURS = {
@@ -57,8 +58,34 @@ def diagnosis_text(diagnosis: Diagnosis, out: Path) -> Text:
     text.append(diagnosis.verdict.value.replace("_", " "), _COLOURS.get(diagnosis.verdict, "bold green"))
     probes = f"{diagnosis.probes} probe{'s' * (diagnosis.probes != 1)}"
     text.append(f": {printable(diagnosis.summary)}", "bold").append(f"  ({probes}, {diagnosis.seconds:.0f} s)\n", "dim")
-    previous = None
-    for label, value in rows(diagnosis, out):
+    return text.append(labelled(rows(diagnosis, out)))
+
+
+def sequel_text(diagnosis: Diagnosis, out: Path, notes: Sequence[str]) -> Text:
+    """What was made after the diagnosis itself was printed."""
+    rows: list[Row] = []
+    if fix := diagnosis.workaround:
+        rows += [
+            ("fix", f"{short(out / WORKAROUND)}   ({fix.speed_text})"),
+            ("fix", f"it does this: {fix.description}"),
+        ]
+    rows += [("or", f"{cure.description}   ({cure.speed_text})") for cure in diagnosis.cures if cure.code]
+    if repro := diagnosis.repro:
+        facts = [f"{repro.ops} op{'s' * (repro.ops != 1)}"] if repro.ops else []
+        facts += [f"{repro.lines} lines", "verified" if repro.fresh else "not checked in a fresh process"]
+        facts += [] if repro.finished else ["might shrink further with a larger --reduce-seconds"]
+        rows.append(("repro", f"{short(out / REPRO)}   ({', '.join(facts)})"))
+        if repro.data:
+            rows.append(
+                ("warning", f"{short(out / repro.data)} holds values from your run. Think before you share it.")
+            )
+    rows.append(("issue", f"{short(out / ISSUE)}   (a draft; nothing has been sent)"))
+    return labelled([*rows, *(("note", note) for note in notes)])
+
+
+def labelled(rows: Iterable[Row]) -> Text:
+    text, previous = Text(), None
+    for label, value in rows:
         text.append(f"\n  {'' if label == previous else label:<9} ", "cyan")
         text.append(printable(value), "bold" if label.startswith("culprit") else "")
         previous = label
@@ -140,7 +167,7 @@ def _tally_rows(diagnosis: Diagnosis) -> Iterator[Row]:
             yield "largest", str(tally.worst_rounding)
 
 
-def culprit_phrase(culprit: Culprit) -> str:
+def phrase_of(culprit: Culprit) -> str:
     phrase = _PHRASES.get(culprit.kind, "{}").format(culprit.name)
     if culprit.graph and culprit.kind not in (Kind.GRAPH, Kind.FUNCTION, Kind.GUARDS):
         direction = f"{culprit.direction} " if culprit.direction and culprit.kind is not Kind.DIRECTION else ""
@@ -150,7 +177,7 @@ def culprit_phrase(culprit: Culprit) -> str:
 
 
 def _culprit_rows(culprit: Culprit, label: str, *, repeats: bool) -> Iterator[Row]:
-    yield label, culprit_phrase(culprit)
+    yield label, phrase_of(culprit)
     if culprit.detail:
         yield "change" if culprit.kind in (Kind.SETTING, Kind.CACHE) else "detail", culprit.detail
     if not repeats:

@@ -8,7 +8,7 @@ from rich.text import Text
 from torchblame.model.trace import Graph, Interruption, Trace
 from torchblame.probes.folder import GRAPHS, REPORT, TRACE
 from torchblame.report.pictures.boxes import counted
-from torchblame.report.text import LONGEST_FAILURE, Row, place, printable, short
+from torchblame.report.text import LONGEST_FAILURE, Row, labelled, place, short
 
 MOST_LISTED = 8
 
@@ -24,11 +24,7 @@ def trace_summary(trace: Trace) -> str:
 def trace_text(trace: Trace, out: Path) -> Text:
     text = Text().append("traced", "bold green" if trace.graphs and not trace.failure else "bold yellow")
     text.append(f": {trace_summary(trace)}\n", "bold")
-    previous = None
-    for label, value in _rows(trace, out):
-        text.append(f"\n  {'' if label == previous else label:<9} ", "cyan").append(printable(value))
-        previous = label
-    return text
+    return text.append(labelled(_rows(trace, out)))
 
 
 def _rows(trace: Trace, out: Path) -> Iterator[Row]:

@@ -23,7 +23,7 @@ from torchblame.report.html.focus import guilty_passes
 from torchblame.report.html.listings import file_name, listings_of, tokenised
 from torchblame.report.html.plot import plot_of
 from torchblame.report.html.proof import Probe, plan_words, probe_rows
-from torchblame.report.text import MOST_LINES, RUNGS, culprit_phrase, rows
+from torchblame.report.text import MOST_LINES, RUNGS, phrase_of, rows
 from torchblame.report.tracetext import trace_summary
 
 _SCRIPTS = ("dom", "links", "list", "layout", "folds", "viewport", "schedule", "details", "passes", "explorer", "page")
@@ -78,7 +78,7 @@ def _of_findings(findings: Findings, trace: Trace | None) -> dict[str, Any]:
     sentence = diagnosis.summary[:1].upper() + diagnosis.summary[1:]
     blamed = [source for culprit in diagnosis.culprits for source in culprit.source[:MOST_LINES]]
     for culprit in diagnosis.culprits[:1]:
-        sentence += f": {culprit_phrase(culprit)}" + "".join(f", at {_place(source)}" for source in culprit.source[:1])
+        sentence += f": {phrase_of(culprit)}" + "".join(f", at {_place(source)}" for source in culprit.source[:1])
     facts = list(rows(diagnosis, findings.out))
     known = {decision.id: decision for _, outcome in findings.probes for decision in outcome.decisions}
     return {

@@ -53,7 +53,7 @@ def _result(outcome: Outcome, chased: Sequence[Failure]) -> str:
 
 
 def _described(request: Request, known: dict[str, Decision]) -> str:
-    remarks = ["replay"] if request.replay else []
+    remarks = ["replay"] if request.variant else []
     remarks += [_WATCHES.get(watch, f"watching {_words(watch.value)}") for watch in request.plan.watch]
     remarks += ["again"] if request.attempt else []
     remarks += ["fresh process"] if request.fresh else []
