@@ -1,13 +1,13 @@
 """A draft of a bug report for PyTorch, in Markdown. Nothing is sent anywhere."""
 
 import getpass
+import importlib.metadata
 import os
 import platform
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
-from torchblame import __version__
 from torchblame.model.decision import Kind
 from torchblame.model.diagnosis import Culprit, Diagnosis, Role
 from torchblame.model.failure import Ending
@@ -66,7 +66,8 @@ def _parts(diagnosis: Diagnosis, repro: str | None, devices: Sequence[str]) -> I
     yield _table(("Stage or change", "Result"), rows)
     if in_vain := [setting for setting, cures in diagnosis.settings_tried.items() if not cures]:
         listing = _fenced("\n".join(in_vain), "text")
-        yield f"<details><summary>It still fails with these {len(in_vain)} settings</summary>\n\n{listing}\n\n</details>"
+        summary = f"<summary>It still fails with these {len(in_vain)} settings</summary>"
+        yield f"<details>{summary}\n\n{listing}\n\n</details>"
 
     yield "## Versions"
     versions = {
@@ -74,7 +75,7 @@ def _parts(diagnosis: Diagnosis, repro: str | None, devices: Sequence[str]) -> I
         "Python": platform.python_version(),
         "Platform": platform.platform(),
         "Devices": ", ".join(devices) or "cpu",
-        "torchblame": __version__,
+        "torchblame": importlib.metadata.version("torchblame"),
     }
     yield _table(("", "Version"), versions.items())
     yield "Maintainers also ask for the output of `python -m torch.utils.collect_env`."

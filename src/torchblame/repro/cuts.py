@@ -87,8 +87,15 @@ def cut(draft: Draft, samples: Samples, names: Collection[str]) -> Draft:
             form = Form(form.dtype, form.shape, dense_strides(form.shape), device=form.device)
             inputs.append(Input(f"{name}_gradient", form=form, text=made_up(form, Sample((), -1.0, 1.0, 1.0))))
             gradients.append((name, inputs[-1].name))
-    changes = {"steps": steps, "outputs": outputs, "gradients": gradients, "arguments": [*program.arguments, *lacking]}
-    return _tidied(draft.with_(inputs=tuple(inputs), **{name: tuple(value) for name, value in changes.items()}))
+    return _tidied(
+        draft.with_(
+            inputs=tuple(inputs),
+            steps=tuple(steps),
+            outputs=tuple(outputs),
+            gradients=tuple(gradients),
+            arguments=(*program.arguments, *lacking),
+        )
+    )
 
 
 def _form(samples: Samples, name: str) -> Form | None:
