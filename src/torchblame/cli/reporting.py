@@ -16,10 +16,9 @@ from torchblame.probes.folder import REPORT, TRACE, Folder
 from torchblame.probes.tracing import traced
 from torchblame.report.html import Findings, page
 from torchblame.report.html.proof import Probe
-from torchblame.report.text import printable
+from torchblame.report.text import REPRO, WORKAROUND, printable
 from torchblame.report.tracefiles import files_of
 
-_SCRIPTS = ("workaround.py", "repro.py")
 _PASSED = "The traced run passed. The failure may come and go, or may need the graph caches, which tracing bypasses."
 
 
@@ -47,7 +46,7 @@ def write_report(diagnosis: Diagnosis, folder: Folder, timeout: float | None, ch
                 trace = store_trace(_trace_failure(diagnosis, folder, timeout, checks), folder)
             except (UsageError, OSError) as error:
                 untraced = f"the traced run could not be made: {str(error).rstrip('.')}"
-        paths = (folder.path / name for name in _SCRIPTS)
+        paths = (folder.path / name for name in (WORKAROUND, REPRO))
         scripts = {path.name: path.read_text(errors="replace") for path in paths if path.is_file()}
         folder.write(REPORT, page(trace, Findings(diagnosis, folder.path, probes, scripts, untraced)))
     except (Exception, KeyboardInterrupt) as error:

@@ -7,7 +7,7 @@ All above the explorer is rendered here, through templates that escape. The expl
 import base64
 import hashlib
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
@@ -22,14 +22,15 @@ from torchblame.report.html.explorer import packed
 from torchblame.report.html.focus import guilty_passes
 from torchblame.report.html.listings import file_name, listings_of, tokenised
 from torchblame.report.html.plot import plot_of
-from torchblame.report.html.proof import Probe, plan_words, probe_rows
-from torchblame.report.text import MOST_LINES, RUNGS, phrase_of, rows
+from torchblame.report.html.proof import Probe, of_the_search, plan_words, probe_rows
+from torchblame.report.pictures.boxes import counted
+from torchblame.report.text import MOST_LINES, REPRO, RUNGS, WORKAROUND, phrase_of, rows
 from torchblame.report.tracetext import trace_summary
 
 _SCRIPTS = ("dom", "links", "list", "layout", "folds", "viewport", "schedule", "details", "passes", "explorer", "page")
 _PROOF_ROWS = ("fails", "passes")
 # The page has sections of its own for these.
-_OTHER_ROWS = ("source", "stages", "proof", "details", "report")
+_OTHER_ROWS = ("source", "stages", "proof", "details", "report", "or set")
 
 
 @dataclass(frozen=True)
@@ -90,13 +91,22 @@ def _of_findings(findings: Findings, trace: Trace | None) -> dict[str, Any]:
         "torch": diagnosis.torch,
         "failure": diagnosis.failure,
         "facts": [row for row in facts if row[0] not in (*_PROOF_ROWS, *_OTHER_ROWS)],
+        "captions": dict(_captions(diagnosis)),
         "reruns": [row for row in facts if row[0] in _PROOF_ROWS],
         "ladder": [(RUNGS[step.rung], step) for step in diagnosis.ladder],
-        "probes": probe_rows(findings.probes, diagnosis),
+        "probes": probe_rows(of_the_search(findings.probes, diagnosis), diagnosis),
         "plot": plot_of(diagnosis.kernels),
         "plan": plan_words(trace.plan, known) if trace and trace.plan else None,
         **_marked(blamed or (diagnosis.failure.source if diagnosis.failure else ())),
     }
+
+
+def _captions(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
+    if fix := diagnosis.workaround:
+        yield WORKAROUND, f"verified; {fix.speed_text}"
+    if repro := diagnosis.repro:
+        size = counted(repro.ops, "op") if repro.ops else counted(repro.lines, "line")
+        yield REPRO, f"{'verified' if repro.fresh else 'not checked in a fresh process'}; {size}"
 
 
 def _of_trace(trace: Trace) -> dict[str, Any]:

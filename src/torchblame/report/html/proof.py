@@ -27,6 +27,13 @@ class ProbeRow:
     """Whether its plan is one of the two in the proof."""
 
 
+def of_the_search(probes: Sequence[Probe], diagnosis: Diagnosis) -> list[Probe]:
+    """The search runs the script and one variant of it, the replay. Other variants try workarounds and repros."""
+    has_replay = diagnosis.command == "replay" or any(outcome.capture for _, outcome in probes)
+    replay = next((request.variant for request, _ in probes if request.variant and has_replay), "")
+    return [(request, outcome) for request, outcome in probes if request.variant in ("", replay)]
+
+
 def probe_rows(probes: Sequence[Probe], diagnosis: Diagnosis) -> list[ProbeRow]:
     known = {decision.id: decision for _, outcome in probes for decision in outcome.decisions}
     proof = (diagnosis.proof.failing, diagnosis.proof.passing) if diagnosis.proof else ()
