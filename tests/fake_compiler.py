@@ -1,13 +1,18 @@
 """A compiler that is only a list of decisions, and a bug that is a formula over those that are on."""
 
+from msgspec.structs import replace
+
 from torchblame.investigate.findings import Scope
 from torchblame.investigate.lab import Lab
 from torchblame.investigate.run import find_cause, investigate
+from torchblame.model.capture import Capture
+from torchblame.model.comparison import Aspect, Difference, Judgement, Role, Tally, Value
 from torchblame.model.decision import Decision, Kind
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.outcome import Outcome
-from torchblame.model.plan import Caches, Rung
+from torchblame.model.plan import COMPARED, Caches, Rung, Watch
 from torchblame.model.probing import Silence, StoppedError
+from torchblame.model.program import Identity, Program
 from torchblame.model.settings import SETTINGS
 from torchblame.model.source import Source
 
@@ -96,3 +101,43 @@ class FakeCompiler:
 def needs(*terms):
     """A bug that shows when all the decisions of any one term are on."""
     return lambda on, request: any(set(term.split()) <= on for term in terms)
+
+
+FAULT = Difference("model", 151, Value(Role.OUTPUT, "0"), Aspect.VALUES, Judgement.FAULT)
+ROUNDING = replace(FAULT, judgement=Judgement.ROUNDING, distance=1e-6)
+CAPTURE = Capture(
+    torch="2.13.0",
+    call=151,
+    failure=Failure.of(FAULT),
+    program=Program(Identity("model@train.py:1#0", "model"), (), (), (), ()),
+    tensor_bytes=0,
+)
+
+
+class ComparingCompiler(FakeCompiler):
+    """`wrong` is a formula for a wrong result, which shows only to a comparison. `bug` is the script's own check."""
+
+    tensors = ("tensors.pt",)
+
+    def __init__(self, wrong, bug=lambda on, request: False, tally=None, captures=True, seconds=1.0, **options):
+        super().__init__(bug, **options)
+        self.wrong, self.tally, self.captures, self.seconds = wrong, tally or Tally(compared=151), captures, seconds
+
+    def name_of(self, variant):
+        return "replay"
+
+    def width_of(self, variant):
+        return self.width
+
+    @property
+    def runs_of_the_script(self):
+        return sum(not request.variant for request in self.outcomes)
+
+    def _outcome(self, request):
+        outcome = replace(super()._outcome(request), seconds=self.seconds)
+        if Watch.EAGER not in request.plan.watch:
+            return outcome
+        if not self.wrong({decision.id for decision in outcome.decisions}, request):
+            return replace(outcome, tally=self.tally)
+        capture = CAPTURE if self.captures and request.plan == COMPARED else None
+        return replace(outcome, failure=CAPTURE.failure, tally=replace(self.tally, fault=FAULT), capture=capture)

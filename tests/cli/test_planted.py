@@ -103,7 +103,7 @@ def test_a_crash_that_needs_the_scripts_own_option_and_is_cured_by_a_tried_setti
     lowering.lowerings[torch.ops.aten.neg.default] = crash
     model.check(options={"aggressive_fusion": True})
     """
-    diagnosis = diagnose(tmp_path, script, "--try", "inductor.aggressive_fusion=False")
+    diagnosis = diagnose(tmp_path, script, "--culprit-only", "--try", "inductor.aggressive_fusion=False")
     assert diagnosis["summary"] == "crash, in Inductor"
     assert [culprit["name"] for culprit in diagnosis["culprits"]] == ["aten.neg.default", "inductor.aggressive_fusion"]
     assert diagnosis["cures"][0]["description"] == "torch._inductor.config.aggressive_fusion = False"
@@ -119,7 +119,7 @@ def test_another_random_stream_is_expected(tmp_path):
 
     assert torch.equal(draw(torch.compile(torch.rand_like)), draw(torch.rand_like))
     """
-    diagnosis = diagnose(tmp_path, script)
+    diagnosis = diagnose(tmp_path, script, "--culprit-only")
     assert (diagnosis["verdict"], diagnosis["culprits"][0]["name"]) == (
         "expected_difference",
         "inductor.fallback_random",
@@ -132,5 +132,5 @@ def test_a_stale_entry_in_the_users_cache(tmp_path, private_compile_cache):
     write(tmp_path / "model.py", MODEL)
     write(tmp_path / "poison.py", f"{BAD_LOWERING}\n    model.check()")
     assert subprocess.run([sys.executable, "poison.py"], cwd=tmp_path, env=environment, check=False).returncode == 1
-    diagnosis = diagnose(tmp_path, "import model; model.check()", env=environment)
+    diagnosis = diagnose(tmp_path, "import model; model.check()", "--culprit-only", env=environment)
     assert [culprit["name"] for culprit in diagnosis["culprits"]] == ["stale entry in the compile cache"]

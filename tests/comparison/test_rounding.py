@@ -217,3 +217,8 @@ def test_masks_that_swapped_places_are_not_compared(bench):
 
     bench.compile(lambda x: F.dropout(x.sin()) - F.dropout(x.cos()), inner=swapped)(torch.randn(64))
     assert (bench.faults, bench.tally.skipped) == ([], ((Skip.RANDOM, 1),))
+
+
+def test_a_negative_base_is_no_false_alarm(bench):
+    bench.compile(lambda x: (-2) ** x, aot=True)(torch.arange(4))
+    bench.assert_clean()

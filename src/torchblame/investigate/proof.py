@@ -63,8 +63,11 @@ def cured(top: Scene, causes: Sequence[Cause]) -> Plan:
     return top.plan.without(id for cause in causes for id in cause.ids)
 
 
-def confirm(lab: Lab, top: Scene, causes: Sequence[Cause], cure: Plan) -> None:
-    """Runs everything that the verdict rests on again, since the search kept whatever happened to suit it."""
+def confirm(lab: Lab, top: Scene, causes: Sequence[Cause], cure: Plan, *, in_fresh: bool = True) -> None:
+    """Runs everything that the verdict rests on again, since the search kept whatever happened to suit it.
+
+    Without `in_fresh`, it is up to the caller to show the cure in a fresh process.
+    """
     lab.progress.question("Does the proof hold when it is run again?")
     claims = {cure: (top, Answer.PASSES)} if lab.repeat > 1 else {}
     for cause in causes:
@@ -80,9 +83,12 @@ def confirm(lab: Lab, top: Scene, causes: Sequence[Cause], cure: Plan) -> None:
         return max(least, JOINT_RUNS) if joint else least
 
     plans = [plan for plan, claim in claims.items() for _ in range(times(*claim))]
-    fresh, *outcomes = lab.rerun(plans, fresh=[cure])
-    for plan, outcome in zip(plans, outcomes, strict=True):
+    outcomes = lab.rerun(plans, fresh=[cure] * in_fresh)
+    for plan, outcome in zip(plans, outcomes[in_fresh:], strict=True):
         _check(lab, *claims[plan], plan, outcome)
+    if not in_fresh:
+        return
+    fresh = outcomes[0]
     if fresh.failure and not lab.run([cure])[0].fresh:
         raise ForkDisagreesError
     _check(lab, top, Answer.PASSES, cure, fresh)

@@ -76,6 +76,7 @@ def reproduce(lab: Lab, first: Scene, notebook: Notebook) -> Scene:
         raise InconclusiveError(
             "the script fails only while its calls are compared with eager, which takes more time and memory",
             "Run again with --check-first or --check-every to compare fewer calls, or with --no-compare.",
+            f"If it fails only now and then, run again with --repeat {lab.more_repeats}.",
         )
     if not outcome.passed:
         raise InconclusiveError(

@@ -35,7 +35,7 @@ def looked_at_closely(lab: Lab, top: Scene) -> tuple[Scene, Tally | None]:
 
 
 def expected_difference(lab: Lab, top: Scene, tally: Tally | None) -> Diagnosis | None:
-    """`tally` comes from a close look at the calls, unless the user has ruled that out."""
+    """`tally` comes from a close look at the calls, if they can be compared and the user has not ruled that out."""
     doubt = tally and _doubt(tally)
     if harmless := settings.harmless_difference(lab, top):
         if doubt:

@@ -106,8 +106,8 @@ def _blame(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> Diagnosis:
         proof.confirm(lab, top, [stale], stale.control)
         return verdicts.fault([stale], stale.control)
 
-    tally = None
-    if top.failure.could_be_a_check and scope.compare:
+    tally = notebook.first.tally if notebook.first else None
+    if top.failure.could_be_a_check and tally and tally.compared:
         top, tally = rounding.looked_at_closely(lab, top)
     if top.failure.could_be_a_check and (expected := rounding.expected_difference(lab, top, tally)):
         notebook.tally = tally
@@ -119,7 +119,8 @@ def _proven(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> tuple[lis
     """The causes, and the plan that passes with only those off."""
     causes = proof.necessary(lab, top, _causes(lab, top, scope, notebook))
     cure = proof.cured(top, causes)
-    proof.confirm(lab, top, causes, cure)
+    script_follows = bool(notebook.capture and notebook.first and replays.is_affordable(notebook.first, scope))
+    proof.confirm(lab, top, causes, cure, in_fresh=not script_follows)
     notebook.top, notebook.causes = top, causes
 
     # The verdict stands from here on, so running out of time costs only detail.

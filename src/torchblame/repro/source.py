@@ -105,7 +105,7 @@ def earlier_returns(text: str) -> Iterator[str]:
 def fewer_statements(text: str) -> Iterator[str]:
     tree = ast.parse(text)
     for body in (getattr(node, name, None) for node in ast.walk(tree) for name in _BODIES):
-        statements = [node for node in body if not isinstance(node, ast.Pass)] if isinstance(body, list) else []
+        statements = [node for node in body if _may_go(node)] if isinstance(body, list) else []
         for chunk in chunks(statements[::-1]):
             yield from _edited(text, [(node, "pass") for node in chunk])
 
@@ -140,6 +140,11 @@ def tidied(text: str, title: str) -> str:
         lines.append(ast.unparse(statement).replace(":\n\n", ":\n"))
         previous = kind
     return "\n".join(lines) + "\n"
+
+
+def _may_go(node: ast.stmt) -> bool:
+    """Without its seed a script could fail in every trial, and still pass for its reader."""
+    return not isinstance(node, ast.Pass) and not (isinstance(node, ast.Expr) and "seed(" in ast.unparse(node))
 
 
 def _is_docstring(node: ast.stmt) -> bool:

@@ -44,6 +44,7 @@ class _CheckedGraph:
         self.ledger, self.origin, self.compiled = ledger, origin, compiled
         self.twin: Callable[..., Any] | None = None
         self.eager = graphs.copy_graph(gm)
+        graphs.mend_powers(self.eager)
         self.held = graphs.lift_tensors(self.eager)
         self.names = graphs.input_names(self.eager)
         self.obstacle = effects.why_not_twice(gm)

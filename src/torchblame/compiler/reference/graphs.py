@@ -1,6 +1,7 @@
 """Copies of a Dynamo graph, and what can be read from its nodes."""
 
 import copy
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,6 +33,15 @@ def copy_graph(gm: Any) -> Any:
         setattr(twin, name, vars(gm)[name])
     twin.meta = copy.copy(gm.meta)
     return twin
+
+
+def mend_powers(gm: Any) -> None:
+    """FX writes `(-2) ** x` without its brackets, which would make the reference wrong and not the compiled code."""
+    for module in (module for module in gm.modules() if isinstance(module, GraphModule)):
+        for node in module.graph.find_nodes(op="call_function", target=operator.pow):
+            if isinstance(node.args[0], (int, float)) and node.args[0] < 0:
+                node.target = pow
+                module.recompile()
 
 
 def lift_tensors(gm: Any) -> list[Any]:

@@ -1,0 +1,79 @@
+"""Verdicts that rest on the comparison with eager. The backends are eager, so no kernel has to be built."""
+
+from command_line import diagnosis_in, torchblame, write
+
+BAD_GRADIENT = """
+    import torch
+    from torch._dynamo.backends.common import aot_autograd
+
+    wrong = {torch.ops.aten.cos.default: lambda x: x.sin()}
+    backend = aot_autograd(fw_compiler=lambda gm, inputs: gm, decompositions=wrong)
+
+    def model(x):
+        y = x.exp()
+        return y.sin()  # guilty
+
+    compiled = torch.compile(model, backend=backend)
+    for step in range(3):
+        result = compiled(torch.linspace(0, 1, 50, requires_grad=True))
+        if step == 1:
+            result.sum().backward()
+"""
+
+
+def diagnose(folder, script, *options):
+    write(folder / "main.py", script)
+    result = torchblame("run", "--culprit-only", *options, "main.py", cwd=folder)
+    return diagnosis_in(folder), result.stdout
+
+
+def test_calls_that_are_not_selected_are_counted_and_the_blind_spot_is_named(tmp_path):
+    diagnosis, printed = diagnose(tmp_path, BAD_GRADIENT, "--check-every", 2)
+    assert (diagnosis["verdict"], diagnosis["probes"]) == ("healthy", 1)
+    assert "compared with eager: 2" in printed
+    assert "1 not selected" in printed
+    assert "Dynamo's own tracing" in printed
+
+
+def test_a_call_above_the_capture_limit_is_searched_in_the_script(tmp_path):
+    diagnosis, printed = diagnose(tmp_path, BAD_GRADIENT, "--capture-limit", 0)
+    assert (diagnosis["summary"], diagnosis["replay"]) == ("wrong gradient, in a decomposition", None)
+    assert diagnosis["culprits"][0]["source"][0]["text"].endswith("# guilty")
+    assert "--capture-limit is 0" in printed
+    assert "ran the whole script" in printed
+    assert not (tmp_path / "torchblame-out" / "capture").exists()
+
+
+def test_the_whole_callable_shows_a_stale_graph(tmp_path):
+    script = """
+    import torch
+
+    mode = {"factor": 2}
+
+    def scale(x):
+        y = x.sin()
+        return y * mode["factor"]  # guilty
+
+    compiled = torch.compile(scale, backend="eager", options={"guard_filter_fn": lambda guards: [False] * len(guards)})
+    for mode["factor"] in (2, 3):
+        compiled(torch.ones(3))
+    """
+    diagnosis, printed = diagnose(tmp_path, script, "--whole-callable")
+    assert [culprit["name"] for culprit in diagnosis["culprits"]] == ["missing guard in scale"], printed
+    assert "call 2 of scale" in printed
+
+
+def test_a_check_that_no_rounding_could_pass_is_too_strict(tmp_path):
+    script = """
+    import torch
+    from torch._dynamo.backends.common import aot_autograd
+
+    reordered = {torch.ops.aten.sum.default: lambda x: x.view(100, -1).sum(0).sum(0)}
+    backend = aot_autograd(fw_compiler=lambda gm, inputs: gm, decompositions=reordered)
+    torch.manual_seed(0)
+    for x in torch.randn(5, 10_000):
+        assert torch.equal(torch.compile(lambda x: x.sum(), backend=backend)(x), x.sum())
+    """
+    diagnosis, printed = diagnose(tmp_path, script)
+    assert diagnosis["summary"] == "the script's check is stricter than rounding allows", printed
+    assert "error against float64" in printed

@@ -1,0 +1,108 @@
+"""The investigation of wrong results that only a comparison with eager shows, against formulas."""
+
+import pytest
+from fake_compiler import ROUNDING, TYPICAL, ComparingCompiler, decisions, needs
+from msgspec.structs import replace
+
+from torchblame.model.comparison import Judgement, Skip, Tally
+from torchblame.model.decision import Kind
+from torchblame.model.diagnosis import Verdict
+from torchblame.model.plan import Rung, Watch
+
+PRECISION = "setting:inductor.emulate_precision_casts=True"
+
+
+def never(on, request):
+    return False
+
+
+def blamed(diagnosis):
+    return [culprit.id for culprit in diagnosis.culprits]
+
+
+def test_the_search_runs_on_the_capture_and_the_script_only_twice():
+    compiler = ComparingCompiler(needs("lowering:17"))
+    diagnosis = compiler.diagnose()
+    assert (blamed(diagnosis), diagnosis.summary) == (["lowering:17"], "wrong result, in Inductor")
+    assert (diagnosis.replay.call, diagnosis.replay.confirmed) == ("call 151 of model", True)
+    assert compiler.runs_of_the_script == 2
+    assert diagnosis.proof.passing.until == ("model", 151)
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_one_culprit_among_ten_thousand_takes_at_most_35_probes(width):
+    known = [d for d in TYPICAL if d.kind is not Kind.LOWERING] + decisions(Kind.LOWERING, 10_000)
+    diagnosis = ComparingCompiler(needs("lowering:2201"), known=known, width=width).diagnose()
+    assert blamed(diagnosis) == ["lowering:2201"]
+    assert diagnosis.probes <= 35
+
+
+@pytest.mark.parametrize(("seconds", "confirm", "runs"), [(3600, None, 1), (3600, True, 2), (1, False, 1)])
+def test_a_slow_script_is_run_again_only_when_asked(seconds, confirm, runs):
+    compiler = ComparingCompiler(needs("lowering:17"), seconds=seconds)
+    diagnosis = compiler.diagnose(confirm=confirm)
+    assert blamed(diagnosis) == ["lowering:17"]
+    assert (compiler.runs_of_the_script, diagnosis.replay.confirmed) == (runs, runs == 2)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "reason"),
+    [
+        (ComparingCompiler(needs("pass:3"), captures=False), "there is no capture"),
+        (ComparingCompiler(lambda on, r: "pass:3" in on and not r.variant), "replay of the captured call passes"),
+        (ComparingCompiler(lambda on, r: ("lowering:1" if r.variant else "pass:3") in on), "the script still fails"),
+    ],
+)
+def test_where_the_replay_misleads_the_whole_script_is_searched_and_that_is_said(compiler, reason):
+    diagnosis = compiler.diagnose()
+    assert (blamed(diagnosis), diagnosis.replay) == (["pass:3"], None)
+    assert any(reason in note for note in diagnosis.notes)
+
+
+@pytest.mark.parametrize("whole_callable", [False, True])
+def test_a_healthy_verdict_names_its_blind_spot(whole_callable):
+    diagnosis = ComparingCompiler(never).diagnose(whole_callable=whole_callable)
+    assert (diagnosis.verdict, diagnosis.probes) == (Verdict.HEALTHY, 1)
+    assert any("Dynamo's own tracing" in note for note in diagnosis.notes) != whole_callable
+
+
+@pytest.mark.parametrize(
+    "tally",
+    [
+        Tally(skipped=((Skip.COLLECTIVE, 5),)),
+        Tally(compared=5, undecided=1, first_undecided=replace(ROUNDING, judgement=Judgement.UNDECIDED)),
+    ],
+)
+def test_a_script_is_not_healthy_on_calls_that_were_not_judged(tally):
+    assert ComparingCompiler(never, tally=tally).diagnose().verdict is Verdict.INCONCLUSIVE
+
+
+def check_fails_without_precision_casts(on, request):
+    return request.plan.rung is Rung.FULL and PRECISION in on
+
+
+def test_precision_casts_explain_a_failed_check_when_every_call_is_within_rounding():
+    diagnosis = ComparingCompiler(never, check_fails_without_precision_casts).diagnose()
+    assert (diagnosis.verdict, blamed(diagnosis)) == (Verdict.EXPECTED_DIFFERENCE, [PRECISION])
+
+
+def test_precision_casts_that_mask_a_small_fault_do_not_excuse_it():
+    bug = needs(f"lowering:4 {PRECISION}")
+    diagnosis = ComparingCompiler(lambda on, r: Watch.STRICT in r.plan.watch and bug(on, r), bug).diagnose()
+    assert (diagnosis.verdict, blamed(diagnosis)) == (Verdict.FAULT, ["lowering:4"])
+
+
+@pytest.mark.parametrize("compared", [0, 5])
+def test_precision_casts_excuse_nothing_while_calls_go_uncompared(compared):
+    tally = Tally(compared=compared, skipped=((Skip.UNCOPYABLE, 1),))
+    diagnosis = ComparingCompiler(never, check_fails_without_precision_casts, tally).diagnose()
+    assert diagnosis.verdict is Verdict.INCONCLUSIVE
+    assert "may only mask a fault" in diagnosis.summary
+
+
+@pytest.mark.parametrize(("noise_fails", "verdict"), [(True, Verdict.EXPECTED_DIFFERENCE), (False, Verdict.FAULT)])
+def test_a_check_is_too_strict_only_if_noise_of_the_same_size_fails_it(noise_fails, verdict):
+    def check(on, request):
+        return "vectorization:2" in on or (noise_fails and request.plan.jitter == ROUNDING.distance)
+
+    assert ComparingCompiler(never, check, Tally(compared=1, worst_rounding=ROUNDING)).diagnose().verdict is verdict

@@ -1,0 +1,106 @@
+"""The steps of a reduction, against a formula in place of a compiler."""
+
+import math
+import textwrap
+from types import SimpleNamespace
+
+import pytest
+from fake_compiler import CRASH, WRONG
+
+from torchblame.model.decision import Decision, Kind
+from torchblame.model.outcome import Outcome
+from torchblame.model.plan import Plan
+from torchblame.model.probing import Variant
+from torchblame.repro import shrinking, source
+
+CULPRIT = Decision(Kind.LOWERING, "lowering:neg", "neg")
+
+
+class Lab:
+    """A script is a string of ops. `x` is the culprit, `y` another bug that looks the same, and `z` a crash."""
+
+    prober = SimpleNamespace(width_of=lambda variant: 2)
+
+    def run_each(self, trials):
+        return [self._outcome(variant.script, plan) for variant, plan in trials]
+
+    def _outcome(self, ops, plan):
+        if "z" in ops and "a" not in ops:
+            return Outcome(failure=CRASH, decisions=(CULPRIT,))
+        is_on = "x" in ops and CULPRIT.id not in plan.off
+        fails = (is_on and "s" in ops) or ("y" in ops and "b" not in ops)
+        refused = plan.off if "x" in ops else ()
+        return Outcome(failure=WRONG if fails else None, decisions=(CULPRIT,) * is_on, refused=refused)
+
+
+def shrinker(deadline=math.inf):
+    cause = SimpleNamespace(decisions=(CULPRIT,), ids=(CULPRIT.id,))
+    return shrinking.Shrinker(Lab(), shrinking.Test(Plan(), cause, WRONG.same_as), Variant, deadline)
+
+
+def fewer(ops):
+    return ("".join(op for op in ops if op not in chunk) for chunk in shrinking.chunks(ops))
+
+
+@pytest.mark.parametrize("ops", ["cdsefxg", "ybcxds", "xszab", "zayxsb"])
+def test_it_drifts_to_no_other_failure_and_no_other_culprit(ops):
+    reduction = shrinker()
+    assert reduction.first([ops])
+    reduction.exhaust([fewer])
+    assert sorted(reduction.best) == ["s", "x"]
+
+
+def test_the_best_so_far_outlasts_the_deadline():
+    reduction = shrinker()
+    reduction.first(["cdsx"])
+    reduction._deadline = -math.inf
+    with pytest.raises(shrinking.OutOfTimeError):
+        reduction.exhaust([fewer])
+    assert reduction.best == "cdsx"
+
+
+SCRIPT = textwrap.dedent('''
+    """A long story."""
+    import math
+    import torch
+
+    def model(x):
+        a = x.exp() * math.pi
+        b = torch.add(
+            a, 1
+        )
+        return b.sum()
+
+    for size in (2, 3):
+        model(torch.ones(size))
+''')
+
+
+@pytest.mark.parametrize("smaller", [source.earlier_returns, source.fewer_statements, source.simpler_expressions])
+def test_a_smaller_script_keeps_its_lines_in_place_and_still_parses(smaller):
+    candidates = list(smaller(SCRIPT))
+    assert candidates
+    for text in candidates:
+        compile(text, "repro.py", "exec")
+        assert text != SCRIPT
+        assert text.count("\n") == SCRIPT.count("\n")
+
+
+def test_what_a_cut_leaves_unused_goes_too():
+    texts = [source.tidied(text, "Title") for text in source.simpler_expressions(SCRIPT)]
+    assert any("math" not in text and "a = x.exp()\n" in text for text in texts)
+
+
+@pytest.mark.parametrize(
+    "text", ["import shutil", "open('f', 'w')", "import torch; torch.save(1, 'f')", "from torch import hub"]
+)
+def test_a_script_that_reaches_outside_itself_is_not_taken_apart(tmp_path, text):
+    (tmp_path / "job.py").write_text(text)
+    with pytest.raises(shrinking.NoReproError, match="does not stand alone"):
+        source.read_script(tmp_path / "job.py")
+
+
+def test_the_seed_stays():
+    candidates = list(source.fewer_statements("import torch\ntorch.manual_seed(0)\nprint(torch.rand(1))\n"))
+    assert candidates
+    assert all("manual_seed" in text for text in candidates)
