@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 from msgspec.structs import replace
+from rich.console import Console
 
 from torchblame.model.checks import CheckOptions
 from torchblame.model.diagnosis import Diagnosis, Verdict
@@ -16,7 +17,7 @@ from torchblame.probes.folder import REPORT, TRACE, Folder
 from torchblame.probes.tracing import traced
 from torchblame.report.html import Findings, page
 from torchblame.report.html.proof import Probe
-from torchblame.report.text import REPRO, WORKAROUND, printable
+from torchblame.report.text import REPRO, WORKAROUND, labelled, printable, short
 from torchblame.report.tracefiles import files_of
 
 _PASSED = "The traced run passed. The failure may come and go, or may need the graph caches, which tracing bypasses."
@@ -36,7 +37,7 @@ def store_trace(trace: Trace, folder: Folder) -> Trace:
     return trace
 
 
-def write_report(diagnosis: Diagnosis, folder: Folder, timeout: float | None, checks: CheckOptions, skip: str) -> None:
+def write_report(diagnosis: Diagnosis, folder: Folder, timeout: float, checks: CheckOptions, skip: str) -> None:
     """`skip` is a reason to do without the traced run. The verdict is out by now, and nothing here changes it."""
     try:
         probes = [(entry.request, entry.outcome) for entry in journal.read(folder.journal)[1]]
@@ -44,15 +45,20 @@ def write_report(diagnosis: Diagnosis, folder: Folder, timeout: float | None, ch
         if not untraced:
             try:
                 trace = store_trace(_trace_failure(diagnosis, folder, timeout, checks), folder)
-            except (UsageError, OSError) as error:
-                untraced = f"the traced run could not be made: {str(error).rstrip('.')}"
+            except Exception as error:
+                untraced = f"the traced run could not be made: {_explained(error)}"
         paths = (folder.path / name for name in (WORKAROUND, REPRO))
         scripts = {path.name: path.read_text(errors="replace") for path in paths if path.is_file()}
-        folder.write(REPORT, page(trace, Findings(diagnosis, folder.path, probes, scripts, untraced)))
+        report = folder.write(REPORT, page(trace, Findings(diagnosis, folder.path, probes, scripts, untraced)))
+        Console(soft_wrap=True).print(labelled([("report", short(report))]))
     except (Exception, KeyboardInterrupt) as error:
-        if not isinstance(error, (UsageError, OSError, KeyboardInterrupt)):
-            traceback.print_exc()  # A bug of ours, which must not take the place of the verdict's exit status.
-        click.echo(printable(f"torchblame could not write {REPORT}: {str(error) or 'interrupted'}"), err=True)
+        click.echo(printable(f"torchblame could not write {REPORT}: {_explained(error)}."), err=True)
+
+
+def _explained(error: BaseException) -> str:
+    if not isinstance(error, (UsageError, OSError, KeyboardInterrupt)):
+        traceback.print_exception(error)  # A bug of ours, which must not take the place of the verdict's exit status.
+    return "it was interrupted" if isinstance(error, KeyboardInterrupt) else str(error).rstrip(".")
 
 
 def _nothing_to_trace(diagnosis: Diagnosis, probes: list[Probe]) -> str:
@@ -61,12 +67,14 @@ def _nothing_to_trace(diagnosis: Diagnosis, probes: list[Probe]) -> str:
     return "" if diagnosis.proof or any(outcome.backends for _, outcome in probes) else "no graph was compiled"
 
 
-def _trace_failure(diagnosis: Diagnosis, folder: Folder, timeout: float | None, checks: CheckOptions) -> Trace:
+def _trace_failure(diagnosis: Diagnosis, folder: Folder, timeout: float, checks: CheckOptions) -> Trace:
     """Where the search ran on a capture, so does this: the script may take hours to reach its failure."""
     assert diagnosis.workload is not None
     click.echo("Tracing one more run for the report. Ctrl-C ends it early.", err=True)
     plan = diagnosis.proof.failing if diagnosis.proof else Plan()
     captured = Path(diagnosis.replay.folder) if diagnosis.replay else None
+    if diagnosis.command == "replay":
+        captured = Path(diagnosis.workload.target).absolute()
     trace, outcome = traced(diagnosis.workload, folder.scratch, plan, timeout, checks, captured)
     if diagnosis.proof and outcome.passed:
         trace = replace(trace, notes=(*trace.notes, _PASSED))

@@ -23,7 +23,7 @@ from torchblame.model.workload import Workload
 from torchblame.probes import journal, preflight
 from torchblame.probes.folder import Folder, claimed
 from torchblame.probes.launcher import launching
-from torchblame.probes.pool import Limits, Pool
+from torchblame.probes.pool import FIRST_TIMEOUT, Limits, Pool
 from torchblame.report.progress import showing_progress
 from torchblame.report.text import FAILING_PLAN, PASSING_PLAN, diagnosis_text, sequel_text
 from torchblame.repro.reduce import DEFAULT_SECONDS
@@ -92,8 +92,8 @@ def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
                 console.print(sequel_text(diagnosis, folder.path, diagnosis.notes[told:]))
                 _store(diagnosis, folder)
         skip = "--culprit-only leaves out the traced run" if scope.culprit_only else ""
-        skip = "the search was cut short" if launcher.cancelled.is_set() else skip
-        write_report(diagnosis, folder, limits.timeout, options.checks, skip)
+        skip = "the search was cut short" if launcher.cancelled.is_set() or pool.seconds_left <= 0 else skip
+        write_report(diagnosis, folder, min(limits.timeout or FIRST_TIMEOUT, pool.seconds_left), options.checks, skip)
     return diagnosis
 
 

@@ -61,6 +61,7 @@ class Launcher:
         if name in self._variants:
             return name
         folder = self.scratch / "variants" / name
+        shutil.rmtree(folder, ignore_errors=True)  # An earlier launcher may have had the same variant.
         folder.mkdir(parents=True)
         workload, script, prelude = self.workload, folder / variant.name, folder / "workaround-to-try.py"
         if variant.script:

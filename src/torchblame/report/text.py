@@ -139,7 +139,6 @@ def rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
         yield "checked", str(diagnosis.coverage)
     if diagnosis.unavailable:
         yield "skipped", f"unavailable in torch {diagnosis.torch}: {'; '.join(diagnosis.unavailable)}"
-    yield "report", short(out / "report.html")
     yield "details", short(out / "diagnosis.json")
 
 

@@ -30,7 +30,7 @@ from torchblame.report.tracetext import trace_summary
 _SCRIPTS = ("dom", "links", "list", "layout", "folds", "viewport", "schedule", "details", "passes", "explorer", "page")
 _PROOF_ROWS = ("fails", "passes")
 # The page has sections of its own for these.
-_OTHER_ROWS = ("source", "stages", "proof", "details", "report", "or set")
+_OTHER_ROWS = ("source", "stages", "proof", "details", "or set")
 
 
 @dataclass(frozen=True)
