@@ -14,10 +14,10 @@ pytestmark = pytest.mark.xdist_group("silent fault")
 TRAINING = """
     import os
     import torch
-    from torch._inductor.lowering import lowerings
+    from torch._inductor.codegen.cpp import CppOverrides, CppVecOverrides
 
-    aten = torch.ops.aten
-    lowerings[aten.minimum.default] = lowerings[aten.maximum.default]
+    CppOverrides.minimum = staticmethod(CppOverrides.maximum)
+    CppVecOverrides.minimum = staticmethod(CppVecOverrides.maximum)
 
     def model(x, weight, limit):
         hidden = (x @ weight).tanh()

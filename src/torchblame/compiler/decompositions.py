@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from torchblame.compiler.patching import resolve, wrapped
 from torchblame.compiler.switchboard import Switchboard
-from torchblame.model.decision import Decision, Kind, decision_id
+from torchblame.model.decision import PYTHON_KERNEL, Decision, Kind, decision_id
 from torchblame.model.events import Traced
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -33,8 +33,8 @@ class _Tracing(threading.local):
 def hook(board: Switchboard) -> Iterator[None]:
     tracing = _Tracing()
 
-    def apply(op: Any, decompose: Callable[[], Any], leave: Callable[[], Any]) -> Any:
-        decision = _identify(board, tracing, op)
+    def apply(op: Any, decompose: Callable[[], Any], leave: Callable[[], Any], detail: str = "") -> Any:
+        decision = _identify(board, tracing, op, detail)
         if decision is None:
             return decompose()
         known = board.has_met(decision.id)
@@ -72,7 +72,7 @@ def hook(board: Switchboard) -> Iterator[None]:
         # Fake tensors run these kernels too, only to work out shapes.
         if board.graph is None or not any(isinstance(x, FunctionalTensor) for x in tree_leaves((args, kwargs))):
             return kernel(*args, **kwargs)
-        return apply(op, lambda: kernel(*args, **kwargs), lambda: op._op_dk(key, *args, **kwargs))
+        return apply(op, lambda: kernel(*args, **kwargs), lambda: op._op_dk(key, *args, **kwargs), PYTHON_KERNEL)
 
     def make_fallback(original: Callable[..., Any], op: Any, *args: Any, **kwargs: Any) -> Any:
         # Inductor refuses to fall back for an op that it expected never to see.
@@ -106,7 +106,7 @@ def _table(mode: Any) -> Any:
     return resolve("torch.fx.experimental.proxy_tensor:CURRENT_DECOMPOSITION_TABLE") if table is None else table
 
 
-def _identify(board: Switchboard, tracing: _Tracing, op: Any) -> Decision | None:
+def _identify(board: Switchboard, tracing: _Tracing, op: Any, detail: str) -> Decision | None:
     """None for an op that AOTAutograd added by itself, or that is already being decomposed."""
     graph = board.graph
     if graph is None or (tracing.enclosing and tracing.enclosing[-1][0] is op):
@@ -129,6 +129,7 @@ def _identify(board: Switchboard, tracing: _Tracing, op: Any) -> Decision | None
         graph.op_sources.get(anchor, ()),
         graph.name,
         direction,
+        detail,
         parent=tracing.enclosing[-1][1].id if outer else None,
     )
 

@@ -91,3 +91,5 @@ def lasting_id(id: str) -> str:
 
 CAPTURE = decision_id(Kind.COMPILED_AUTOGRAD, "capture")
 COMPILE_CAPTURED = decision_id(Kind.COMPILED_AUTOGRAD, "compile")
+PYTHON_KERNEL = "by a Python kernel that tracing uses in place of the C++ one"
+"""The detail of such a decomposition."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torchblame.investigate.findings import Cause, Notebook
-from torchblame.model.decision import CAPTURE, Decision, Kind, lasting_id
+from torchblame.model.decision import CAPTURE, PYTHON_KERNEL, Decision, Kind, lasting_id
 from torchblame.model.plan import Rung
 from torchblame.model.remedies import How, Remedy, lasting_place, remedies_in
 from torchblame.model.settings import NAMESPACES, Setting, settings_in
@@ -96,7 +96,13 @@ def _one_in_plain_torch(decision: Decision) -> Change | None:
         return Change(f"let {op} fall back to its eager kernel", (lowering,), (fallback,), outside_the_key=True)
     if decision.kind is Kind.DECOMPOSITION and _OP.fullmatch(op):
         imports = "from torch._inductor.decomposition import decompositions", lowering
-        statements = f"decompositions.pop(torch.ops.{op}, None)", fallback
+        kernels = f"torch.ops.{op}.py_kernels"
+        unhooking = f'for key in [key for key in {kernels} if "Autograd" in key.name]:\n    del {kernels}[key]'
+        statements = (
+            *[unhooking] * (decision.detail == PYTHON_KERNEL),
+            f"decompositions.pop(torch.ops.{op}, None)",
+            fallback,
+        )
         return Change(f"keep {op} whole, and let it fall back to its eager kernel", imports, statements, True)
     if decision.kind is Kind.PASS and "set as" not in decision.detail:
         statement = f'torch._inductor.config.disabled_passes += ",{decision.name}"'

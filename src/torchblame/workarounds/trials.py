@@ -14,7 +14,7 @@ from torchblame.model.outcome import Outcome
 from torchblame.model.plan import Caches, Plan
 from torchblame.model.probing import Variant
 from torchblame.model.program import Program, Statement
-from torchblame.programs.script import Script, compiled, write_definitions
+from torchblame.programs.script import Script, compiled, replay_script, write_definitions
 from torchblame.search.answer import Answer
 from torchblame.workarounds.candidates import Change, candidates
 
@@ -32,6 +32,8 @@ def verified_cures(lab: Lab, notebook: Notebook, torch: str) -> Iterator[tuple[C
     timer, chosen = _Timer(lab, notebook), False
     for change in candidates(notebook, torch):
         lab.progress.question(f"Does it help to {change.description}?")
+        if _fails_on_the_capture(lab, notebook, change):
+            continue
         trial = lab.on(Variant(prelude=change.code))
         is_workaround = change.keeps_compiling and not chosen
         # The workaround runs first on the caches that the failing run left, and then on what it has added itself.
@@ -43,10 +45,22 @@ def verified_cures(lab: Lab, notebook: Notebook, torch: str) -> Iterator[tuple[C
 
 def workaround_file(cure: Cure, diagnosis: Diagnosis) -> str:
     culprit = diagnosis.culprits[0]
-    about = f"A workaround for a fault in torch.compile ({culprit.kind.value} {culprit.name}): {cure.description}."
-    usage = f"Copy it next to your program, and import it at the top. It was verified with torch {diagnosis.torch}."
-    comment = [f"# {line}" for text in (about, usage) for line in textwrap.wrap(text, 100)]
+    sentences = (
+        f"A workaround for a fault in torch.compile: {culprit.kind.value} {culprit.name}.",
+        f"What it does: {cure.description}.",
+        f"Copy it next to your program, and import it at the top. It was verified with torch {diagnosis.torch}.",
+    )
+    comment = [f"# {line}" for text in sentences for line in textwrap.wrap(text, 110)]
     return "\n".join([*comment, "", cure.code])
+
+
+def _fails_on_the_capture(lab: Lab, notebook: Notebook, change: Change) -> bool:
+    """A replay costs far less than a run of the script."""
+    if notebook.capture is None or notebook.top is None:
+        return False
+    program, top = notebook.capture.program, notebook.top
+    replay = structs.replace(replay_script(program, lab.prober.tensors).variant(program), prelude=change.code)
+    return lab.on(replay).answer(top, top.plan) is Answer.FAILS
 
 
 def _passes(first: Outcome, plan: Plan, outcome: Outcome) -> bool:
