@@ -9,7 +9,7 @@ from fake_compiler import CRASH, WRONG
 
 from torchblame.model.decision import Decision, Kind
 from torchblame.model.outcome import Outcome
-from torchblame.model.plan import Plan
+from torchblame.model.plan import UNCOMPILED, Plan
 from torchblame.model.probing import Variant
 from torchblame.repro import shrinking, source
 
@@ -17,7 +17,10 @@ CULPRIT = Decision(Kind.LOWERING, "lowering:neg", "neg")
 
 
 class Lab:
-    """A script is a string of ops. `x` is the culprit, `y` another bug that looks the same, and `z` a crash."""
+    """A script is a string of ops. `x` is the culprit, and goes wrong if there is an `s`.
+
+    Without `b`, `y` is another bug that looks the same. Without `a`, `z` crashes. Without `k`, `s` raises in eager.
+    """
 
     prober = SimpleNamespace(width_of=lambda variant: 2)
 
@@ -25,6 +28,8 @@ class Lab:
         return [self._outcome(variant.script, plan) for variant, plan in trials]
 
     def _outcome(self, ops, plan):
+        if plan == UNCOMPILED:
+            return Outcome(failure=CRASH if "s" in ops and "k" not in ops else None)
         if "z" in ops and "a" not in ops:
             return Outcome(failure=CRASH, decisions=(CULPRIT,))
         is_on = "x" in ops and CULPRIT.id not in plan.off
@@ -42,21 +47,21 @@ def fewer(ops):
     return ("".join(op for op in ops if op not in chunk) for chunk in shrinking.chunks(ops))
 
 
-@pytest.mark.parametrize("ops", ["cdsefxg", "ybcxds", "xszab", "zayxsb"])
+@pytest.mark.parametrize("ops", ["kcdsefxg", "ybckxds", "xszabk", "zaykxsb"])
 def test_it_drifts_to_no_other_failure_and_no_other_culprit(ops):
     reduction = shrinker()
     assert reduction.first([ops])
     reduction.exhaust([fewer])
-    assert sorted(reduction.best) == ["s", "x"]
+    assert sorted(reduction.best) == ["k", "s", "x"]
 
 
 def test_the_best_so_far_outlasts_the_deadline():
     reduction = shrinker()
-    reduction.first(["cdsx"])
+    reduction.first(["kdsx"])
     reduction._deadline = -math.inf
     with pytest.raises(shrinking.OutOfTimeError):
         reduction.exhaust([fewer])
-    assert reduction.best == "cdsx"
+    assert reduction.best == "kdsx"
 
 
 SCRIPT = textwrap.dedent('''

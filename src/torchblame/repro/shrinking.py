@@ -11,7 +11,7 @@ from torchblame.investigate.lab import Lab
 from torchblame.model.decision import Kind
 from torchblame.model.failure import Failure
 from torchblame.model.outcome import Outcome
-from torchblame.model.plan import Plan
+from torchblame.model.plan import UNCOMPILED, Plan
 from torchblame.model.probing import Variant
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class OutOfTimeError(Exception):
 
 @dataclass(frozen=True)
 class Test:
-    """A candidate is kept if it fails like the original, and passes with the culprit off."""
+    """A candidate is kept if it fails like the original, and passes both with the culprit off and uncompiled."""
 
     plan: Plan
     """Has the other faults of the program off."""
@@ -70,7 +70,7 @@ class Shrinker(Generic[T]):
             for (candidate, variant), outcome in zip(batch, outcomes, strict=True):
                 self._tried.add(variant.script)
                 control = self._test.control(outcome)
-                if control and self._test.is_cured(control, self._lab.run_each([(variant, control)])[0]):
+                if control and self._needs_the_culprit(variant, control):
                     self.best = candidate
                     return True
         return False
@@ -84,6 +84,11 @@ class Shrinker(Generic[T]):
                 assert self.best is not None
                 while self.first(smaller(self.best)):
                     moved = True
+
+    def _needs_the_culprit(self, variant: Variant, control: Plan) -> bool:
+        """A cut can leave an op that raises in eager, and that the compiler drops as dead."""
+        cured, plain = self._lab.run_each([(variant, control), (variant, UNCOMPILED)])
+        return self._test.is_cured(control, cured) and plain.passed
 
     def _is_new(self, variant: Variant) -> bool:
         return variant.script not in self._tried
