@@ -12,7 +12,7 @@ demo: $(VENV)/.ready
 	$(BIN)/torchblame demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -rfEs
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

@@ -161,9 +161,9 @@ class Interruption(Struct, frozen=True, omit_defaults=True):
 
     @property
     def headline(self) -> str:
-        """Dynamo may first say what it did about a break, and only then what the break was."""
-        cause = self.reason.rpartition("Graph break encountered:")[2]
-        return cause.strip().partition("\n")[0]
+        """Dynamo opens with what it did about a break. The line that tells breaks apart comes later."""
+        _, found, explanation = self.reason.partition("Explanation:")
+        return (explanation if found else self.reason).strip().partition("\n")[0]
 
 
 class Trace(Struct, frozen=True, kw_only=True):
