@@ -20,7 +20,7 @@ from torchblame.report.issue import issue_text
 from torchblame.report.tracefiles import files_of
 from torchblame.report.tracetext import trace_text
 
-MARKUP = '"\'></script></title><img src=x>&lt;\\N{{7*7}}[red]`*a*\x1b[2J/../'
+MARKUP = "\"'></script></title><img src=x>&lt;\\N{{7*7}}[red]`*a*\x1b[2J/../"
 FIELDS = ("function", "text", "target", "arguments", "reason", "type", "backend", "code", "module")
 FAILURE = Failure(Ending.EXCEPTION, "ValueError", message=MARKUP)
 

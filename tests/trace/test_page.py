@@ -87,11 +87,11 @@ def test_by_keyboard_alone(show, sample):
     report.keyboard.press("ArrowDown")
     assert lit(report, "#source") != before
 
-    report.focus("#schedule svg")
+    report.focus("#schedule [role=application]")
     views = []
     for key in ("ArrowLeft", "+", "0"):
         report.keyboard.press(key)
-        views.append(report.get_attribute("#schedule svg > g", "transform"))
+        views.append(report.get_attribute("#schedule [role=application] > g", "transform"))
     assert len(set(views)) == 3
 
 

@@ -1,14 +1,15 @@
 """What a trace holds, in a few lines for the terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rich.text import Text
 
+from torchblame.model.source import Owner, Source, owner
 from torchblame.model.trace import Graph, Interruption, Trace
 from torchblame.probes.folder import GRAPHS, REPORT, TRACE
 from torchblame.report.pictures.boxes import counted
-from torchblame.report.text import LONGEST_FAILURE, Row, labelled, place, short
+from torchblame.report.text import LONGEST_FAILURE, Row, labelled, short
 
 MOST_LISTED = 8
 
@@ -27,11 +28,26 @@ def trace_text(trace: Trace, out: Path) -> Text:
     return text.append(labelled(_rows(trace, out)))
 
 
+def file_name(file: str) -> str:
+    """A library's file goes by its path inside the library."""
+    if owner(file) in (Owner.LIBRARY, Owner.TORCH):
+        return file.rpartition("-packages/")[2]
+    return short(Path(file))
+
+
+def tallied(interruptions: Iterable[Interruption]) -> list[tuple[Interruption, int]]:
+    """The first of each kind, and how many there are. One break deep in a call recurs in every frame above it."""
+    alike: dict[object, list[Interruption]] = {}
+    for found in interruptions:
+        alike.setdefault((found.source[:1] or found.function, found.headline), []).append(found)
+    return [(each[0], len(each)) for each in alike.values()]
+
+
 def _rows(trace: Trace, out: Path) -> Iterator[Row]:
     for label, lines in (
         ("graph", [_graph(graph) for graph in trace.graphs if not graph.discarded]),
-        ("break", [_interruption(found) for found in trace.breaks]),
-        ("recompile", [_interruption(found) for found in trace.recompiles]),
+        ("break", [_interruption(*each) for each in tallied(trace.breaks)]),
+        ("recompile", [_interruption(*each) for each in tallied(trace.recompiles)]),
     ):
         yield from ((label, line) for line in lines[:MOST_LISTED])
         if len(lines) > MOST_LISTED:
@@ -44,12 +60,16 @@ def _rows(trace: Trace, out: Path) -> Iterator[Row]:
 
 
 def _graph(graph: Graph) -> str:
-    where = f" ({place(graph.source[0])})" if graph.source else ""
+    where = f" ({_place(graph.source[0])})" if graph.source else ""
     done = [f"{part.name}, {counted(len(part.kernels), 'kernel call')}" for part in graph.parts if part.code]
     ending = [f"stopped by {graph.failure.what}"] if graph.failure else []
     return f"{graph.function}{where}: {'; '.join([*done, *ending]) or f'backend {graph.backend}, no generated code'}"
 
 
-def _interruption(found: Interruption) -> str:
-    where = place(found.source[0]) if found.source else found.function
-    return f"{where}   {found.headline[:LONGEST_FAILURE]}"
+def _interruption(found: Interruption, count: int) -> str:
+    where = _place(found.source[0]) if found.source else found.function
+    return f"{where}   {found.headline[:LONGEST_FAILURE]}" + f" ({count} times)" * (count > 1)
+
+
+def _place(source: Source) -> str:
+    return f"{file_name(source.file)}:{source.line}"

@@ -20,14 +20,15 @@ from torchblame.model.source import Source
 from torchblame.model.trace import Trace
 from torchblame.report.html.explorer import packed
 from torchblame.report.html.focus import guilty_passes
-from torchblame.report.html.listings import file_name, listings_of, tokenised
+from torchblame.report.html.listings import listings_of, tokenised
 from torchblame.report.html.plot import plot_of
 from torchblame.report.html.proof import Probe, of_the_search, plan_words, probe_rows
 from torchblame.report.pictures.boxes import counted
 from torchblame.report.text import MOST_LINES, REPRO, RUNGS, WORKAROUND, phrase_of, rows
-from torchblame.report.tracetext import trace_summary
+from torchblame.report.tracetext import file_name, tallied, trace_summary
 
-_SCRIPTS = ("dom", "links", "list", "layout", "folds", "viewport", "schedule", "details", "passes", "explorer", "page")
+_SCRIPTS: tuple[str, ...] = ("dom", "colours", "links", "list", "layout", "folds", "overview", "viewport", "schedule")
+_SCRIPTS += ("details", "passes", "explorer", "page")
 _PROOF_ROWS = ("fails", "passes")
 # The page has sections of its own for these.
 _OTHER_ROWS = ("source", "stages", "proof", "details", "or set")
@@ -59,7 +60,7 @@ def page(trace: Trace | None, findings: Findings | None = None) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"place": _place, "python": lambda code: tokenised(code.rstrip("\n"), "python")}
+    environment.filters |= {"place": _place, "tallied": tallied, "python": lambda code: tokenised(code.rstrip("\n"))}
     text = environment.get_template("report.html").render(
         trace=trace,
         findings=findings,

@@ -10,22 +10,19 @@ from msgspec.structs import asdict, replace
 
 from torchblame.model.diagnosis import Culprit
 from torchblame.model.source import Source
-from torchblame.model.trace import FxGraph, Graph, Kernel, Part, Trace
+from torchblame.model.trace import FxGraph, Graph, Part, Trace
 from torchblame.report.html.focus import focus_on
-from torchblame.report.html.listings import Tokens, listings_of, tokenised
+from torchblame.report.html.listings import listings_of
 from torchblame.report.pictures.folding import picture_of
-
-MOST_COLOURED = 200_000
-"""Characters of kernel code. Colouring is slow, so kernels beyond these are shown plain."""
 
 
 def packed(trace: Trace, culprits: Sequence[Culprit]) -> str:
     """Compressed and in base64, which keeps the page small and leaves nothing in it that HTML could misread."""
-    code = _Code()
+    code: dict[str, int] = {}  # That of each kernel is held once, however often it is launched.
     blamed = [source for culprit in culprits for source in culprit.source]
     data = {
         "graphs": [_graph(graph, code) for graph in trace.graphs],
-        "code": code.listings,
+        "code": list(code),
         "files": listings_of(_sources(trace), context=2),
         "blamed": blamed[:1],
         "focus": focus_on(culprits, trace),
@@ -33,24 +30,7 @@ def packed(trace: Trace, culprits: Sequence[Culprit]) -> str:
     return base64.b64encode(gzip.compress(msgspec.json.encode(data), compresslevel=6, mtime=0)).decode()
 
 
-class _Code:
-    """Holds the code of each kernel once, however often it is launched."""
-
-    def __init__(self) -> None:
-        self.listings: list[list[Tokens]] = []
-        self._numbers: dict[str, int] = {}
-        self._coloured = 0
-
-    def number(self, kernel: Kernel) -> int | None:
-        if kernel.code and kernel.code not in self._numbers:
-            self._numbers[kernel.code] = len(self.listings)
-            self._coloured += len(kernel.code)
-            language = "cpp" if kernel.language == "cpp" else "python"
-            self.listings.append(tokenised(kernel.code, language if self._coloured <= MOST_COLOURED else "text"))
-        return self._numbers.get(kernel.code)
-
-
-def _graph(graph: Graph, code: _Code) -> dict[str, Any]:
+def _graph(graph: Graph, code: dict[str, int]) -> dict[str, Any]:
     return asdict(graph) | {
         "dynamo": _bare(graph.dynamo),
         "failure": graph.failure and str(graph.failure),
@@ -58,7 +38,7 @@ def _graph(graph: Graph, code: _Code) -> dict[str, Any]:
     }
 
 
-def _part(graph: Graph, part: Part, code: _Code) -> dict[str, Any]:
+def _part(graph: Graph, part: Part, code: dict[str, int]) -> dict[str, Any]:
     schedules = {"pre_fusion": part.pre_fusion, "post_fusion": part.post_fusion}
     return {
         "name": part.name,
@@ -69,7 +49,7 @@ def _part(graph: Graph, part: Part, code: _Code) -> dict[str, Any]:
             for stage, schedule in schedules.items()
             if schedule
         },
-        "kernels": [asdict(kernel) | {"code": code.number(kernel)} for kernel in part.kernels],
+        "kernels": [asdict(kernel) | {"code": code.setdefault(kernel.code, len(code))} for kernel in part.kernels],
         "code": part.code,
     }
 

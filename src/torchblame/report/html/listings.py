@@ -1,17 +1,16 @@
-"""Code as lines of coloured tokens. Tokens are data, and whoever shows them escapes them."""
+"""Python source as lines of coloured tokens. Tokens are data, and whoever shows them escapes them."""
 
 import linecache
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import groupby
-from pathlib import Path
 
 from msgspec import Struct
-from pygments.lexers import get_lexer_by_name
+from pygments.lexers.python import PythonLexer
 from pygments.token import Comment, Keyword, Name, Number, String, is_token_subtype
 
-from torchblame.model.source import Owner, Source, owner
-from torchblame.report.text import short
+from torchblame.model.source import Source
+from torchblame.report.tracetext import file_name
 
 SMALLEST_GAP = 4
 _STYLES = ((Comment, "c"), (Keyword, "k"), (String, "s"), (Number, "n"), (Name.Function, "f"), (Name.Class, "f"))
@@ -28,9 +27,9 @@ class Listing(Struct, frozen=True):
     lines: list[tuple[int, Tokens]]
 
 
-def tokenised(code: str, language: str) -> list[Tokens]:
+def tokenised(code: str) -> list[Tokens]:
     lines: list[Tokens] = [[]]
-    for kind, text in get_lexer_by_name(language, stripnl=False, ensurenl=False).get_tokens(code):
+    for kind, text in PythonLexer(stripnl=False, ensurenl=False).get_tokens(code):
         style = next((style for family, style in _STYLES if is_token_subtype(kind, family)), "")
         for index, piece in enumerate(text.split("\n")):
             if index:
@@ -49,13 +48,6 @@ def listings_of(sources: Iterable[Source], context: int) -> list[Listing]:
     return [Listing(file, file_name(file), _excerpt(file, wanted, context)) for file, wanted in by_file.items()]
 
 
-def file_name(file: str) -> str:
-    """A library's file goes by its path inside the library."""
-    if owner(file) in (Owner.LIBRARY, Owner.TORCH):
-        return file.rpartition("-packages/")[2]
-    return short(Path(file))
-
-
 def _excerpt(file: str, wanted: dict[int, str], context: int) -> list[tuple[int, Tokens]]:
     linecache.checkcache(file)
     text = linecache.getlines(file)
@@ -63,14 +55,14 @@ def _excerpt(file: str, wanted: dict[int, str], context: int) -> list[tuple[int,
         not 0 < number <= len(text) or line not in ("", text[number - 1].strip()) for number, line in wanted.items()
     ):
         # The file is gone or has changed, so only what was recorded can be trusted.
-        return [(number, tokenised(line, "python")[0]) for number, line in sorted(wanted.items())]
+        return [(number, tokenised(line)[0]) for number, line in sorted(wanted.items())]
     numbers: list[int] = []
     for number in sorted(wanted):
         start, end = max(1, number - context), min(len(text), number + context)
         joined = numbers and start - numbers[-1] < SMALLEST_GAP
         numbers += range(numbers[-1] + 1 if joined else start, end + 1)
     # From the top, since a line may be in the middle of a string.
-    lines = tokenised("".join(text[: numbers[-1]]), "python")
+    lines = tokenised("".join(text[: numbers[-1]]))
     excerpt = []
     for _, run in groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0]):
         block = [(number, text[number - 1]) for _, number in run]

@@ -1,6 +1,6 @@
 // The pane that says what the chosen node is, and shows the code of its kernel.
 
-const MOST_NAMED = 6, MOST_COLOURED_LINES = 600;
+const MOST_NAMED = 6;
 
 function some(names) {
   const distinct = [...new Set(names)], more = distinct.length - MOST_NAMED;
@@ -29,14 +29,9 @@ function nodeDetails(node, links) {
   ];
 }
 
-function kernelDetails(kernel, links, module, listings) {
+function kernelDetails(kernel, links, module, codes) {
   const heading = html("h3", {}, kernel.name);
-  if (kernel.code !== null) {
-    const lines = listings[kernel.code];
-    const plain = (tokens) => tokens.map(([, text]) => text).join("");
-    return [heading, html("pre", {}, lines.slice(0, MOST_COLOURED_LINES).map((tokens) => [coloured(tokens), "\n"]),
-      lines.slice(MOST_COLOURED_LINES).map(plain).join("\n"))];
-  }
+  if (kernel.language) return [heading, colouredCode(kernel.language === "cpp" ? narrowed(codes[kernel.code]) : codes[kernel.code])];
   // An extern kernel has no code of its own here, so its call in the generated module is shown.
   const buffers = kernel.nodes.flatMap((name) => links.leaves.get(name)?.writes ?? []).map((buffer) => buffer.name);
   const calls = module.split("\n").map((line) => line.trim()).filter((line) => line.includes(`${kernel.name}(`));

@@ -25,7 +25,7 @@ class Explorer {
     byId("part").addEventListener("change", () => this.#open(this.units[byId("part").value]));
     byId("stage").addEventListener("change", keepingSelection(() => this.#showOps()));
     byId("fusion").addEventListener("change", keepingSelection(() => this.#showSchedule()));
-    byId("module").addEventListener("click", () => refill(byId("details"), html("h3", {}, "output_code.py"), html("pre", {}, this.unit.part.code)));
+    byId("module").addEventListener("click", () => refill(byId("details"), html("h3", {}, "output_code.py"), colouredCode(this.unit.part.code)));
     byId("search").addEventListener("input", () => this.#search());
     byId("search").addEventListener("keydown", (event) => event.key === "Enter" && this.#showMatch(this.match + (event.shiftKey ? -1 : 1)));
     addEventListener("keydown", (event) => {
@@ -45,11 +45,11 @@ class Explorer {
     return focus && graph === graphs[focus.graph] && part === graph.parts[focus.part];
   }
 
-  // The culprit's graph, or one that failed, or the largest.
+  // The culprit's graph, or one that failed, or the largest. A recompile is often a little larger, and harder to read.
   #firstUnit() {
-    const size = ({ graph, part }) => (graph.discarded ? 0 : graph.dynamo?.ops?.length ?? 0) + (part?.code ? 0.5 : 0);
+    const size = ({ graph, part }) => (graph.discarded ? 0 : graph.dynamo?.ops?.length ?? 0) * (part?.code ? 2 : 1);
     return this.units.find((unit) => this.#isFocus(unit)) ?? this.units.find(({ graph, part }) => graph.failure && !part?.code)
-      ?? this.units.reduce((largest, unit) => (size(unit) > size(largest) ? unit : largest));
+      ?? this.units.reduce((largest, unit) => (size(unit) > 1.25 * size(largest) ? unit : largest));
   }
 
   #open(unit) {
@@ -67,9 +67,9 @@ class Explorer {
     this.#showKernels();
     this.#showSchedule();
     refill(byId("pass-list"), passList(graph));
-    const generated = links.kernels.findIndex((kernel) => kernel.language);
+    const typical = this.schedule.typicalLeaves();
     if (this.#isFocus(unit)) this.#select(links.ofOps(focus.stage, focus.ops, this.guiltyLeaves), {});
-    else if (generated >= 0) this.#chooseKernel(generated);
+    else if (typical.length) this.#select(links.ofLeaves(typical), {});
     else {
       this.#select(NOTHING, {});
       this.source.scrollTo(links.lines);

@@ -34,6 +34,10 @@ class Schedule {
     this.#paint();
   }
 
+  typicalLeaves() {
+    return this.picture ? leavesIn(this.picture.boxes[this.#typical()]) : [];
+  }
+
   mark(matches) {
     this.matches = matches;
     if (this.picture) this.#paint();
@@ -48,7 +52,15 @@ class Schedule {
     const guilty = this.#holding(this.guilty);
     this.folds.reset(guilty);
     this.#draw();
-    this.viewport.open(this.#placed(guilty.find((index) => !this.folds.isHidden(index))));
+    this.viewport.open(this.#placed(guilty.find((index) => !this.folds.isHidden(index)) ?? this.#typical()));
+  }
+
+  // With no culprit, the reader starts at the largest fusion in view, in what repeats if anything does.
+  #typical() {
+    const { boxes } = this.picture, isGenerated = (box) => !["input", "extern", "nop"].includes(box.kind);
+    const worth = (index) => this.folds.isHidden(index) || !isGenerated(boxes[index]) ? 0
+      : boxes[index].rows.length * (this.folds.home.has(index) ? 3 : 1);
+    return [...boxes.keys()].reduce((best, index) => (worth(index) > worth(best) ? index : best));
   }
 
   #holding(leaves) {
@@ -85,7 +97,9 @@ class Schedule {
       match: keysOf(this.matches), current: new Set([this.current]),
     };
     for (const [key, { element }] of this.viewport.drawing.placed) {
-      for (const [name, keys] of Object.entries(marks)) element.classList.toggle(name, keys.has(key));
+      for (const [name, keys] of Object.entries(marks)) {
+        for (const each of [element, this.viewport.overview.marks.get(key)]) each.classList.toggle(name, keys.has(key));
+      }
       element.querySelectorAll(".row").forEach((row, index) => {
         const { leaves } = this.view.boxes.get(key).rows[index];
         for (const name of ["lit", "guilty"]) row.classList.toggle(name, leaves.some((leaf) => this[name].has(leaf)));

@@ -12,7 +12,9 @@ class Viewport {
     this.tools = html("div", { class: "tools" },
       button("+", "Zoom in", () => this.zoom(1.25)), button("−", "Zoom out", () => this.zoom(0.8)),
       button("Fit", "Fit the whole graph", () => this.fit()));
-    this.element = html("div", { class: "drawing" }, this.canvas, this.tools);
+    this.overview = new Overview((at) => this.#centre(at));
+    this.element = html("div", { class: "drawing" }, this.canvas, this.overview.element, this.tools);
+    new ResizeObserver(() => this.#track()).observe(this.canvas);
     this.canvas.addEventListener("keydown", (event) => this.#key(event));
     this.canvas.addEventListener("wheel", (event) => this.#wheel(event), { passive: false });
     this.canvas.addEventListener("pointerdown", (event) => this.#drag(event, pick));
@@ -21,6 +23,7 @@ class Viewport {
   show(drawing) {
     this.drawing = drawing;
     this.canvas.replaceChildren(drawing.element);
+    this.overview.show(drawing);
     this.#move(0, 0);
   }
 
@@ -66,6 +69,12 @@ class Viewport {
     this.x += x;
     this.y += y;
     this.drawing.element.setAttribute("transform", `translate(${this.x} ${this.y}) scale(${this.scale})`);
+    requestAnimationFrame(() => this.#track());
+  }
+
+  #track() {
+    const { x, y, scale, canvas } = this;
+    this.overview.follow({ x: -x / scale, y: -y / scale, width: canvas.clientWidth / scale, height: canvas.clientHeight / scale });
   }
 
   #key(event) {
