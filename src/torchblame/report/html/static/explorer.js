@@ -1,7 +1,7 @@
 // Joins the panes: whatever is chosen in one is lit in all the others.
 
 const FUSION_STAGES = [["post_fusion", "After fusion"], ["pre_fusion", "Before fusion"]];
-const MOST_LISTED = { parameter: 0, input: 8, getitem: 200 };
+const MOST_LISTED = { parameter: 0, input: 8, getitem: 200 }, LONGEST_RUN = 12;
 const NUMBERED = /_\d+$/;
 const NOTHING = { lines: new Set(), ops: {}, leaves: new Set(), kernels: new Set() };
 
@@ -95,7 +95,12 @@ class Explorer {
     const sort = (op) => op.kind ?? op.target, count = (kind) => ops.filter((op) => sort(op) === kind).length;
     const unlisted = Object.keys(MOST_LISTED).filter((kind) => count(kind) > MOST_LISTED[kind]);
     const note = `Not listed: ${unlisted.map((kind) => counted(count(kind), kind)).join(", ")}`;
-    this.ops.show(() => [unlisted.length > 0 && html("div", { class: "line c" }, note), ops.filter((op) => !unlisted.includes(sort(op))).map(row)]);
+    const remark = (text) => html("div", { class: "line c" }, text);
+    // A foreach op may turn into one op for each of hundreds of tensors.
+    const runs = [], isAlike = (one, other) => one?.target === other.target && one.place === other.place && !guilty?.has(other.name);
+    for (const op of ops.filter((op) => !unlisted.includes(sort(op)))) isAlike(runs.at(-1)?.[0], op) ? runs.at(-1).push(op) : runs.push([op]);
+    const rows = (run) => (run.length > LONGEST_RUN ? [row(run[0]), remark(`and ${run.length - 1} more like it`)] : run.map(row));
+    this.ops.show(() => [unlisted.length > 0 && remark(note), runs.map(rows)]);
   }
 
   #showKernels() {
