@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -43,8 +44,11 @@ def test_it_holds_on_cold_and_warm_caches_and_warns_when_it_may_be_stale(tmp_pat
     assert printed == "-3.0"
     assert "verified with torch 2.0.0" in other_torch
     assert "never came to lowering:gone" in unmatched
-    assert run(torch.__version__, ID) == ("-3.0", [])
-    assert run(torch.__version__, ID) == ("-3.0", [])
+    shutil.copy(Path(__file__).parents[1] / "samples" / "workaround-1.py", tmp_path / "workaround.py")
+    for _ in ("cold", "warm"):
+        printed, warnings = run(above="    import workaround")
+        assert printed == "-3.0"
+        assert len(warnings) == (not torch.__version__.startswith("2.13.0"))
 
 
 def test_what_is_no_id_is_refused():
