@@ -5,6 +5,7 @@ VENV ?= .venv-$(TORCH)
 # The command that installs into $(VENV). With uv: INSTALL='uv pip install --python $(VENV)'
 INSTALL ?= $(VENV)/bin/python -m pip install --quiet
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
 .PHONY: demo test lint test-hooks
 
@@ -12,7 +13,7 @@ demo: $(VENV)/.ready
 	$(BIN)/torchblame demo
 
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
@@ -21,7 +22,7 @@ lint: $(VENV)/.ready
 	$(BIN)/lint-imports
 
 test-hooks: $(VENV)/.ready
-	$(BIN)/pytest -m hooks
+	$(PYTEST) -m hooks
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

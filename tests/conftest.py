@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -12,6 +14,13 @@ def private_compile_cache(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith(("TORCH_", "TORCHDYNAMO_"))]:
             patch.delenv(name)
         yield folder
+
+
+@pytest.fixture(scope="session")
+def used_before(private_compile_cache):
+    """A user has run torch.compile before, so their cache knows what the CPU can do. That halves a diagnosis."""
+    code = "import torch; torch.set_num_threads(1); torch.compile(lambda x: (x @ x).sin().sum(0))(torch.ones(4, 4))"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,9 @@
 """Verdicts that rest on the comparison with eager. The backends are eager, so no kernel has to be built."""
 
+import pytest
 from command_line import diagnosis_in, torchblame, write
+
+pytestmark = pytest.mark.usefixtures("used_before")
 
 BAD_GRADIENT = """
     import torch

@@ -8,6 +8,8 @@ import sys
 import pytest
 from command_line import diagnosis_in, torchblame, write
 
+pytestmark = pytest.mark.usefixtures("used_before")
+
 MODEL = """
     import torch
 
@@ -26,12 +28,6 @@ BAD_LOWERING = """
 
     lowerings[torch.ops.aten.neg.default] = lowerings[torch.ops.aten.abs.default]
 """
-
-
-@pytest.fixture(scope="module", autouse=True)
-def used_before(private_compile_cache):
-    """A user has run torch.compile before, so their cache knows what the CPU can do."""
-    subprocess.run([sys.executable, "-c", "import torch; torch.compile(torch.sin)(torch.ones(9))"], check=True)
 
 
 def diagnose(folder, script, *options, workload=("main.py",), **more):

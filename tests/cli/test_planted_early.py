@@ -3,6 +3,8 @@
 import pytest
 from command_line import diagnosis_in, torchblame, write
 
+pytestmark = pytest.mark.usefixtures("used_before")
+
 
 def diagnose(folder, script, *command):
     write(folder / "main.py", script)

@@ -39,7 +39,7 @@ def python(*args, cwd, **environment):
 
 
 @pytest.fixture(scope="module")
-def diagnosed(tmp_path_factory):
+def diagnosed(tmp_path_factory, used_before):
     folder = tmp_path_factory.mktemp("silent")
     for name in ("runs", "ends"):
         (folder / name).mkdir()

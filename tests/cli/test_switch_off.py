@@ -28,7 +28,7 @@ SCRIPT = """
 """
 
 
-def test_it_holds_on_cold_and_warm_caches_and_warns_when_it_may_be_stale(tmp_path, private_compile_cache):
+def test_it_holds_on_cold_and_warm_caches_and_warns_when_it_may_be_stale(tmp_path, private_compile_cache, used_before):
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     shutil.copytree(private_compile_cache, tmp_path / "cache")
 
