@@ -6,6 +6,7 @@ import pytest
 
 from torchblame.model.decision import Kind
 from torchblame.model.diagnosis import Culprit, Diagnosis, Verdict
+from torchblame.model.kernels import KernelError
 from torchblame.model.source import Source
 from torchblame.model.trace import Buffer, FxGraph, Graph, Node, NodeKind, Op, Part, Schedule, Trace
 from torchblame.report.html import Findings, page
@@ -132,3 +133,14 @@ def test_copying_and_the_two_themes(show):
     assert background() != light
     report.click("#theme")
     assert background() == light
+
+
+@pytest.mark.parametrize(("errors", "said"), [((0, 1e-7, 0.5), "kernel is number 3"), ((0,), "No kernel is off")])
+def test_the_plot_of_error_per_kernel(opened, tmp_path, errors, said):
+    kernels = tuple(KernelError(f"kernel{n}", (), (), error, wrong=error > 0.1) for n, error in enumerate(errors))
+    diagnosis = Diagnosis(verdict=Verdict.FAULT, summary="wrong result", kernels=kernels)
+    (tmp_path / "report.html").write_bytes(page(None, Findings(diagnosis, tmp_path)))
+    report = opened(tmp_path / "report.html")
+    assert said in report.text_content("#errors p")
+    depths = [float(mark.get_attribute("cy")) for mark in report.locator("#errors circle").all()]
+    assert (len(set(depths)), depths) == (len(errors), sorted(depths, reverse=True))
