@@ -81,7 +81,7 @@ def _of_findings(findings: Findings, trace: Trace | None) -> dict[str, Any]:
     blamed = [source for culprit in diagnosis.culprits for source in culprit.source[:MOST_LINES]]
     for culprit in diagnosis.culprits[:1]:
         sentence += f": {phrase_of(culprit)}" + "".join(f", at {_place(source)}" for source in culprit.source[:1])
-    facts = list(rows(diagnosis, findings.out))
+    facts = sorted(rows(diagnosis, findings.out), key=lambda row: row[0] not in ("failure", "at"))
     known = {decision.id: decision for _, outcome in findings.probes for decision in outcome.decisions}
     return {
         "verdict": diagnosis.verdict.value,

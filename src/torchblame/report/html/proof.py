@@ -76,7 +76,8 @@ def plan_words(plan: Plan, known: dict[str, Decision]) -> str:
     clauses = [] if plan.rung is Rung.FULL else [("up to " if plan.rung is not Rung.NONE else "") + RUNGS[plan.rung]]
     if plan.closed:
         exceptions = f", except {named(plan.on)}" if plan.on else ""
-        clauses.append(f"every {', '.join(_words(kind.value) for kind in plan.closed)} off{exceptions}")
+        kinds = [_words(kind.value) for kind in plan.closed]
+        clauses.append(f"every {' and '.join(filter(None, [', '.join(kinds[:-1]), kinds[-1]]))} off{exceptions}")
     if plan.off:
         clauses.append(f"{named(plan.off)} off")
     if plan.jitter:
