@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -47,7 +48,7 @@ def measure(options: argparse.Namespace) -> dict[str, float]:
 
 
 def compile_in(folder: Path, variant: str) -> dict[str, float]:
-    folder.mkdir()
+    folder.mkdir(parents=True)
     # With one compile thread there is no pool of workers, whose CPU time would go uncounted.
     fixed = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "cache"), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     command = [sys.executable, os.path.abspath(__file__), *sys.argv[1:], "--variant", variant]
@@ -58,6 +59,11 @@ def compile_in(folder: Path, variant: str) -> dict[str, float]:
         sys.exit(f"{variant} failed with status {run.returncode}:\n{run.stderr[-2000:]}")
     figures: dict[str, float] = json.loads(run.stdout.splitlines()[-1])
     return figures
+
+
+def one_round(folder: Path, one_core: bool) -> dict[str, dict[str, float]]:
+    with ThreadPoolExecutor(len(VARIANTS) if one_core else 1) as threads:
+        return dict(zip(VARIANTS, threads.map(lambda name: compile_in(folder / name, name), VARIANTS), strict=True))
 
 
 def opening_times(report: Path, browser: str) -> tuple[float, float]:
@@ -85,25 +91,29 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--train", action="store_true", help="compile the backward graph too")
+    parser.add_argument(
+        "--one-core",
+        action="store_true",
+        help="for a busy Linux machine: the variants share a core at the same time, so other load slows them alike",
+    )
     parser.add_argument("--variant", choices=VARIANTS, help="measure this one in this process, and print JSON")
     options = parser.parse_args()
     if options.variant:
+        if options.one_core:
+            os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
         print(json.dumps(measure(options)))
         return
 
-    runs: dict[str, list[dict[str, float]]] = {variant: [] for variant in VARIANTS}
     with tempfile.TemporaryDirectory() as folder:
-        for number in range(options.rounds):
-            for variant in VARIANTS:
-                runs[variant].append(compile_in(Path(folder, f"{variant}-{number}"), variant))
-                print(variant, runs[variant][-1], file=sys.stderr)
+        rounds = [one_round(Path(folder, str(number)), options.one_core) for number in range(options.rounds)]
         for variant in VARIANTS:
             print(variant)
-            for clock in ("CPU", "wall"):
-                own, plain = (statistics.median(run[clock] for run in runs[name]) for name in (variant, "plain"))
-                print(f"  {clock:<5} {own:6.1f} s   {own / plain - 1:+.0%}")
-        print("distinct results:", len({run["result"] for each in runs.values() for run in each}))
-        report = Path(folder, "torchblame-0", "torchblame-out", "report.html")
+            for clock in ("CPU",) if options.one_core else ("CPU", "wall"):
+                seconds = statistics.median(each[variant][clock] for each in rounds)
+                added = ", ".join(f"{each[variant][clock] / each['plain'][clock] - 1:+.0%}" for each in rounds)
+                print(f"  {clock:<5} median {seconds:5.1f} s; over plain in each round: {added}")
+        print("distinct results:", len({run["result"] for each in rounds for run in each.values()}))
+        report = Path(folder, "0", "torchblame", "torchblame-out", "report.html")
         print(f"report.html: {report.stat().st_size / 1e6:.2f} MB")
         if browser := shutil.which("chromium"):
             print("opens in {:.2f} s wall, {:.2f} s CPU".format(*opening_times(report, browser)))

@@ -1,6 +1,7 @@
 """Python source as lines of coloured tokens. Tokens are data, and whoever shows them escapes them."""
 
 import linecache
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import groupby
@@ -61,14 +62,24 @@ def _excerpt(file: str, wanted: dict[int, str], context: int) -> list[tuple[int,
         start, end = max(1, number - context), min(len(text), number + context)
         joined = numbers and start - numbers[-1] < SMALLEST_GAP
         numbers += range(numbers[-1] + 1 if joined else start, end + 1)
-    # From the top, since a line may be in the middle of a string.
-    lines = tokenised("".join(text[: numbers[-1]]))
+    lines = _coloured(text, numbers)
     excerpt = []
     for _, run in groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0]):
         block = [(number, text[number - 1]) for _, number in run]
         indent = min((len(line) - len(line.lstrip(" ")) for _, line in block if line.strip()), default=0)
-        excerpt += [(number, _dedented(lines[number - 1], indent)) for number, _ in block]
+        excerpt += [(number, _dedented(lines[number], indent)) for number, _ in block]
     return excerpt
+
+
+def _coloured(text: list[str], numbers: list[int]) -> dict[int, Tokens]:
+    """Each line is read from the `def` above it, since it may be inside a string. Whole files would take too long."""
+    starts = [1, *(number for number, line in enumerate(text, 1) if line.lstrip().startswith("def "))]
+    ends = {starts[bisect_right(starts, number) - 1]: number for number in numbers}
+    return {
+        number: tokens
+        for start, end in ends.items()
+        for number, tokens in zip(range(start, end + 1), tokenised("".join(text[start - 1 : end])), strict=False)
+    }
 
 
 def _dedented(line: Tokens, indent: int) -> Tokens:
