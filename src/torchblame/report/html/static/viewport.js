@@ -31,7 +31,8 @@ class Viewport {
   open(at) {
     this.scale = Math.max(READABLE, this.#fitting());
     const first = [...this.drawing.placed.values()].reduce((top, each) => (each.y < top.y ? each : top), { x: 0, y: Infinity });
-    this.#centre(at ?? { x: first.x, y: 0 });
+    // A box is put above the middle, since what follows from it matters more than what leads to it.
+    this.#centre(at ? { x: at.x, y: at.y + this.canvas.clientHeight / 5 / this.scale } : { x: first.x, y: 0 });
   }
 
   fit() {
