@@ -22,6 +22,7 @@ from torchblame.compiler.warmup import warm_up
 from torchblame.model.places import Places
 from torchblame.model.workload import Form, Workload
 from torchblame.probes import inside
+from torchblame.probes.imports import uncollected
 
 READY = b"R"
 
@@ -33,8 +34,9 @@ class Job(msgspec.Struct, frozen=True):
 
 def main(descriptor: str, places: str) -> None:
     control = socket.socket(fileno=int(descriptor))
-    resume = warm_up(msgspec.json.decode(places, type=Places))
-    gc.freeze()  # Or else each child's collector would touch, and so copy, every page.
+    with uncollected():
+        resume = warm_up(msgspec.json.decode(places, type=Places))
+        gc.freeze()  # Or else each child's collector would touch, and so copy, every page.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     control.sendall(READY)
     while (received := socket.recv_fds(control, 1, 2))[0]:

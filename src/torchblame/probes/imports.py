@@ -1,8 +1,10 @@
 """Acts when a module has been imported, without importing it any sooner than the script would."""
 
+import gc
 import importlib.util
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -12,6 +14,18 @@ def when_imported(name: str, action: Callable[[], None]) -> None:
         action()
     else:
         sys.meta_path.insert(0, _Watcher(name, action))
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """Importing torch makes a million objects and no garbage. Looking for some takes a fifth of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class _Watcher:
@@ -32,7 +46,8 @@ class _Watcher:
         execute = spec.loader.exec_module
 
         def execute_then_act(module: ModuleType) -> None:
-            execute(module)
+            with uncollected():
+                execute(module)
             if module.__name__ == self.name and self in sys.meta_path:
                 sys.meta_path.remove(self)
                 self.action()

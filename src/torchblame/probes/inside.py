@@ -15,7 +15,7 @@ from torchblame.compiler.failures import describe, is_ours
 from torchblame.compiler.patching import UnavailableError
 from torchblame.model.events import Event, Raised, Void
 from torchblame.probes import footprint, watching
-from torchblame.probes.imports import when_imported
+from torchblame.probes.imports import uncollected, when_imported
 from torchblame.probes.order import read_order
 
 Emit = Callable[[Event], None]
@@ -39,10 +39,11 @@ def enter() -> None:
 
     @functools.cache
     def install() -> None:
-        from torchblame.compiler.hooks import in_force
+        with uncollected():
+            from torchblame.compiler.hooks import in_force
 
-        adapt = watching.around_backends(order, emit, _for_life)
-        _for_life.enter_context(in_force(order.plan, order.places, emit, adapt))
+            adapt = watching.around_backends(order, emit, _for_life)
+            _for_life.enter_context(in_force(order.plan, order.places, emit, adapt))
         if order.watch_footprint:
             footprint.report_imports(emit)
 
