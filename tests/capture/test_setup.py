@@ -63,11 +63,11 @@ def test_a_custom_op_comes_with_its_fake_and_its_helpers_but_is_not_called():
 def test_what_has_not_run_yet_is_left_out():
     script = """
     import torch
-    torch.set_float32_matmul_precision("high")
+    torch.set_flush_denormal(True)
     torch.compile(torch.neg)(torch.ones(1))  # running
-    torch.set_num_threads(1)
+    torch.set_default_device("cuda")
     """
-    assert carried(script) == ["import torch", 'torch.set_float32_matmul_precision("high")']
+    assert carried(script) == ["import torch", "torch.set_flush_denormal(True)"]
 
 
 def test_a_patch_inside_main_and_an_open_with_block_is_carried():
@@ -76,7 +76,7 @@ def test_a_patch_inside_main_and_an_open_with_block_is_carried():
     from unittest import mock
 
     def main():
-        torch.backends.mkldnn.enabled = False
+        torch._inductor.lowering.needs_realized_inputs.clear()
         with mock.patch("torch._inductor.lowering.FALLBACK", None):
             torch.compile(torch.neg)(torch.ones(1))  # running
 
@@ -84,7 +84,7 @@ def test_a_patch_inside_main_and_an_open_with_block_is_carried():
         main()  # running
     """
     assert carried(script)[-2:] == [
-        "torch.backends.mkldnn.enabled = False",
+        "torch._inductor.lowering.needs_realized_inputs.clear()",
         "patches.enter_context(mock.patch('torch._inductor.lowering.FALLBACK', None))",
     ]
 
@@ -97,6 +97,8 @@ def test_a_patch_inside_main_and_an_open_with_block_is_carried():
         ("torch._inductor.config.freezing = True", False),
         ("torch._dynamo.mark_dynamic(x, 0)", False),
         ("torch.manual_seed(0)", False),
+        ("torch.backends.cudnn.benchmark = True", False),
+        ("torch.ops.load_library('ops.so')", True),
     ],
 )
 def test_single_statements(statement, is_carried):
@@ -106,4 +108,41 @@ def test_single_statements(statement, is_carried):
 def test_a_name_that_the_graph_uses_is_defined():
     assert carried("def backend(gm, inputs):\n    return gm\nrun()  # running", ["backend"]) == [
         "def backend(gm, inputs):\n    return gm"
+    ]
+
+
+@pytest.mark.parametrize(
+    "deed", ["shutil.rmtree(folder)", "open(folder, 'w')", "torch.save(1, folder)", "Cleaner()", "remove(folder)"]
+)
+def test_a_patch_that_comes_with_a_deed_outside_the_process_is_left_behind(deed):
+    script = f"""
+    import shutil, torch
+    from os import remove
+
+    class Cleaner:
+        def __init__(self):
+            shutil.rmtree("runs")
+
+    def prepare(folder):
+        torch._inductor.lowering.lowerings.clear()
+        {deed}
+
+    prepare("runs")
+    train()  # running
+    """
+    assert carried(script) == []
+
+
+def test_a_patch_that_depends_on_the_arguments_is_left_behind_and_the_others_stay():
+    script = """
+    import argparse, torch, mine
+
+    args = argparse.ArgumentParser().parse_args()
+    torch._inductor.lowering.lowerings[args.op] = None
+    torch._inductor.lowering.lowerings[1] = mine.lowering(2)
+    train()  # running
+    """
+    assert carried(script) == [
+        "import argparse, torch, mine",
+        "torch._inductor.lowering.lowerings[1] = mine.lowering(2)",
     ]

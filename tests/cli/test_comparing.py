@@ -64,6 +64,7 @@ def test_the_whole_callable_shows_a_stale_graph(tmp_path):
     diagnosis, printed = diagnose(tmp_path, script, "--whole-callable")
     assert [culprit["name"] for culprit in diagnosis["culprits"]] == ["missing guard in scale"], printed
     assert "call 2 of scale" in printed
+    assert "failing-plan.json --whole-callable main.py" in printed
 
 
 def test_a_check_that_no_rounding_could_pass_is_too_strict(tmp_path):

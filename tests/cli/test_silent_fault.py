@@ -93,10 +93,12 @@ def test_the_repro_is_one_op_and_stands_alone(diagnosed, tmp_path):
     assert text in (folder / "torchblame-out" / "issue.md").read_text()
 
 
-def test_the_capture_is_diagnosed_elsewhere_without_the_script(capture):
-    result = torchblame("replay", "--culprit-only", capture.name, cwd=capture.parent)
+def test_the_capture_is_diagnosed_elsewhere_without_the_script_and_beside_its_results(diagnosed, tmp_path):
+    out = shutil.copytree(diagnosed[0] / "torchblame-out", tmp_path / "torchblame-out")
+    result = torchblame("replay", "--culprit-only", out.name, cwd=tmp_path)
     assert (result.returncode, "A capture is code" in result.stderr) == (1, True)
-    culprit = diagnosis_in(capture.parent)["culprits"][0]
+    assert (diagnosis_in(tmp_path), (out / "workaround.py").exists()) == (diagnosed[2], True)
+    culprit = json.loads((out / "replay" / "diagnosis.json").read_text())["culprits"][0]
     assert (culprit["name"], culprit["source"][0]["line"]) == ("aten.minimum.default", 11)
 
 

@@ -62,6 +62,7 @@ def test_a_result_that_the_user_has_edited_is_not_overwritten(script):
     assert torchblame(*run, cwd=script.parent).returncode == 4
     edited = write(script.parent / "torchblame-out" / "diagnosis.json", "my notes")
     assert refused(torchblame(*run, cwd=script.parent), "has been edited")
+    assert torchblame("probe", *run[1:], cwd=script.parent).stdout == "hello\n"
     assert edited.read_text() == "my notes"
 
 

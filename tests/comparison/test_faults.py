@@ -4,9 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint
 
-from torchblame.compiler.rungs import backend_for
+from torchblame.compiler.rungs import backend_for, boxed
 from torchblame.compiler.splitting import compile_runs
 from torchblame.model.comparison import Aspect, Judgement, Skip
 from torchblame.model.plan import Rung
@@ -188,3 +189,19 @@ def test_the_symptom_survives_a_partly_eager_backend(bench_with):
     partly.compile(chain, inner=only_tanh)(torch.randn(8, requires_grad=True)).sum().backward()
     assert whole.fault.symptom == partly.fault.symptom == "wrong gradient"
     assert whole.fault != partly.fault
+
+
+@pytest.mark.parametrize("saved", ["right", "inverted"])
+def test_gradients_are_held_against_the_mask_that_compiled_code_drew_itself(bench, saved):
+    def dropout(x, p, train):
+        keep = torch.rand_like(x) > p
+        return x * keep / (1 - p), keep if saved == "right" else ~keep
+
+    def backend(gm, inputs):
+        table = {} if torch._inductor.config.fallback_random else {torch.ops.aten.native_dropout.default: dropout}
+        return aot_autograd(fw_compiler=boxed, decompositions=table)(gm, inputs)
+
+    compiled = bench.compile(lambda x: torch.native_dropout(x.relu(), 0.5, True)[0].tanh(), inner=backend)
+    compiled(torch.randn(256, requires_grad=True)).sum().backward()
+    assert [fault.aspect for fault in bench.faults] == [Aspect.SLOPE] * (saved == "inverted")
+    assert bench.tally.backward_compared == 1

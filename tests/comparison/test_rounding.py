@@ -222,3 +222,13 @@ def test_masks_that_swapped_places_are_not_compared(bench):
 def test_a_negative_base_is_no_false_alarm(bench):
     bench.compile(lambda x: (-2) ** x, aot=True)(torch.arange(4))
     bench.assert_clean()
+
+
+@pytest.mark.parametrize("precision", ["ieee", "tf32"])
+def test_a_product_may_be_as_coarse_as_the_program_allows(bench, request, precision):
+    products, before = torch.backends.mkldnn.matmul, torch.backends.mkldnn.matmul.fp32_precision
+    request.addfinalizer(lambda: setattr(products, "fp32_precision", before))
+    products.fp32_precision = precision
+    coarse = {torch.mm: lambda a, b: a.half().float() @ b.half().float()}
+    bench.compile(lambda x: torch.mm(x, x), coarse)(torch.randn(32, 32))
+    assert bool(bench.faults) == (precision == "ieee")

@@ -1,7 +1,7 @@
 """The investigation of wrong results that only a comparison with eager shows, against formulas."""
 
 import pytest
-from fake_compiler import ROUNDING, TYPICAL, ComparingCompiler, decisions, needs
+from fake_compiler import FAULT, ROUNDING, TYPICAL, ComparingCompiler, decisions, needs
 from msgspec.structs import replace
 
 from torchblame.model.comparison import Judgement, Skip, Tally
@@ -92,9 +92,9 @@ def test_precision_casts_that_mask_a_small_fault_do_not_excuse_it():
     assert (diagnosis.verdict, blamed(diagnosis)) == (Verdict.FAULT, ["lowering:4"])
 
 
-@pytest.mark.parametrize("compared", [0, 5])
-def test_precision_casts_excuse_nothing_while_calls_go_uncompared(compared):
-    tally = Tally(compared=compared, skipped=((Skip.UNCOPYABLE, 1),))
+@pytest.mark.parametrize(("compared", "why"), [(0, Skip.UNCOPYABLE), (5, Skip.UNCOPYABLE), (1, Skip.NOT_SELECTED)])
+def test_precision_casts_excuse_nothing_while_calls_go_uncompared(compared, why):
+    tally = Tally(compared=compared, skipped=((why, 1),))
     diagnosis = ComparingCompiler(never, check_fails_without_precision_casts, tally).diagnose()
     assert diagnosis.verdict is Verdict.INCONCLUSIVE
     assert "may only mask a fault" in diagnosis.summary
@@ -106,3 +106,32 @@ def test_a_check_is_too_strict_only_if_noise_of_the_same_size_fails_it(noise_fai
         return "vectorization:2" in on or (noise_fails and request.plan.jitter == ROUNDING.distance)
 
     assert ComparingCompiler(never, check, Tally(compared=1, worst_rounding=ROUNDING)).diagnose().verdict is verdict
+
+
+def test_without_a_capture_no_probe_runs_a_long_job_to_its_end():
+    compiler = ComparingCompiler(needs("lowering:17"), captures=False)
+    assert blamed(compiler.diagnose()) == ["lowering:17"]
+    _, *probes = (request.plan for request in compiler.outcomes if Watch.FAKES not in request.plan.watch)
+    assert {plan.until for plan in probes} == {("model", 151)}
+
+
+@pytest.mark.parametrize("tally", [Tally(compared=150), Tally(compared=500, hindered=("model",))])
+def test_a_run_in_which_the_wrong_call_was_not_compared_is_no_cure(tally):
+    assert tally.doubts_over(Tally(compared=151, fault=FAULT))
+    assert not Tally(compared=151, hindered=("update",)).doubts_over(Tally(compared=151, fault=FAULT))
+
+
+def test_a_healthy_verdict_names_the_functions_that_were_not_compared():
+    tally = Tally(compared=1, skipped=((Skip.FAILED, 9),), hindered=("model",))
+    assert "calls of model could not be compared" in ComparingCompiler(never, tally=tally).diagnose().summary
+
+
+def test_after_an_interruption_the_verdict_stands_and_the_script_is_not_run_again():
+    def wrong(on, request):
+        if Kind.PATTERN in request.plan.closed and request.plan.on == ("lowering:17",):
+            raise KeyboardInterrupt
+        return "lowering:17" in on
+
+    compiler = ComparingCompiler(wrong)
+    assert blamed(compiler.diagnose()) == ["lowering:17"]
+    assert compiler.runs_of_the_script == 1

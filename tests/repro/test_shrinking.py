@@ -109,3 +109,8 @@ def test_the_seed_stays():
     candidates = list(source.fewer_statements("import torch\ntorch.manual_seed(0)\nprint(torch.rand(1))\n"))
     assert candidates
     assert all("manual_seed" in text for text in candidates)
+
+
+def test_a_while_loop_goes_whole_or_not_at_all():
+    candidates = source.fewer_statements("step = 0\nwhile step < 3:\n    print(step)\n    step += 1\n")
+    assert all(("while" in text) == ("step += 1" in text) for text in candidates)

@@ -104,6 +104,8 @@ def replay(folder: Path, once: bool, plan: Path | None, show: bool, **options: A
 
         sys.exit(replay_by_hand(workload, options["out"], plan, checks))
     else:
+        if (options["out"] / capture.FOLDER).exists():  # The results there are those of the script, and say more.
+            options["out"] /= "replay"
         _diagnose("replay", workload, scope=_scope(options), checks=checks, **options)
 
 

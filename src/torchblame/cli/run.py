@@ -80,13 +80,15 @@ def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
                 diagnosis = structs.replace(
                     diagnosis, command=command, workload=workload, torch=torch, seconds=seconds, replay=replay
                 )
+                diagnosis = structs.replace(diagnosis, flags=options.checks.checking.flags)
                 with progress.paused():
                     console.print(diagnosis_text(diagnosis, folder.path))
                 _store(diagnosis, folder)
-                if diagnosis.verdict is not Verdict.FAULT or command == "crossref" or scope.culprit_only:
+                is_done = command == "crossref" or scope.culprit_only or notebook.interrupted
+                if diagnosis.verdict is not Verdict.FAULT or is_done:
                     return diagnosis
                 told = len(diagnosis.notes)
-                diagnosis = follow_up(lab, notebook, diagnosis, folder, options.reduce_seconds)
+                diagnosis = follow_up(lab, notebook, diagnosis, folder, options.reduce_seconds, compare=scope.compare)
             console.print(sequel_text(diagnosis, folder.path, diagnosis.notes[told:]))
             _store(diagnosis, folder)
     return diagnosis

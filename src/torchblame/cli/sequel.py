@@ -14,13 +14,15 @@ from torchblame.repro.shrinking import NoReproError
 from torchblame.workarounds.trials import verified_cures, workaround_file
 
 
-def follow_up(lab: Lab, notebook: Notebook, diagnosis: Diagnosis, folder: Folder, seconds: float) -> Diagnosis:
+def follow_up(
+    lab: Lab, notebook: Notebook, diagnosis: Diagnosis, folder: Folder, seconds: float, *, compare: bool
+) -> Diagnosis:
     """Each file is written as soon as it is known, so an interruption loses only what was still to come."""
     notes, text = [], None
     try:
         if _may_run_the_script(notebook):
             diagnosis = structs.replace(diagnosis, cures=())
-            for cure, is_workaround in verified_cures(lab, notebook, diagnosis.torch or ""):
+            for cure, is_workaround in verified_cures(lab, notebook, diagnosis.torch or "", compare=compare):
                 if is_workaround:
                     folder.write(WORKAROUND, workaround_file(cure, diagnosis).encode())
                     diagnosis = structs.replace(diagnosis, workaround=cure)

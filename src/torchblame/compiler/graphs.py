@@ -66,7 +66,10 @@ class _Planned:
         )
         is_custom = name != INDUCTOR and rung is Rung.FULL
         if not board.decide(whole) or (is_custom and not board.decide(_custom_backend(name, function))):
-            return gm.forward
+            # A run that is to end after some call must still count the calls.
+            return (
+                board.adapt(backend_for(Rung.DYNAMO, {}), graph)(gm, example_inputs) if board.plan.until else gm.forward
+            )
         chosen = functools.partial(self.theirs, **kwargs) if rung is Rung.FULL else backend_for(rung, options)
 
         def planned(gm: Any, example_inputs: list[Any]) -> Any:

@@ -81,6 +81,8 @@ class Notebook:
     kernels: tuple[KernelError, ...] = ()
     replay: Replay | None = None
     tally: Tally | None = None
+    interrupted: bool = False
+    """Set by a Ctrl-C or a SIGTERM that came after the proof. The verdict stands, and nothing more may be run."""
 
     def forget_the_replay(self, reason: str) -> None:
         """What held for the replay need not hold for the script."""

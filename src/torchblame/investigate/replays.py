@@ -8,7 +8,7 @@ from msgspec import structs
 from torchblame.investigate.findings import Cause, Notebook, Scope
 from torchblame.investigate.lab import InconclusiveError, Lab, Scene
 from torchblame.investigate.proof import cured
-from torchblame.investigate.reproduce import baseline_for
+from torchblame.investigate.reproduce import baseline_for, far_enough
 from torchblame.model.capture import Capture
 from torchblame.model.decision import Kind, namesakes_id
 from torchblame.model.diagnosis import Replay
@@ -27,6 +27,9 @@ def reproduce(lab: Lab, capture: Capture, notebook: Notebook) -> Scene:
     lab.progress.question(f"Does a replay of {capture} fail in the same way?")
     plan = baseline_for(capture.failure)
     outcome, traced = lab.run([plan, plan.at(Rung.DYNAMO)])
+    if outcome.passed and any("environ" in statement.text for statement in capture.program.setup):
+        lab.fresh_only = True  # A fork has imported torch before the variable was set.
+        outcome = lab.run([plan])[0]
     if not traced.passed:
         raise InconclusiveError(f"the captured call cannot be replayed ({traced.void or traced.failure})")
     if outcome.failure is None or not is_same(outcome.failure, capture.failure):
@@ -61,12 +64,6 @@ def confirm_on_script(lab: Lab, first: Outcome, capture: Capture, causes: list[C
             break
     still = f"still fails ({outcome.failure})" if outcome.failure else "was not shown to pass"
     raise InconclusiveError(f"with the cause that a replay showed off ({causes[0]}), the script {still}")
-
-
-def far_enough(first: Outcome) -> tuple[str, int] | None:
-    """The call that a run must get past, if the first was stopped at one."""
-    fault = first.tally.fault if first.tally else None
-    return (fault.function, fault.call) if fault else None
 
 
 def _namesakes(cause: Cause) -> list[str]:

@@ -1,5 +1,7 @@
 """Does the failure need the compiler? Does it survive how probes run: forked, and with the graph caches off?"""
 
+from msgspec import structs
+
 from torchblame.investigate import verdicts
 from torchblame.investigate.findings import Cause, Notebook
 from torchblame.investigate.lab import InconclusiveError, Lab, Scene
@@ -25,9 +27,18 @@ def baseline_for(failure: Failure) -> Plan:
     return BASELINE.watching(Watch.EAGER) if failure.ending is Ending.WRONG else BASELINE
 
 
+def far_enough(first: Outcome) -> tuple[str, int] | None:
+    """The call that a run must get past, if the first was stopped at one."""
+    fault = first.tally.fault if first.tally else None
+    return (fault.function, fault.call) if fault else None
+
+
 def own_fault(lab: Lab, first: Outcome, notebook: Notebook) -> Diagnosis | None:
     """The diagnosis, if the script fails with no compiler too. That is believed only from a fresh process."""
     assert first.failure is not None
+    if first.failure.ending is Ending.WRONG:  # It disagrees with eager, and uncompiled it might run for days.
+        notebook.step(Rung.FULL, first)
+        return None
     if not first.called_compile and first.failure.ending is not Ending.TIMEOUT:
         return verdicts.fails_without_compile(first.failure, "it fails before it ever calls torch.compile")
     lab.progress.question("Does it pass without the compiler?")
@@ -53,7 +64,7 @@ def own_fault(lab: Lab, first: Outcome, notebook: Notebook) -> Diagnosis | None:
 def reproduce(lab: Lab, first: Scene, notebook: Notebook) -> Scene:
     """The plainest scene that fails as the first run did. It is `first` itself if only the user's cache does that."""
     lab.progress.question("Does it fail again, with the caches off?")
-    baseline = baseline_for(first.failure)
+    baseline = structs.replace(baseline_for(first.failure), until=far_enough(first.outcome))
     cached = baseline.using(Caches.EMPTY)
     notebook.baseline = lab.run([baseline])[0]
     for fresh in (False, True):

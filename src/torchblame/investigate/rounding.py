@@ -22,7 +22,7 @@ def healthy(tally: Tally, *, whole_callable: bool) -> Diagnosis:
             f"the script passes, but {tally.first_undecided}",
             "If a difference of that size does no harm, allow it with --rtol or --atol.",
         )
-    return verdicts.healthy(whole_callable=whole_callable)
+    return verdicts.healthy(tally.hindered, whole_callable=whole_callable)
 
 
 def looked_at_closely(lab: Lab, top: Scene) -> tuple[Scene, Tally | None]:
@@ -63,4 +63,4 @@ def expected_difference(lab: Lab, top: Scene, tally: Tally | None) -> Diagnosis 
 def _doubt(tally: Tally) -> str | None:
     if tally.undecided:
         return str(tally.first_undecided)
-    return str(tally) if tally.obstacles or not tally.compared else None
+    return str(tally) if tally.skipped or tally.obstacles or not tally.compared else None

@@ -1,7 +1,6 @@
 """From a script to a diagnosis: the questions in the order that an expert would ask them."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TypeVar
 
 from torchblame.investigate import layers, proof, replays, reproduce, rounding, settings, shapes, verdicts
@@ -76,10 +75,12 @@ def cause_in(capture: Capture) -> Inquiry:
 
 def _in_capture(lab: Lab, first: Outcome, capture: Capture, scope: Scope, notebook: Notebook) -> Diagnosis:
     causes, cure = _search_replay(lab, capture, scope, notebook)
-    if replays.is_affordable(first, scope):
-        with suppress(StoppedError, KeyboardInterrupt):
+    if replays.is_affordable(first, scope) and not notebook.interrupted:
+        try:
             causes, cure = replays.confirm_on_script(lab, first, capture, causes)
             notebook.causes, notebook.replay = causes, Replay(str(capture), confirmed=True)
+        except (StoppedError, KeyboardInterrupt) as stop:
+            notebook.interrupted = isinstance(stop, KeyboardInterrupt)
     return verdicts.fault(causes, cure)
 
 
@@ -129,7 +130,8 @@ def _proven(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> tuple[lis
             causes[index] = cause = with_lines(lab, cause) if not scope.kinds or Kind.OP in scope.kinds else cause
             others = proof.cured(top, [other for other in causes if other is not cause])
             causes[index] = _with_conditions(lab, top, others, cause, scope, notebook)
-    except (StoppedError, KeyboardInterrupt):
+    except (StoppedError, KeyboardInterrupt) as stop:
+        notebook.interrupted = isinstance(stop, KeyboardInterrupt)
         notebook.notes.append(
             "The search was cut short after the proof, so the source lines may be wider than need be."
         )

@@ -42,14 +42,15 @@ def fault(causes: Sequence[Cause], cure: Plan) -> Diagnosis:
     )
 
 
-def healthy(*, whole_callable: bool) -> Diagnosis:
+def healthy(hindered: Sequence[str], *, whole_callable: bool) -> Diagnosis:
     blind_spot = (
         "Graphs were compared with eager runs of the same graphs, which cannot show a fault in Dynamo's own tracing. "
         "--whole-callable also compares the original function, if it is safe to call twice."
     )
+    summary = "the script passes, and the calls that were compared agree with eager up to rounding and randomness"
     return Diagnosis(
         verdict=Verdict.HEALTHY,
-        summary="the script passes, and the calls that were compared agree with eager up to rounding and randomness",
+        summary=summary + (f"; but calls of {', '.join(hindered)} could not be compared" if hindered else ""),
         notes=() if whole_callable else (blind_spot,),
     )
 

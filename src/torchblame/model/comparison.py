@@ -28,6 +28,17 @@ class Checking(Struct, frozen=True):
         if not all(limit is None or limit >= 0 for limit in (self.rtol, self.atol)):
             raise ValueError("`rtol` and `atol` must be zero or more")
 
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """The options on the command line without which a fault might not show."""
+        limits = [
+            word
+            for name in ("rtol", "atol")
+            if (x := getattr(self, name)) is not None
+            for word in (f"--{name}", f"{x:g}")
+        ]
+        return (*limits, *["--whole-callable"] * self.whole_callable)
+
     def selects(self, call: int) -> bool:
         return (self.first is None or call <= self.first) and (call - 1) % self.every == 0
 
@@ -59,6 +70,7 @@ class Aspect(Enum):
     REQUIRES_GRAD = "has another requires_grad than in eager"
     ALIASING = "shares memory otherwise than in eager"
     DISTRIBUTION = "is distributed otherwise than in eager"
+    SLOPE = "or of another input does not fit the random numbers that the forward pass drew"
     MISSING_GRADIENT = "is missing"
 
 
@@ -115,6 +127,9 @@ class Skip(Enum):
     BACKLOG = "that waited behind too many later calls"
 
 
+BY_CHOICE = frozenset({Skip.NOT_SELECTED, Skip.AFTER_FAULT})
+
+
 class Tally(Struct, frozen=True):
     compared: int = 0
     """Calls whose outputs and inputs were compared."""
@@ -128,6 +143,8 @@ class Tally(Struct, frozen=True):
     worst_rounding: Difference | None = None
     """The largest difference that was rounding, to within a factor of two. None if all agreed bit for bit."""
     fault: Difference | None = None
+    hindered: tuple[str, ...] = ()
+    """The functions with a call that could not be compared."""
 
     def __add__(self, other: "Tally") -> "Tally":
         roundings = filter(None, (self.worst_rounding, other.worst_rounding))
@@ -140,17 +157,21 @@ class Tally(Struct, frozen=True):
             self.first_undecided or other.first_undecided,
             max(roundings, key=lambda difference: difference.distance or 0.0, default=None),
             self.fault or other.fault,
+            tuple(dict.fromkeys([*self.hindered, *other.hindered])),
         )
 
     @property
     def obstacles(self) -> set[Skip]:
         """Why calls that the user wanted compared were not."""
-        return {reason for reason, _ in (*self.skipped, *self.backward_skipped)} - {Skip.NOT_SELECTED, Skip.AFTER_FAULT}
+        return {reason for reason, _ in (*self.skipped, *self.backward_skipped)} - BY_CHOICE
 
     def doubts_over(self, failing: "Tally") -> bool:
         """Whether the fault of the other run could still be here, unseen."""
         if failing.fault is None:
             return False
+        never_reached = self.compared + sum(count for _, count in self.skipped) < failing.fault.call
+        if never_reached or failing.fault.function in set(self.hindered) - set(failing.hindered):
+            return True
         in_backward = failing.fault.value.role is Role.GRADIENT
         judged = self.backward_compared if in_backward else self.compared
         doubt = self.first_undecided

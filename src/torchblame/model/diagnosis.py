@@ -138,6 +138,8 @@ class Diagnosis(Struct, frozen=True, kw_only=True):
     unavailable: tuple[str, ...] = ()
     """Hooks and settings that do not fit the installed torch, and so were not searched."""
     command: str = "run"
+    flags: tuple[str, ...] = ()
+    """The options that say how to compare, which the proof needs too."""
     workload: Workload | None = None
     torch: str | None = None
     seconds: float = 0.0

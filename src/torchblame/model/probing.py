@@ -30,6 +30,7 @@ class Variant(Struct, frozen=True):
     prelude: str = ""
     """Code that runs first, as if the workload imported it at its top."""
     devices: tuple[str, ...] = ()
+    timeout: float | None = None
 
 
 class StoppedError(Exception):

@@ -17,6 +17,7 @@ from torchblame.checks.eager.evidence import Evidence
 from torchblame.compiler.transcript.call import Transcript, transcribe
 from torchblame.compiler.transcript.spelling import UnspellableError
 from torchblame.model.capture import DESCRIPTION, TENSORS, Capture
+from torchblame.model.environment import as_statements, steering_variables
 from torchblame.model.events import Event, Note
 from torchblame.model.failure import Failure
 from torchblame.model.program import Statement
@@ -89,7 +90,8 @@ def _setup(transcript: Transcript, stack: tuple[Frame, ...]) -> list[Statement]:
     named = identifiers(*(statement.text for statement in statements), *program.imports)
     roots = {_root(name, file) for name, file in modules.items() if name.partition(".")[0] in named}
     paths = [Statement(f"sys.path.insert(0, {root!r})") for root in sorted(roots)]
-    return [*([Statement("import sys")] if paths else []), *paths, *statements]
+    variables = map(Statement, as_statements(steering_variables()))
+    return [*variables, *([Statement("import sys")] if paths else []), *paths, *statements]
 
 
 def _users_modules() -> Iterator[tuple[str, str]]:

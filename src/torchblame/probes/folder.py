@@ -80,12 +80,13 @@ def _not_ours(path: Path) -> UsageError:
 
 
 @contextmanager
-def claimed(path: Path) -> Iterator[Folder]:
+def claimed(path: Path, *, for_results: bool = True) -> Iterator[Folder]:
     """The folder, for this process alone, with an empty scratch folder that is removed afterwards."""
     folder = Folder(path.absolute())
     state = folder.path / STATE
     try:
-        folder.check_results()
+        if for_results:
+            folder.check_results()
         if state.exists() and any(state.iterdir()) and not (state / "lock").exists():
             raise UsageError(f"{state} was not made by torchblame. Move it, or choose another --out.")
         state.mkdir(parents=True, exist_ok=True)

@@ -64,7 +64,8 @@ class Launcher:
         workload, script, prelude = self.workload, folder / variant.name, folder / "workaround-to-try.py"
         if variant.script:
             script.write_text(variant.script, encoding="utf-8")
-            workload = Workload(Form.SCRIPT, str(script), (), self.workload.cwd)
+            # A module of the user's may read the arguments as it is imported, and must not act on its defaults.
+            workload = Workload(Form.SCRIPT, str(script), self.workload.args, self.workload.cwd)
             self.start_warming()
         if variant.prelude:
             prelude.write_text(variant.prelude, encoding="utf-8")

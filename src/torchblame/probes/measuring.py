@@ -1,5 +1,6 @@
 """What the scripts that torchblame writes call, to tell it about their values and their speed."""
 
+import math
 import statistics
 import time
 from collections.abc import Iterator
@@ -19,7 +20,8 @@ _WARM_UP, _LEAST_ROUNDS, _SECONDS = 3, 5, 0.5
 
 
 class Sampler:
-    def __init__(self) -> None:
+    def __init__(self, *, limited: bool) -> None:
+        self._most_bytes = _MOST_BYTES if limited else math.inf
         self._samples: dict[str, Sample] = {}
         self._stored: dict[str, Any] = {}
         self._bytes = 0
@@ -30,7 +32,7 @@ class Sampler:
         if (sample := sample_of(name, value, stored)) is None:
             return
         size = sum(tensor.nbytes for tensor in stored.values()) if keep else 0
-        if self._bytes + size <= _MOST_BYTES:
+        if self._bytes + size <= self._most_bytes:
             self._bytes += size
             self._stored |= {key: tensor.clone() for key, tensor in stored.items() if keep}
             self._samples[name] = sample if keep else structs.replace(sample, inputs=())

@@ -14,7 +14,7 @@ from msgspec import structs
 from torchblame.model import capture
 from torchblame.model.failure import Ending
 from torchblame.model.outcome import Footprint, Outcome
-from torchblame.model.plan import AS_IT_IS, COMPARED
+from torchblame.model.plan import AS_IT_IS, COMPARED, Watch
 from torchblame.model.probing import Progress, Request, StoppedError, Variant
 from torchblame.probes.folder import Folder
 from torchblame.probes.journal import Journal
@@ -26,6 +26,7 @@ FIRST_TIMEOUT = 1800.0
 MOST_DEFAULT_JOBS = 8
 _FIRST = Request(AS_IT_IS, fresh=True), Request(COMPARED, fresh=True)
 _TORCH_ALONE = 1 << 30
+_SURVEY_GRACE = 60
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,7 @@ class Pool:
         capturing = Capturing(str(draft), self._limits.capture) if may_capture else None
         try:
             outcome = self._launcher.launch(
-                request, self._timeout(), watch_footprint=watch_footprint, capture=capturing
+                request, self._timeout(request), watch_footprint=watch_footprint, capture=capturing
             )
             if capturing and outcome.failure and draft.exists():
                 outcome = structs.replace(outcome, capture=capture.load(draft))
@@ -132,7 +133,14 @@ class Pool:
             raise StoppedError(f"a probe could not be run or recorded: {error.strerror or error}") from error
         self._progress.probed(self.count)
 
-    def _timeout(self) -> float:
+    def _timeout(self, request: Request) -> float:
+        first, usual = self._first, self._usual_timeout()
+        was_cut_short = first and first.failure and first.failure.ending is Ending.WRONG
+        if first and was_cut_short and Watch.FAKES in request.plan.watch and not request.variant:
+            return min(usual, round(_SURVEY_GRACE + 3 * first.seconds))  # It only records, and the job may be long.
+        return min(usual, self._variants[request.variant].timeout or usual)
+
+    def _usual_timeout(self) -> float:
         if self._limits.timeout is not None:
             return self._limits.timeout
         first = self._first

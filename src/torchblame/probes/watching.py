@@ -15,6 +15,10 @@ Emit = Callable[[Event], None]
 def from_the_start(order: Order, emit: Emit, lifetime: ExitStack) -> None:
     """For what must be seen from the script's first op, long before anything is compiled."""
     watch = order.plan.watch
+    if order.capture:
+        from torchblame.compiler.transcript.flags import note_defaults
+
+        note_defaults()
     if Watch.FORWARD_LINES in watch:
         from torchblame.compiler.autograd.engine import remember_forward_lines
 

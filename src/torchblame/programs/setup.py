@@ -1,9 +1,11 @@
 """Picks out of a script the statements that change torch, and those that they depend on.
 
 This goes by the text, so it can miss some. A replay that lacks one does not fail as the script did, and is not used.
+A statement that is run out of its context must do no harm, so one that reaches outside the process is left behind.
 """
 
 import ast
+import builtins
 import re
 import textwrap
 from collections.abc import Collection, Iterator, Sequence
@@ -11,10 +13,11 @@ from dataclasses import dataclass
 
 from torchblame.model.program import Statement
 from torchblame.model.source import Source
+from torchblame.programs.reach import HARMLESS_MODULES, REACHING_OUT
 
 _INTERNAL = re.compile(
-    r"torch\.(_inductor|_dynamo|_functorch|_decomp|_refs|_prims|_meta_registrations|_library|_ops|_C|library|backends)\b"
-    r"|torch\.(set_(?!grad_enabled|rng_state|printoptions)\w+|use_deterministic_algorithms|ops\.load_library)\b"
+    r"torch\.(_inductor|_dynamo|_functorch|_decomp|_refs|_prims|_meta_registrations|_library|_ops|_C|library)\b"
+    r"|torch\.(set_default_device|set_flush_denormal|ops\.load_library)\b"
     r"|torch\.ops\..*\.(py_impl|py_kernels|_dispatch_cache)\b|torch\.utils\.cpp_extension\b"
 )
 _ABOUT_THE_RUN = re.compile(
@@ -23,6 +26,7 @@ _ABOUT_THE_RUN = re.compile(
 )
 _SETTING = re.compile(r"torch\.(_inductor|_dynamo|_functorch)\.config\b")
 _VARIABLE = re.compile(r"environ.*(TORCH|TRITON|ATEN|OMP_|MKL_|DNNL_|CUDA|CUBLAS|CXX)")
+_CONTAINED = re.compile(r"(os\.environ|os\.getenv|os\.path|unittest\.mock|torch\.ops|torch\.utils\.cpp_extension)\b")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _PATCHES = "patches"
 
@@ -40,7 +44,7 @@ def slice_setup(file: str, text: str, running: Collection[int], wanted: Collecti
     """`running` are the lines of this file that are on the stack, and `wanted` names that must be defined."""
     pieces = list(_executed(ast.parse(text), text.split("\n"), running))
     reader = _Reader(pieces)
-    kept = {index for index, piece in enumerate(pieces) if reader.changes_torch(piece)}
+    kept = {index for index, piece in enumerate(pieces) if reader.changes_torch(piece) and reader.is_contained(piece)}
     needs = [(name, len(pieces)) for name in wanted] + [need for index in kept for need in _needs(pieces, index)]
     while needs:
         name, before = needs.pop()
@@ -48,13 +52,21 @@ def slice_setup(file: str, text: str, running: Collection[int], wanted: Collecti
         # `import a.b` and `import a.c` both bind `a`.
         imports = [i for i in range(before) if isinstance(pieces[i].node, ast.Import) and name in pieces[i].binds]
         for found in {*imports, index} - {None, *kept}:
-            if found is not None and not reader.runs_the_model(pieces[found]):
+            if found is not None and not reader.runs_the_model(pieces[found]) and reader.is_contained(pieces[found]):
                 kept.add(found)
                 needs += _needs(pieces, found)
+    while stranded := _stranded(pieces, kept):
+        kept -= stranded
     statements = [Statement(pieces[i].text, Source(file, pieces[i].line)) for i in sorted(kept)]
     if any(statement.text.startswith(f"{_PATCHES}.enter_context(") for statement in statements):
         return [Statement("import contextlib"), Statement(f"{_PATCHES} = contextlib.ExitStack()"), *statements]
     return statements
+
+
+def _stranded(pieces: Sequence[_Piece], kept: set[int]) -> set[int]:
+    """The statements that name something which was left behind."""
+    bound = {*dir(builtins), "__file__", *(name for index in kept for name in pieces[index].binds)}
+    return {i for i in kept if not isinstance(pieces[i].node, _DEFINITIONS) and not pieces[i].reads <= bound}
 
 
 def _needs(pieces: Sequence[_Piece], index: int) -> list[tuple[str, int]]:
@@ -113,6 +125,10 @@ def _binds(node: ast.AST) -> Iterator[str]:
             yield from _binds(child)
 
 
+def _modules(node: ast.Import | ast.ImportFrom) -> list[str]:
+    return [alias.name for alias in node.names] if isinstance(node, ast.Import) else [str(node.module)]
+
+
 def _reads(node: ast.AST) -> frozenset[str]:
     """The names that it takes from outside itself."""
     if isinstance(node, ast.Name):
@@ -132,9 +148,12 @@ class _Reader:
 
     def __init__(self, pieces: Sequence[_Piece]) -> None:
         self._paths: dict[str, str] = {}
+        self._imported: set[str] = set()
         self._functions = {piece.node.name: piece.node for piece in pieces if isinstance(piece.node, _DEFINITIONS)}
         for piece in pieces:
             for node in ast.walk(piece.node):
+                if isinstance(node, (ast.Import, ast.ImportFrom)):
+                    self._imported |= {name.partition(".")[0] for name in _modules(node)}
                 if isinstance(node, ast.Import):
                     self._paths |= {alias.asname: alias.name for alias in node.names if alias.asname}
                 elif isinstance(node, ast.ImportFrom):
@@ -143,6 +162,18 @@ class _Reader:
 
     def changes_torch(self, piece: _Piece) -> bool:
         return not self.runs_the_model(piece) and (self._acts(piece.node, set()) or bool(_VARIABLE.search(piece.text)))
+
+    def is_contained(self, piece: _Piece) -> bool:
+        """Another library may be called only for a decorator, or for a value that goes straight into torch."""
+        node = piece.node
+        goes_into_torch = isinstance(node, (ast.Assign, ast.Expr)) and self._acts(node, set(self._functions))
+        spared = set(ast.walk(node)) if goes_into_torch or isinstance(node, ast.FunctionDef) else set()
+        for call in (each for each in self._run_by(node, set()) if isinstance(each, ast.Call)):
+            words = re.findall(r"\w+", path := self._path(call.func))
+            is_foreign = bool(words) and words[0] in self._imported - HARMLESS_MODULES and call not in spared
+            if (is_foreign or REACHING_OUT.intersection(words)) and not _CONTAINED.match(path):
+                return False
+        return True
 
     def runs_the_model(self, piece: _Piece) -> bool:
         nodes = self._run_by(piece.node, set())
@@ -181,7 +212,9 @@ class _Reader:
         if name in self._functions and name not in seen:
             seen.add(name)
             for inner in self._functions[name].body:
-                yield from self._run_by(inner, seen)
+                is_constructor = isinstance(inner, ast.FunctionDef) and inner.name == "__init__"
+                for each in getattr(inner, "body", ()) if is_constructor else [inner]:
+                    yield from self._run_by(each, seen)
 
     def _acts(self, statement: ast.stmt, seen: set[str]) -> bool:
         for node in self._run_by(statement, seen):

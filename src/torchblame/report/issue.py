@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from torchblame.model.decision import Kind
 from torchblame.model.diagnosis import Culprit, Diagnosis, Role
+from torchblame.model.environment import steering_variables
 from torchblame.model.failure import Ending
 from torchblame.report.text import RUNGS, phrase_of, printable
 
@@ -78,6 +79,8 @@ def _parts(diagnosis: Diagnosis, repro: str | None, devices: Sequence[str]) -> I
         "torchblame": importlib.metadata.version("torchblame"),
     }
     yield _table(("", "Version"), versions.items())
+    if variables := steering_variables():
+        yield _table(("Environment variable", "Value"), variables.items())
     yield "Maintainers also ask for the output of `python -m torch.utils.collect_env`."
 
 

@@ -147,9 +147,10 @@ def _proof_rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
     if diagnosis.proof and diagnosis.workload:
         yield "proof", diagnosis.proof.statement
         for label, name in (("fails", FAILING_PLAN), ("passes", PASSING_PLAN)):
-            command = ["probe", "--plan", _short(out / name), *diagnosis.workload.words]
+            command = ["probe", "--plan", _short(out / name), *diagnosis.flags, *diagnosis.workload.words]
             if replay and (label == "fails" or not replay.confirmed):
-                command = ["replay", "--plan", _short(out / name), _short(Path(replay.folder))]
+                limits = [flag for flag in diagnosis.flags if flag != "--whole-callable"]
+                command = ["replay", "--plan", _short(out / name), *limits, _short(Path(replay.folder))]
             yield label, shlex.join(["torchblame", *command])
     if replay:
         yield "capture", f"{_short(Path(replay.folder))} holds {replay.call}, and the probes replayed it"

@@ -10,16 +10,18 @@ from msgspec import structs
 
 from torchblame.investigate.lab import Lab
 from torchblame.model.comparison import Aspect, Difference
+from torchblame.model.environment import as_statements, steering_variables
 from torchblame.model.plan import UNCOMPILED
 from torchblame.model.probing import Variant
 from torchblame.model.program import Input, Program, Sample, Statement, Step
 from torchblame.programs.script import Script, draws, is_stored, write_definitions
 from torchblame.repro import cuts, inputs
-from torchblame.repro.drafts import Draft, repro_script
+from torchblame.repro.drafts import Draft, is_narrow, repro_script
 from torchblame.repro.shrinking import NoReproError, Shrinker, Test, chunks
 
 DATA = "repro-data.pt"
 _OTHER_TOLERANCES = ("rtol=1e-5, atol=1e-6", "rtol=1e-1, atol=1e-1", "rtol=1e-3, atol=0, equal_nan=True")
+_OTHER_NARROW_TOLERANCES = ("rtol=1e-2, atol=1e-2", "rtol=1e-1, atol=1e-1", "rtol=1e-2, atol=1e-5, equal_nan=True")
 
 
 class CallReduction:
@@ -35,8 +37,9 @@ class CallReduction:
         whole = _first_draft(program, difference)
         lines = {source for decision in cause.decisions for source in decision.source}
         self._lab.progress.question("How small can the repro get?")
+        tolerances = _OTHER_NARROW_TOLERANCES if is_narrow(program) else _OTHER_TOLERANCES
         if not self.shrinker.first(cuts.neighbourhoods(whole, samples, lines, cause.ids)) and not self.shrinker.first(
-            replace(whole, tolerance=tolerance) for tolerance in _OTHER_TOLERANCES
+            replace(whole, tolerance=tolerance) for tolerance in tolerances
         ):
             raise NoReproError("a plain comparison of the captured call with eager does not show the fault")
         self.shrinker.exhaust(
@@ -60,6 +63,9 @@ class CallReduction:
         """The best draft as a script that stands alone, but for a file of the values that it needs, and its ops."""
         draft = self.shrinker.best
         assert draft is not None
+        # Every probe inherits these, so none could show that they are needed.
+        inherited = [Statement(text) for text in as_statements(steering_variables())]
+        draft = draft.with_(setup=(*inherited, *(each for each in draft.program.setup if each not in inherited)))
         beside: tuple[tuple[str, str], ...] = ()
         if self.needs_data:
             samples, file = self._values_of(draft.program)
@@ -94,7 +100,7 @@ class CallReduction:
             ]
         setup = (
             Statement("import torchblame.probes.measuring"),
-            Statement("sampler = torchblame.probes.measuring.Sampler()"),
+            Statement(f"sampler = torchblame.probes.measuring.Sampler(limited={not keep_inputs})"),
         )
         arguments = tuple(each.name for each in given)
         program = structs.replace(

@@ -14,6 +14,7 @@ from torchblame.investigate.lab import Lab
 from torchblame.investigate.proof import cured
 from torchblame.investigate.replays import is_same
 from torchblame.model.diagnosis import Diagnosis, Repro
+from torchblame.model.environment import as_statements, steering_variables
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.plan import UNCOMPILED, Caches, Plan
 from torchblame.model.probing import Request, StoppedError, Variant
@@ -42,11 +43,12 @@ def reduce(lab: Lab, notebook: Notebook, diagnosis: Diagnosis, scratch: Path, se
     if top is None or not causes:
         raise NoReproError("the fault lies in what is stored in the compile cache, and not in any code")
     deadline = time.monotonic() + min(seconds, lab.prober.seconds_left - _LAST_CHECKS)
-    plan = structs.replace(cured(top, causes[1:]), watch=())
+    plan = structs.replace(cured(top, causes[1:]), watch=(), until=None)
     title = in_docstring(f"Fails under torch.compile, and passes without it. Culprit: {causes[0]}.")
 
     if notebook.capture:
-        test = Test(plan, causes[0], partial(_is_like, top.failure))
+        judged = structs.replace(plan, watch=top.plan.watch) if top.failure.ending is Ending.WRONG else None
+        test = Test(plan, causes[0], partial(_is_like, top.failure), judged)
         call = CallReduction(lab, test, notebook.capture.program, scratch, deadline)
         finished = _shrink(
             lab, call.shrinker, lambda: call.shrink(top.outcome.tally.fault if top.outcome.tally else None)
@@ -61,7 +63,8 @@ def reduce(lab: Lab, notebook: Notebook, diagnosis: Diagnosis, scratch: Path, se
     if failure is None:
         raise NoReproError("no captured call shows the failure, and the script has no check of its own that does")
     test = Test(plan, causes[0], lambda other: _is_like(failure, other))
-    shrinker = Shrinker[str](lab, test, lambda each: source.variant_of(each, path, devices, text), deadline)
+    timeout = _SLOWEST_SCRIPT + 2 * top.outcome.seconds
+    shrinker = Shrinker[str](lab, test, lambda each: source.variant_of(each, path, devices, text, timeout), deadline)
 
     def shrink() -> None:
         lab.progress.question("How small can the script get?")
@@ -70,7 +73,11 @@ def reduce(lab: Lab, notebook: Notebook, diagnosis: Diagnosis, scratch: Path, se
         shrinker.exhaust([source.earlier_returns, source.fewer_statements, source.simpler_expressions])
 
     finished = _shrink(lab, shrinker, shrink)
-    variant = Variant(source.tidied(shrinker.best or text, title), "repro.py", devices=devices)
+    variant = Variant(
+        source.tidied("\n".join([*as_statements(steering_variables()), shrinker.best or text]), title),
+        "repro.py",
+        devices=devices,
+    )
     return _checked(lab, test, variant, None, finished)
 
 

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from torchblame.investigate.findings import Cause
 from torchblame.investigate.lab import Lab
 from torchblame.model.decision import Kind
-from torchblame.model.failure import Failure
+from torchblame.model.failure import Ending, Failure
 from torchblame.model.outcome import Outcome
 from torchblame.model.plan import UNCOMPILED, Plan
 from torchblame.model.probing import Variant
@@ -36,6 +36,8 @@ class Test:
     """Has the other faults of the program off."""
     cause: Cause
     is_same: Callable[[Failure], bool]
+    judged: Plan | None = None
+    """For a candidate that runs eagerly first and then compares: under this plan, float64 must show it to be wrong."""
 
     def control(self, failing: Outcome) -> Plan | None:
         """The culprit is known by its kind and name, since its id may move as the graph shrinks."""
@@ -86,9 +88,11 @@ class Shrinker(Generic[T]):
                     moved = True
 
     def _needs_the_culprit(self, variant: Variant, control: Plan) -> bool:
-        """A cut can leave an op that raises in eager, and that the compiler drops as dead."""
-        cured, plain = self._lab.run_each([(variant, control), (variant, UNCOMPILED)])
-        return self._test.is_cured(control, cured) and plain.passed
+        """A cut can leave mere rounding, or an op that raises in eager and that the compiler drops as dead."""
+        judged = self._test.judged
+        cured, other = self._lab.run_each([(variant, control), (variant, judged or UNCOMPILED)])
+        is_wrong = other.failure is not None and other.failure.ending is Ending.WRONG
+        return self._test.is_cured(control, cured) and (is_wrong if judged else other.passed)
 
     def _is_new(self, variant: Variant) -> bool:
         return variant.script not in self._tried

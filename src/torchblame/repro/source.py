@@ -10,58 +10,9 @@ from pathlib import Path
 from torchblame.model.probing import Variant
 from torchblame.model.program import Disguise
 from torchblame.model.source import Source
+from torchblame.programs.reach import HARMLESS_MODULES, REACHING_OUT
 from torchblame.repro.shrinking import NoReproError, chunks
 
-_HARMLESS_MODULES = frozenset(
-    [
-        "__future__",
-        "abc",
-        "collections",
-        "contextlib",
-        "copy",
-        "dataclasses",
-        "enum",
-        "functools",
-        "itertools",
-        "math",
-        "numpy",
-        "operator",
-        "random",
-        "time",
-        "torch",
-        "typing",
-        "warnings",
-    ]
-)
-_REACHING_OUT = frozenset(
-    [
-        "__import__",
-        "compile_kernel",
-        "cpp_extension",
-        "distributed",
-        "dump",
-        "eval",
-        "exec",
-        "from_file",
-        "fromfile",
-        "hub",
-        "input",
-        "load",
-        "load_library",
-        "loadtxt",
-        "memmap",
-        "multiprocessing",
-        "open",
-        "os",
-        "save",
-        "savetxt",
-        "savez",
-        "subprocess",
-        "sys",
-        "tensorboard",
-        "tofile",
-    ]
-)
 _BODIES = ("body", "orelse", "finalbody")
 
 
@@ -77,18 +28,18 @@ def read_script(path: Path) -> str:
         paths = [f"{node.module}.{path}" for path in paths] if isinstance(node, ast.ImportFrom) else paths
         words = {word for path in paths for word in path.split(".")} | {getattr(node, "id", "")}
         words |= {getattr(node, "attr", "")} - {"eval", "input"}
-        foreign = {path.partition(".")[0] for path in paths} - _HARMLESS_MODULES
-        if found := foreign or words & _REACHING_OUT:
+        foreign = {path.partition(".")[0] for path in paths} - HARMLESS_MODULES
+        if found := foreign or words & REACHING_OUT:
             raise NoReproError(
                 f"no captured call shows the failure, and the script does not stand alone: it uses {min(found)}"
             )
     return text
 
 
-def variant_of(text: str, path: Path, devices: tuple[str, ...], original: str) -> Variant:
+def variant_of(text: str, path: Path, devices: tuple[str, ...], original: str, timeout: float) -> Variant:
     lines = enumerate(original.split("\n"), 1)
     sources: dict[int, tuple[Source, ...]] = {n: (Source(str(path), n, line.strip()),) for n, line in lines}
-    return Variant(text, path.name, Disguise(sources), devices=devices)
+    return Variant(text, path.name, Disguise(sources), devices=devices, timeout=timeout)
 
 
 def earlier_returns(text: str) -> Iterator[str]:
@@ -104,7 +55,9 @@ def earlier_returns(text: str) -> Iterator[str]:
 
 def fewer_statements(text: str) -> Iterator[str]:
     tree = ast.parse(text)
-    for body in (getattr(node, name, None) for node in ast.walk(tree) for name in _BODIES):
+    # A `while` with a part of its body gone may never end.
+    looping = {inner for node in ast.walk(tree) if isinstance(node, ast.While) for inner in ast.walk(node)}
+    for body in (getattr(node, name, None) for node in ast.walk(tree) if node not in looping for name in _BODIES):
         statements = [node for node in body if _may_go(node)] if isinstance(body, list) else []
         for chunk in chunks(statements[::-1]):
             yield from _edited(text, [(node, "pass") for node in chunk])

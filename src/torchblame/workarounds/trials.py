@@ -7,11 +7,10 @@ from msgspec import structs
 
 from torchblame.investigate.findings import Notebook
 from torchblame.investigate.lab import Lab, Scene
-from torchblame.investigate.replays import far_enough
-from torchblame.investigate.reproduce import baseline_for
+from torchblame.investigate.reproduce import far_enough
 from torchblame.model.diagnosis import Cure, Diagnosis
 from torchblame.model.outcome import Outcome
-from torchblame.model.plan import Caches, Plan
+from torchblame.model.plan import Caches, Plan, Watch
 from torchblame.model.probing import Variant
 from torchblame.model.program import Program, Statement
 from torchblame.programs.script import Script, compiled, replay_script, write_definitions
@@ -22,12 +21,12 @@ SHORTEST_CALL = 200e-6
 """A call that takes fewer seconds than this measures Python, and not the compiled code."""
 
 
-def verified_cures(lab: Lab, notebook: Notebook, torch: str) -> Iterator[tuple[Cure, bool]]:
+def verified_cures(lab: Lab, notebook: Notebook, torch: str, *, compare: bool) -> Iterator[tuple[Cure, bool]]:
     """Each cure as it is found, and whether it is the workaround: the first that keeps the rest compiled."""
     assert notebook.first is not None and notebook.first.failure is not None and notebook.top is not None
     first = notebook.first
-    # The script may have been stopped by the comparison, or a fault may have shown only under a closer one.
-    watch = baseline_for(notebook.first.failure).watch or notebook.top.plan.watch
+    # A change might turn a crash into wrong numbers. And the fault may have shown only under a closer comparison.
+    watch = tuple(sorted({*notebook.top.plan.watch, *[Watch.EAGER] * compare}))
     plan = Plan(caches=Caches.USER, watch=watch, until=far_enough(first))
     timer, chosen = _Timer(lab, notebook), False
     for change in candidates(notebook, torch):
@@ -64,7 +63,7 @@ def _fails_on_the_capture(lab: Lab, notebook: Notebook, change: Change) -> bool:
 
 
 def _passes(first: Outcome, plan: Plan, outcome: Outcome) -> bool:
-    return Scene(plan, first).judge(plan, outcome) is Answer.PASSES
+    return outcome.called_compile and Scene(plan, first).judge(plan, outcome) is Answer.PASSES
 
 
 class _Timer:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -14,6 +14,7 @@ from torchblame.checks.eager.distribution import first_unlike
 from torchblame.checks.eager.evidence import Evidence
 from torchblame.checks.eager.judge import ALL_NOISE, Suspect, Verdict, judge, shape_can_vary
 from torchblame.checks.eager.ledger import Ledger
+from torchblame.checks.eager.slope import contradiction
 from torchblame.checks.eager.structure import mismatches
 from torchblame.checks.eager.subject import Flat, Inputs, Run, Subject
 from torchblame.compiler.reference.ambient import Ambient, accelerators_of
@@ -21,6 +22,7 @@ from torchblame.compiler.reference.backward import Boundary, Gradients, Tap
 from torchblame.compiler.reference.float64 import Float64
 from torchblame.compiler.reference.interception import Dtypes
 from torchblame.compiler.reference.recording import Draws, Reseeding
+from torchblame.compiler.reference.reduced import reduced_dtypes
 from torchblame.compiler.reference.snapshots import Snapshot, UncopyableError, is_plain, same_bits
 from torchblame.model.comparison import Aspect, Difference, Judgement, Role, Skip, Value
 
@@ -38,12 +40,12 @@ def begin(ledger: Ledger, subject: Subject, number: int, inputs: Inputs) -> Call
         call = _Call(ledger, subject, number, inputs)
         boundary = None if torch.is_inference_mode_enabled() else Boundary(inputs.tensors)
     except Exception as error:
-        ledger.forward(Skip.UNCOPYABLE if isinstance(error, UncopyableError) else Skip.FAILED)
+        ledger.forward(Skip.UNCOPYABLE if isinstance(error, UncopyableError) else Skip.FAILED, subject.name)
         return lambda outputs: None
     ledger.keep(call.evidence({}))
 
     def finish(outputs: list[Any]) -> None:
-        ledger.forward(_guarded(call.compare, Run(outputs, inputs.tensors), boundary))
+        ledger.forward(_guarded(call.compare, Run(outputs, inputs.tensors), boundary), subject.name)
         ledger.keep(call.evidence(None) if call.awaits_backward else None)
 
     return finish
@@ -66,6 +68,8 @@ class _Call:
         self.ambient = Ambient.now(accelerators_of(inputs.tensors))
         self.inputs = replace(inputs, tensors=[])
         self.dtypes = self.ambient.autocast_dtypes | {tensor.dtype for tensor in inputs.tensors}
+        devices = {tensor.device.type for tensor in inputs.tensors if tensor.dtype is torch.float32}
+        self.dtypes |= reduced_dtypes(devices, multiplies=subject.multiplies, convolves=subject.convolves)
         self.drew = self.awaits_backward = False
 
     def evidence(self, incoming: Gradients | None) -> Evidence | None:
@@ -158,7 +162,31 @@ class _Call:
                 return run.gradients(incoming, wanted)
 
         values = [Value(Role.GRADIENT, self.inputs.names[index]) for index in wanted]
-        return self._compare_values(list(zip(values, actual, expected, strict=True)), gradients_of)
+        outcome = self._compare_values(list(zip(values, actual, expected, strict=True)), gradients_of)
+        if twin and values and not self.subject.sloped:
+            self.subject.sloped = True
+            if detail := self._compare_slopes(incoming, wanted, ambient):
+                found = self._difference(values[0], Aspect.SLOPE, Judgement.FAULT, detail=detail)
+                return [*([] if isinstance(outcome, Skip) else outcome), found]
+        return outcome
+
+    def _compare_slopes(self, incoming: Gradients, wanted: list[int], ambient: Ambient) -> str | None:
+        """The program's backward has been compiled by now, so running another changes nothing about it."""
+
+        def shifted(function: Flat, seed: int, shifts: dict[int, Any]) -> Run:
+            with self.ambient.again():
+                self.ambient.random.seed(seed)
+                copies = self.snapshot.copies()
+                for index, shift in shifts.items():
+                    copies[0][index].data.add_(shift)
+                return Run.on_copies(function, copies)
+
+        if self.inputs.compiled is None:
+            return None
+        mine, theirs = partial(shifted, self.inputs.compiled), partial(shifted, self.inputs.eager)
+        with ambient.again(), suppress(RuntimeError):  # An expanded input cannot be shifted.
+            return contradiction(mine, theirs, incoming, wanted, 2e-2 if self.precision.narrow else 1e-3)
+        return None
 
     def _compare_values(self, pairs: Sequence[tuple[Value, Any, Any]], rerun: Rerun) -> Outcome:
         differing = [each for index, pair in enumerate(pairs) if (each := self._suspect(index, *pair))]

@@ -48,7 +48,14 @@ class _CheckedGraph:
         self.held = graphs.lift_tensors(self.eager)
         self.names = graphs.input_names(self.eager)
         self.obstacle = effects.why_not_twice(gm)
-        self.subject = Subject(name, graphs.dtypes_in(gm), graphs.reads_whole_storage(gm), graphs.may_view_or_copy(gm))
+        self.subject = Subject(
+            name,
+            graphs.dtypes_in(gm),
+            graphs.reads_whole_storage(gm),
+            graphs.may_view_or_copy(gm),
+            graphs.multiplies(gm),
+            graphs.convolves(gm),
+        )
 
     def keep_unmade_call(self, example_inputs: list[Any]) -> None:
         """Leaves the evidence of a call for which the compiler raised."""
@@ -79,7 +86,7 @@ class _CheckedGraph:
         if (number := self.ledger.admit(self.subject.name, obstacle)) is None:
             return self.compiled(*args)
         if (inputs := self._inputs(args)) is None:
-            self.ledger.forward(Skip.UNCOPYABLE)
+            self.ledger.forward(Skip.UNCOPYABLE, self.subject.name)
             return self.compiled(*args)
         finish = begin(self.ledger, self.subject, number, inputs)
         result = self.compiled(*args)

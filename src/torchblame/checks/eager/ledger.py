@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from torchblame.checks.eager.evidence import Evidence
-from torchblame.model.comparison import Checking, Difference, Judgement, Skip, Tally
+from torchblame.model.comparison import BY_CHOICE, Checking, Difference, Judgement, Skip, Tally
 
 
 class Ledger:
@@ -16,7 +16,8 @@ class Ledger:
         """Of the faulty call. Until there is one, of the latest call, for as long as it may still raise."""
         self._on_fault = on_fault
         self._lock = threading.RLock()
-        self._calls: Counter[object] = Counter()
+        self._calls: Counter[tuple[str, bool]] = Counter()
+        self._hindered: dict[str, None] = {}
         self._forward: Counter[Skip | None] = Counter()
         self._backward: Counter[Skip | None] = Counter()
         self._undecided = 0
@@ -35,31 +36,35 @@ class Ledger:
                 first_undecided=self._first_undecided,
                 worst_rounding=self._worst,
                 fault=self.fault,
+                hindered=tuple(self._hindered),
             )
 
     @property
     def worst_distance(self) -> float:
         return (self._worst.distance or 0.0) if self._worst else 0.0
 
-    def calls(self, function: object) -> int:
-        return self._calls[function]
+    def calls(self, function: str) -> int:
+        return max(self._calls[function, whole] for whole in (False, True))
 
     def keep(self, evidence: Evidence | None) -> None:
         if not self.fault:
             self.evidence = evidence
 
-    def admit(self, function: object, obstacle: Skip | None = None) -> int | None:
+    def admit(self, function: str, obstacle: Skip | None = None, *, whole: bool = False) -> int | None:
         """Counts a call of the function, and gives its number if it is to be compared."""
         with self._lock:
-            self._calls[function] += 1
-            number = self._calls[function]
+            self._calls[function, whole] += 1
+            number = self._calls[function, whole]
         self.keep(None)
         reason = Skip.AFTER_FAULT if self.fault else obstacle if self.options.selects(number) else Skip.NOT_SELECTED
         if reason:
-            self.forward(reason)
+            self.forward(reason, function)
         return None if reason else number
 
-    def forward(self, outcome: Skip | list[Difference]) -> None:
+    def forward(self, outcome: Skip | list[Difference], function: str) -> None:
+        if isinstance(outcome, Skip) and outcome not in BY_CHOICE:
+            with self._lock:
+                self._hindered[function] = None
         self._enter(self._forward, outcome)
 
     def backward(self, outcome: Skip | list[Difference]) -> None:

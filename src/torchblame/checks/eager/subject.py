@@ -23,10 +23,14 @@ class Subject:
     """Those that it computes in. If they are not known, the first eager run is watched for them."""
     whole_storage: bool = True
     may_view_or_copy: bool = True
+    multiplies: bool = True
+    convolves: bool = True
     streams_differ: bool = False
     """Set once the compiled code has been seen to draw other random numbers than eager."""
     sampled: bool = False
     """Set once its own random numbers have been compared with eager's over many seeds."""
+    sloped: bool = False
+    """Set once its own gradients have been held against its own forward pass."""
     noise: UsualNoise = field(default_factory=UsualNoise)
     waiting: deque[Any] = field(default_factory=deque)
     """Weak references to the taps of calls whose backward has not run."""

@@ -21,12 +21,12 @@ def check_whole(ledger: Ledger, name: str, original: Any, compiled: Callable[...
 
     @torch.compiler.disable
     def prepare(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[Any], None] | None:
-        if (number := ledger.admit((name, "whole"))) is None:
+        if (number := ledger.admit(name, whole=True)) is None:
             return None
         try:
             inputs = _inputs(original, args, kwargs)
         except Exception:
-            ledger.forward(Skip.UNCOPYABLE)
+            ledger.forward(Skip.UNCOPYABLE, name)
             return None
         finish = begin(ledger, subject, number, inputs)
         return torch.compiler.disable(lambda result: finish(_leaves(result)))  # type: ignore[no-any-return]

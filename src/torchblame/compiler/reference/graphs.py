@@ -13,6 +13,7 @@ from torchblame.compiler.switchboard import Backend
 from torchblame.compiler.traits import input_name
 
 _VIEW_OR_COPY = ("dropout", "contiguous", "reshape", "flatten", "ravel", "resolve_")
+_MULTIPLYING = ("mm", "matmul", "linear", "einsum", "attention", "tensordot", "cdist", "conv", "lstm", "gru", "rnn")
 _REACH_PAST_A_VIEW = ("as_strided", "resize_", "set_", "storage")
 
 
@@ -83,6 +84,14 @@ def may_view_or_copy(gm: Any) -> bool:
 
 def reads_whole_storage(gm: Any) -> bool:
     return _calls_any(gm, _REACH_PAST_A_VIEW)
+
+
+def multiplies(gm: Any) -> bool:
+    return _calls_any(gm, _MULTIPLYING)
+
+
+def convolves(gm: Any) -> bool:
+    return _calls_any(gm, ("conv",))
 
 
 def _calls_any(gm: Any, words: tuple[str, ...]) -> bool:

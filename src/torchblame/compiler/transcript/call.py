@@ -14,6 +14,7 @@ from torchblame.compiler.origins import Graph
 from torchblame.compiler.reference.ambient import Ambient
 from torchblame.compiler.reference.graphs import reads_whole_storage
 from torchblame.compiler.traits import input_name
+from torchblame.compiler.transcript.flags import changed_flags
 from torchblame.compiler.transcript.spelling import Speller, UnspellableError
 from torchblame.compiler.transcript.steps import Transcriber, symbolic_dimensions
 from torchblame.compiler.transcript.tensors import as_inputs
@@ -67,7 +68,7 @@ def transcribe(
     states = {str(device or "cpu"): state for device, state in ambient.random.states.items()}
     stored |= {f"random:{device}": state for device, state in states.items()}
     left_behind: list[str] = []
-    settings = tuple(_assignments(graph, speller, left_behind))
+    settings = (*changed_flags(), *_assignments(graph, speller, left_behind))
     program = Program(
         Identity(graph.id, graph.name, graph.definition, pick_sources(graph.call_stack)),
         tuple(inputs),
