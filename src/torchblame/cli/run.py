@@ -81,18 +81,22 @@ def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
                 diagnosis = structs.replace(
                     diagnosis, command=command, workload=workload, torch=torch, seconds=seconds, replay=replay
                 )
+                diagnosis = structs.replace(diagnosis, flags=options.checks.checking.flags)
                 with progress.paused():
                     console.print(diagnosis_text(diagnosis, folder.path))
                 _store(diagnosis, folder)
-                goes_on = diagnosis.verdict is Verdict.FAULT and command != "crossref" and not scope.culprit_only
-                told = len(diagnosis.notes)
+                is_done = command == "crossref" or scope.culprit_only or notebook.interrupted
+                goes_on, told = diagnosis.verdict is Verdict.FAULT and not is_done, len(diagnosis.notes)
                 if goes_on:
-                    diagnosis = follow_up(lab, notebook, diagnosis, folder, options.reduce_seconds)
+                    diagnosis = follow_up(
+                        lab, notebook, diagnosis, folder, options.reduce_seconds, compare=scope.compare
+                    )
             if goes_on:
                 console.print(sequel_text(diagnosis, folder.path, diagnosis.notes[told:]))
                 _store(diagnosis, folder)
         skip = "--culprit-only leaves out the traced run" if scope.culprit_only else ""
-        skip = "the search was cut short" if launcher.cancelled.is_set() or pool.seconds_left <= 0 else skip
+        if notebook.interrupted or launcher.cancelled.is_set() or pool.seconds_left <= 0:
+            skip = "the search was cut short"
         write_report(diagnosis, folder, min(limits.timeout or FIRST_TIMEOUT, pool.seconds_left), options.checks, skip)
     return diagnosis
 
