@@ -30,7 +30,7 @@ def trace(sample):
     def marked(fields):
         return fields | {name: MARKUP + fields[name] for name in FIELDS if fields.get(name)}
 
-    content = json.loads(stored(sample), object_hook=marked)
+    content = json.loads(stored(sample).replace(b"Explanation:", b""), object_hook=marked)
     failure = {"ending": "exception", "what": "ValueError", "message": MARKUP}
     return load(json.dumps(content | {"notes": [MARKUP], "failure": failure}).encode())
 
