@@ -107,3 +107,8 @@ def test_what_has_no_text_is_refused_by_name(transcribed):
     x = torch.ones(4)
     with pytest.raises(UnspellableError, match="different dtypes"):
         transcribed(lambda a, b: a + b, x, x.view(torch.int32))
+
+
+def test_a_size_that_was_fixed_on_the_way_starts_out_symbolic_again(transcribed):
+    _, program, _ = transcribed(lambda x: x * int(x.size(0)), torch.randn(5, 7), dynamic=True)
+    assert [each.symbolic for each in program.inputs if each.form] == [(0, 1)]

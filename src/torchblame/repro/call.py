@@ -46,6 +46,7 @@ class CallReduction:
             [
                 partial(cuts.fewer_steps, samples=samples),
                 cuts.fewer_outputs,
+                cuts.shorter_lists,
                 partial(cuts.bypassed_steps, samples=samples),
                 partial(inputs.seeded, samples=samples),
                 _less_around,
@@ -74,7 +75,7 @@ class CallReduction:
                 beside = ((DATA, file),)
                 draft = draft.with_(setup=(Statement("from pathlib import Path"), *draft.program.setup))
                 title += f"\n\n{DATA} holds values from the original run, which may be private.\n"
-        script = repro_script(draft, [f'Path(__file__).with_name("{DATA}")'], title)
+        script = repro_script(cuts.with_short_names(draft), [f'Path(__file__).with_name("{DATA}")'], title)
         return Variant(script.text, "repro.py", beside=beside, devices=draft.program.devices), len(draft.program.steps)
 
     def _variant(self, draft: Draft) -> Variant:

@@ -1,18 +1,24 @@
 """Takes steps out of a program. What the rest needs from them comes in as inputs, with the values of an eager run."""
 
+import builtins
+import keyword
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import count
 
 from msgspec import structs
 
 from torchblame.model.program import Form, Input, Program, Sample, Step
 from torchblame.model.source import Source
-from torchblame.programs.script import identifiers
+from torchblame.programs.script import identifiers, is_stored
 from torchblame.repro.drafts import Draft, needed
 from torchblame.repro.inputs import dense_strides, made_up
 from torchblame.repro.shrinking import chunks
 
 Samples = Mapping[str, Sample]
+
+_LIST = re.compile(r"(?<![\w\])])\[([^\W\d]\w*(?:, [^\W\d]\w*)+)\]")
+_LONGEST_NAME = 16
 
 
 def neighbourhoods(draft: Draft, samples: Samples, lines: Collection[Source], ids: Collection[str]) -> Iterator[Draft]:
@@ -57,6 +63,48 @@ def bypassed_steps(draft: Draft, samples: Samples) -> Iterator[Draft]:
         for operand in like if step.name not in program.outputs and len(program.steps) > 1 else ():
             steps = [_renamed(each, step.name, operand) for each in program.steps if each is not step]
             yield _tidied(draft.with_(steps=tuple(steps)))
+
+
+def shorter_lists(draft: Draft) -> Iterator[Draft]:
+    """A step that takes lists of one length, as a foreach op does, loses the same places in each."""
+    steps = draft.program.steps
+    for step in steps:
+        lists = [found.split(", ") for found in _LIST.findall(step.text)]
+        length = len(lists[0]) if len({len(each) for each in lists}) == 1 else 0
+        for chunk in (chunk for chunk in chunks(range(length)) if len(chunk) < length):
+
+            def shortened(found: re.Match[str], chunk: Sequence[int] = chunk) -> str:
+                return f"[{', '.join(name for i, name in enumerate(found[1].split(', ')) if i not in chunk)}]"
+
+            text = _LIST.sub(shortened, step.text)
+            shorter = structs.replace(step, text=text, uses=tuple(n for n in step.uses if n in identifiers(text)))
+            yield _tidied(draft.with_(steps=tuple(shorter if each is step else each for each in steps)))
+
+
+def with_short_names(draft: Draft) -> Draft:
+    """A name that spells out a path through the user's objects keeps its last word."""
+    program = draft.program
+    taken = identifiers(*(each.text for each in program.setup), *program.helpers, *dir(builtins), *keyword.kwlist)
+    taken |= {*(each.name for each in program.inputs), *(step.name for step in program.steps)}
+    names: dict[str, str] = {}
+    for each in (each for each in program.inputs if len(each.name) > _LONGEST_NAME and not is_stored(each)):
+        word = (re.findall(r"[A-Za-z]+", each.name) or ["x"])[-1]
+        names[each.name] = next(name for n in count(1) if (name := f"{word}{n}") not in taken)
+        taken.add(names[each.name])
+    steps = program.steps
+    for old, new in names.items():
+        steps = tuple(_renamed(step, old, new) for step in steps)
+
+    def short(name: str) -> str:
+        return names.get(name, name)
+
+    return draft.with_(
+        inputs=tuple(structs.replace(each, name=short(each.name), base=short(each.base)) for each in program.inputs),
+        arguments=tuple(map(short, program.arguments)),
+        steps=steps,
+        outputs=tuple(map(short, program.outputs)),
+        gradients=tuple((short(root), short(given)) for root, given in program.gradients),
+    )
 
 
 def fewer_outputs(draft: Draft) -> Iterator[Draft]:

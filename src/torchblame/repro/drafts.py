@@ -54,7 +54,7 @@ def repro_script(draft: Draft, tensors: Sequence[str], title: str = "") -> Scrip
     leaves = [each for each in program.inputs if each.requires_grad and each.base not in tracked]
     results = ["outputs", *(each.name for each in passed if draft.compares_arguments)]
     if draft.aspect is Aspect.REQUIRES_GRAD:
-        results.append("[output.requires_grad for output in outputs]")
+        results.append("[(output.requires_grad, output.is_leaf) for output in outputs]")
     if draft.aspect is Aspect.ALIASING:
         others, same = ", ".join(["*outputs", *(each.name for each in passed)]), "untyped_storage().data_ptr()"
         results.append(f"[a.{same} == b.{same} for a in outputs for b in [{others}]]")

@@ -9,8 +9,8 @@ from typing import Any
 
 from msgspec import structs
 
-from torchblame.investigate.findings import Notebook
-from torchblame.investigate.lab import Lab
+from torchblame.investigate.findings import Cause, Notebook
+from torchblame.investigate.lab import Lab, Scene
 from torchblame.investigate.proof import cured
 from torchblame.investigate.replays import is_same
 from torchblame.model.diagnosis import Diagnosis, Repro
@@ -18,6 +18,7 @@ from torchblame.model.environment import as_statements, steering_variables
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.plan import UNCOMPILED, Caches, Plan
 from torchblame.model.probing import Request, StoppedError, Variant
+from torchblame.model.program import Program
 from torchblame.model.workload import Form
 from torchblame.programs.script import in_docstring
 from torchblame.repro import source
@@ -37,6 +38,16 @@ class Reduced:
     data: Path | None
 
 
+@dataclass(frozen=True)
+class _Task:
+    lab: Lab
+    top: Scene
+    cause: Cause
+    plan: Plan
+    title: str
+    deadline: float
+
+
 def reduce(lab: Lab, notebook: Notebook, diagnosis: Diagnosis, scratch: Path, seconds: float) -> Reduced:
     """Raises NoReproError. If time runs out, or at a first Ctrl-C, it finishes with the best that it has."""
     top, causes = notebook.top, notebook.causes
@@ -45,40 +56,52 @@ def reduce(lab: Lab, notebook: Notebook, diagnosis: Diagnosis, scratch: Path, se
     deadline = time.monotonic() + min(seconds, lab.prober.seconds_left - _LAST_CHECKS)
     plan = structs.replace(cured(top, causes[1:]), watch=(), until=None)
     title = in_docstring(f"Fails under torch.compile, and passes without it. Culprit: {causes[0]}.")
-
+    task, why = _Task(lab, top, causes[0], plan, title, deadline), "no captured call shows the failure"
     if notebook.capture:
-        judged = structs.replace(plan, watch=top.plan.watch) if top.failure.ending is Ending.WRONG else None
-        test = Test(plan, causes[0], partial(_is_like, top.failure), judged)
-        call = CallReduction(lab, test, notebook.capture.program, scratch, deadline)
-        finished = _shrink(
-            lab, call.shrinker, lambda: call.shrink(top.outcome.tally.fault if top.outcome.tally else None)
-        )
-        variant, ops = call.finished(title)
-        return _checked(lab, test, variant, ops, finished)
+        try:
+            return _from_call(task, notebook.capture.program, scratch)
+        except NoReproError as error:
+            if notebook.first is None or time.monotonic() > deadline or isinstance(error.__cause__, KeyboardInterrupt):
+                raise
+            why = str(error)
+    try:
+        return _from_script(task, _lone_script(notebook, diagnosis))
+    except NoReproError as error:
+        raise NoReproError(f"{why}, and {error}") from error
 
-    path = _lone_script(notebook, diagnosis)
-    text, devices = source.read_script(path), top.outcome.devices
+
+def _from_call(task: _Task, program: Program, scratch: Path) -> Reduced:
+    lab, top = task.lab, task.top
+    judged = structs.replace(task.plan, watch=top.plan.watch) if top.failure.ending is Ending.WRONG else None
+    test = Test(task.plan, task.cause, partial(_is_like, top.failure), judged)
+    call = CallReduction(lab, test, program, scratch, task.deadline)
+    finished = _shrink(lab, call.shrinker, lambda: call.shrink(top.outcome.tally.fault if top.outcome.tally else None))
+    return _checked(lab, test, *call.finished(task.title), finished)
+
+
+def _from_script(task: _Task, path: Path) -> Reduced:
+    lab, text, devices = task.lab, source.read_script(path), task.top.outcome.devices
     # The script's own check must do what the comparison with eager did.
-    failure = lab.run([plan])[0].failure
-    if failure is None:
-        raise NoReproError("no captured call shows the failure, and the script has no check of its own that does")
-    test = Test(plan, causes[0], lambda other: _is_like(failure, other))
-    timeout = _SLOWEST_SCRIPT + 2 * top.outcome.seconds
-    shrinker = Shrinker[str](lab, test, lambda each: source.variant_of(each, path, devices, text, timeout), deadline)
+    outcome = lab.run_each([(source.variant_of(text, path, devices, text, 2 * _SLOWEST_SCRIPT), task.plan)])[0]
+    if outcome.failure is None or outcome.failure.ending is Ending.TIMEOUT:
+        raise NoReproError("the script has no check of its own that fails")
+    test, timeout = (
+        Test(task.plan, task.cause, partial(_is_like, outcome.failure)),
+        _SLOWEST_SCRIPT + 2 * outcome.seconds,
+    )
+    shrinker = Shrinker[str](
+        lab, test, lambda each: source.variant_of(each, path, devices, text, timeout), task.deadline
+    )
 
     def shrink() -> None:
         lab.progress.question("How small can the script get?")
         if not shrinker.first([text]):
-            raise NoReproError("no captured call shows the failure, and nor does a copy of the script")
+            raise NoReproError("a copy of the script does not fail in the same way")
         shrinker.exhaust([source.earlier_returns, source.fewer_statements, source.simpler_expressions])
 
     finished = _shrink(lab, shrinker, shrink)
-    variant = Variant(
-        source.tidied("\n".join([*as_statements(steering_variables()), shrinker.best or text]), title),
-        "repro.py",
-        devices=devices,
-    )
-    return _checked(lab, test, variant, None, finished)
+    whole = "\n".join([*as_statements(steering_variables()), shrinker.best or text])
+    return _checked(lab, test, Variant(source.tidied(whole, task.title), "repro.py", devices=devices), None, finished)
 
 
 def _shrink(lab: Lab, shrinker: Shrinker[Any], shrink: Callable[[], None]) -> bool:
@@ -98,9 +121,9 @@ def _lone_script(notebook: Notebook, diagnosis: Diagnosis) -> Path:
     workload = diagnosis.workload
     assert workload is not None and notebook.first is not None
     if workload.form is not Form.SCRIPT or workload.args:
-        raise NoReproError("no captured call shows the failure, and the workload is not one script with no arguments")
+        raise NoReproError("the workload is not one script with no arguments")
     if notebook.first.seconds > _SLOWEST_SCRIPT:
-        raise NoReproError("no captured call shows the failure, and the script is too slow to shrink")
+        raise NoReproError("the script is too slow to shrink")
     return Path(workload.cwd, workload.target)
 
 

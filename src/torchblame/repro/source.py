@@ -22,7 +22,7 @@ def read_script(path: Path) -> str:
         text = path.read_text(encoding="utf-8")
         tree = ast.parse(text)
     except (OSError, UnicodeDecodeError, SyntaxError) as error:
-        raise NoReproError(f"no captured call shows the failure, and the script cannot be read: {error}") from error
+        raise NoReproError(f"the script cannot be read: {error}") from error
     for node in ast.walk(tree):
         paths = [alias.name for alias in node.names] if isinstance(node, (ast.Import, ast.ImportFrom)) else []
         paths = [f"{node.module}.{path}" for path in paths] if isinstance(node, ast.ImportFrom) else paths
@@ -30,9 +30,7 @@ def read_script(path: Path) -> str:
         words |= {getattr(node, "attr", "")} - {"eval", "input"}
         foreign = {path.partition(".")[0] for path in paths} - HARMLESS_MODULES
         if found := foreign or words & REACHING_OUT:
-            raise NoReproError(
-                f"no captured call shows the failure, and the script does not stand alone: it uses {min(found)}"
-            )
+            raise NoReproError(f"the script does not stand alone: it uses {min(found)}")
     return text
 
 

@@ -130,9 +130,10 @@ _FUNCTION = """class {title}(torch.autograd.Function):
 
 
 def symbolic_dimensions(node: Any) -> tuple[int, ...]:
+    """As they were first made. The backend may have gone on to fix them, and that may be the fault."""
     value = node.meta.get("example_value")
     sizes = value.shape if isinstance(value, torch.Tensor) else [value]
-    return tuple(dim for dim, n in enumerate(sizes) if isinstance(n, torch.SymInt) and not n.node.expr.is_number)
+    return tuple(dim for dim, n in enumerate(sizes) if isinstance(n, torch.SymInt) and not n.node._expr.is_number)
 
 
 def _block_arguments(speller: Speller, node: Any) -> str:
