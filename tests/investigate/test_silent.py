@@ -4,9 +4,11 @@ import pytest
 from fake_compiler import FAULT, ROUNDING, TYPICAL, ComparingCompiler, decisions, needs
 from msgspec.structs import replace
 
+from torchblame.investigate.replays import is_same
 from torchblame.model.comparison import Judgement, Skip, Tally
 from torchblame.model.decision import Kind
 from torchblame.model.diagnosis import Verdict
+from torchblame.model.failure import Ending, Failure
 from torchblame.model.plan import Rung, Watch
 
 PRECISION = "setting:inductor.emulate_precision_casts=True"
@@ -135,3 +137,12 @@ def test_after_an_interruption_the_verdict_stands_and_the_script_is_not_run_agai
     compiler = ComparingCompiler(wrong)
     assert blamed(compiler.diagnose()) == ["lowering:17"]
     assert compiler.runs_of_the_script == 1
+
+
+def test_an_error_is_the_same_whichever_file_and_figures_it_names():
+    def error(line, message):
+        return Failure(Ending.EXCEPTION, "RuntimeError", f"job.py:{line}", message)
+
+    original = error(21, "Recompiled '/my files/job.py' for size 32")
+    assert is_same(error(9, "Recompiled '/out/a1b/repro.py' for size 4"), original)
+    assert not is_same(error(9, "Cannot open '/out/a1b/repro.py' for size 4"), original)

@@ -19,6 +19,8 @@ from torchblame.search.answer import Answer
 
 AFFORDABLE = 300.0
 """A script that took longer than this many seconds to go wrong is not run again unasked."""
+_PARTICULARS = re.compile(r"[^'\"(]*/[^'\"]*\.py\b|\d+")
+"""The paths and the figures in a message."""
 _HAS_NAMESAKES = (Kind.DECOMPOSITION, Kind.PASS, Kind.PATTERN, Kind.LOWERING, Kind.PARTITIONER, Kind.CSE, Kind.OP)
 
 
@@ -75,7 +77,7 @@ def is_same(replayed: Failure, original: Failure) -> bool:
     if replayed.same_as(original) or replayed.ending is not Ending.EXCEPTION:
         return replayed.same_as(original)
     first, second = (
-        (each.ending, each.what, each.compiling, re.sub(r"\d+", "#", each.message.partition("\n")[0]))
+        (each.ending, each.what, each.compiling, _PARTICULARS.sub("#", each.message.partition("\n")[0]))
         for each in (replayed, original)
     )
     return first == second
