@@ -67,6 +67,7 @@ def test_a_diagnosis_and_its_two_commands(folder):
         "diagnosis.json",
         "failing-plan.json",
         "passing-plan.json",
+        "report.html",
     ]
 
 

@@ -14,6 +14,7 @@ from torchblame.cli.sequel import follow_up
 from torchblame.investigate.crossref import cross_check
 from torchblame.investigate.findings import Notebook, Scope
 from torchblame.investigate.lab import Lab
+from torchblame.investigate.replays import is_affordable
 from torchblame.investigate.run import cause_in, find_cause, investigate
 from torchblame.model import capture
 from torchblame.model.checks import CheckOptions
@@ -93,8 +94,10 @@ def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
                     )
             if goes_on:
                 console.print(sequel_text(diagnosis, folder.path, diagnosis.notes[told:]))
-                _store(diagnosis, folder)
+                _store(diagnosis := structs.replace(diagnosis, seconds=round(time.monotonic() - started, 1)), folder)
         skip = "--culprit-only leaves out the traced run" if scope.culprit_only else ""
+        if notebook.first and not diagnosis.replay and not is_affordable(notebook.first, scope):
+            skip = skip or "the script is run again only if it is quick, or with --confirm"
         if notebook.interrupted or launcher.cancelled.is_set() or pool.seconds_left <= 0:
             skip = "the search was cut short"
         write_report(diagnosis, folder, min(limits.timeout or FIRST_TIMEOUT, pool.seconds_left), options.checks, skip)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from torchblame.investigate.lab import Scene
 from torchblame.model.capture import Capture
 from torchblame.model.comparison import Tally
-from torchblame.model.decision import Decision, Kind, Stage
+from torchblame.model.decision import Decision, Kind, Stage, titled
 from torchblame.model.diagnosis import Replay, Step
 from torchblame.model.kernels import KernelError
 from torchblame.model.mismatch import Coverage, Mismatch
@@ -57,7 +57,7 @@ class Cause:
         return (*(decision.id for decision in self.decisions), *self.alike)
 
     def __str__(self) -> str:
-        return " with ".join(f"{decision.kind.value} {decision.name}" for decision in self.decisions)
+        return " with ".join(titled(decision.kind, decision.name) for decision in self.decisions)
 
 
 @dataclass

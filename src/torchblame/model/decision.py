@@ -66,6 +66,12 @@ class Decision(Struct, frozen=True, omit_defaults=True):
     """The id of a decision without which this one cannot arise."""
 
 
+def titled(kind: Kind, name: str) -> str:
+    """The name after its kind, unless it has the kind in it already."""
+    words = kind.value.replace("_", " ")
+    return name if words.split()[0][:5] in name else f"{words} {name}"
+
+
 def decision_id(kind: Kind, *parts: object) -> str:
     return f"{kind.value}:{'/'.join(map(str, parts))}"
 

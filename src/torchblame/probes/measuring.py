@@ -1,7 +1,6 @@
 """What the scripts that torchblame writes call, to tell it about their values and their speed."""
 
 import math
-import statistics
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -51,4 +50,4 @@ def rounds() -> Iterator[None]:
         if torch.accelerator.is_available():
             torch.accelerator.synchronize()
         seconds.append(time.perf_counter() - started)
-    appender(read_order().events)(Timed(statistics.median(timed)))
+    appender(read_order().events)(Timed(min(timed)))  # Other load on the machine only ever adds time.

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torchblame.investigate.findings import Cause, Notebook
-from torchblame.model.decision import CAPTURE, PYTHON_KERNEL, Decision, Kind, lasting_id
+from torchblame.model.decision import CAPTURE, PYTHON_KERNEL, Decision, Kind, lasting_id, titled
 from torchblame.model.plan import Rung
 from torchblame.model.remedies import How, Remedy, lasting_place, remedies_in
 from torchblame.model.settings import NAMESPACES, Setting, settings_in
@@ -129,10 +129,7 @@ def _forcing(causes: Sequence[Cause], torch: str) -> Iterator[Change]:
 
 
 def _phrase(decision: Decision) -> str:
-    if decision.id == CAPTURE:
-        return "compiled autograd"
-    kind = decision.kind.value.replace("_", " ")
-    return f"the {decision.name}" if kind.split()[0][:5] in decision.name else f"the {kind} {decision.name}"
+    return "compiled autograd" if decision.id == CAPTURE else f"the {titled(decision.kind, decision.name)}"
 
 
 def _lasting(id: str, cause: Cause) -> str:

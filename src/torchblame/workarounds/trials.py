@@ -8,6 +8,7 @@ from msgspec import structs
 from torchblame.investigate.findings import Notebook
 from torchblame.investigate.lab import Lab, Scene
 from torchblame.investigate.reproduce import far_enough
+from torchblame.model.decision import titled
 from torchblame.model.diagnosis import Cure, Diagnosis
 from torchblame.model.outcome import Outcome
 from torchblame.model.plan import Caches, Plan, Watch
@@ -45,7 +46,7 @@ def verified_cures(lab: Lab, notebook: Notebook, torch: str, *, compare: bool) -
 def workaround_file(cure: Cure, diagnosis: Diagnosis) -> str:
     culprit = diagnosis.culprits[0]
     sentences = (
-        f"A workaround for a fault in torch.compile: {culprit.kind.value} {culprit.name}.",
+        f"A workaround for a fault in torch.compile: {titled(culprit.kind, culprit.name)}.",
         f"What it does: {cure.description}.",
         f"Copy it next to your program, and import it at the top. It was verified with torch {diagnosis.torch}.",
     )
