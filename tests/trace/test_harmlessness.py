@@ -1,7 +1,10 @@
 """Tracing neither breaks nor changes a compile."""
 
+import multiprocessing
 import os
 import re
+import time
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -9,6 +12,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.graph import GraphLowering
 
 import torchblame
+from torchblame.compiler.patching import wrapped
 from torchblame.compiler.tracing import fx, kernels, schedules
 from torchblame.report import html
 from torchblame.report.pictures import svg
@@ -101,3 +105,49 @@ def test_only_our_own_files_are_replaced(traced, out):
     with pytest.raises(ValueError, match=r"report\.html was not written by torchblame"), torchblame.trace(out):
         pytest.fail("the block must not run")
     assert (out / "report.html").read_text() == "edited"
+
+
+@pytest.mark.hooks
+def test_a_program_that_saves_its_cache_or_compiles_in_the_background_still_works(traced, monkeypatch):
+    monkeypatch.setattr("torch._inductor.compile_fx.fx_compile_async", True)
+    saved = []
+
+    def program():
+        torch.compile(lambda x: x @ x)(torch.ones(2, 2))
+        saved.append(torch.compiler.save_cache_artifacts())
+
+    assert traced(program).graphs[0].parts[0].code
+    assert saved[0][1].inductor_artifacts
+
+
+def test_a_hook_that_is_put_on_inside_the_block_outlasts_it(out):
+    calls = []
+    with ExitStack() as lasting:
+        with torchblame.trace(out):
+            door = "torch._dynamo.output_graph:OutputGraph._call_user_compiler"
+            lasting.enter_context(wrapped(door, lambda original, *args: calls.append(1) or original(*args)))
+        torch.compile(lambda x: x + 3, backend="eager")(torch.ones(1))
+    assert calls == [1]
+
+
+def test_neither_an_edited_draft_nor_a_forked_worker_nor_another_rank_is_in_the_way(traced, out, monkeypatch):
+    out.mkdir()
+    (out / "issue.md").write_text("mine")
+    worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,), daemon=True)
+    try:
+        traced(worker.start)
+        with torchblame.trace(out):
+            monkeypatch.setenv("RANK", "1")
+            monkeypatch.setenv("WORLD_SIZE", "2")
+            with torchblame.trace(out):
+                pass
+    finally:
+        worker.kill()
+    assert ((out / "rank-1" / "trace.json").exists(), (out / "issue.md").read_text()) == (True, "mine")
+
+
+def test_an_error_that_utf8_cannot_hold_is_kept(traced):
+    def program():
+        raise ValueError("cannot read caf\udce9.jpg")
+
+    assert traced(program, raises=ValueError).failure.message == "cannot read caf?.jpg"

@@ -20,7 +20,7 @@ from torchblame.report.text import decisions_text
 def list_decisions(workload: Workload, out: Path, timeout: float | None, kinds: frozenset[Kind]) -> int:
     preflight.check_workload(workload)
     preflight.torch_version()
-    with claimed(out, for_results=False) as folder, launching(workload, folder.scratch, warm=False) as launcher:
+    with claimed(out, replacing=()) as folder, launching(workload, folder.scratch, warm=False) as launcher:
         outcome = launcher.launch(Request(Plan()), timeout or FIRST_TIMEOUT)
     preflight.check_first_run(outcome)
     Console(soft_wrap=True).print(decisions_text(outcome.of(*(kinds or Kind))), end="")

@@ -29,7 +29,7 @@ def run_by_hand(
     preflight.check_workload(workload)
     preflight.torch_version()
     preflight.check_settings(settings_in(off))
-    with claimed(out, for_results=False) as folder, launching(workload, folder.scratch, checks, warm=False) as launcher:
+    with claimed(out, replacing=()) as folder, launching(workload, folder.scratch, checks, warm=False) as launcher:
         return _run(launcher, plan, "")
 
 
@@ -39,7 +39,7 @@ def replay_by_hand(workload: Workload, out: Path, plan_file: Path | None, checks
     plan = plans.load(plan_file) if plan_file else baseline_for(call.failure)
     preflight.torch_version()
     click.echo(CAPTURE_IS_CODE.format(workload.target), err=True)
-    with claimed(out, for_results=False) as folder, launching(workload, folder.scratch, checks, warm=False) as launcher:
+    with claimed(out, replacing=()) as folder, launching(workload, folder.scratch, checks, warm=False) as launcher:
         variant = replay_script(call.program, [str(saved / capture.TENSORS)]).variant(call.program)
         status = _run(launcher, plan, launcher.add(variant))
     click.echo(f"The replay of {call} {'fails' if status else 'passes'}.")

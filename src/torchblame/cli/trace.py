@@ -19,6 +19,7 @@ from torchblame.model.trace import Trace, assembled
 from torchblame.model.workload import Workload
 from torchblame.probes import preflight
 from torchblame.probes.folder import REPORT, TRACE, Folder, claimed
+from torchblame.probes.order import ORDER_VARIABLE
 from torchblame.probes.tracing import traced
 from torchblame.report.html import page
 from torchblame.report.text import printable
@@ -29,7 +30,7 @@ def trace_workload(workload: Workload, out: Path, timeout: float | None) -> int:
     preflight.check_workload(workload)
     preflight.torch_version()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with claimed(out) as folder:
+    with claimed(out, replacing=(TRACE, REPORT)) as folder:
         folder.clear_results((TRACE, REPORT))
         click.echo(printable(f"Tracing one run of {workload.target}."), err=True)
         trace, outcome = traced(workload, folder.scratch, TRACED, timeout)
@@ -46,11 +47,14 @@ def trace_block(directory: str | os.PathLike[str]) -> Iterator[None]:
     from torchblame.compiler.failures import describe
     from torchblame.compiler.tracing import recording
 
+    if ORDER_VARIABLE in os.environ:  # A torchblame command is running this script, and writes its own trace.
+        yield
+        return
     pieces: list[bytes] = []
     failure = None
     with ExitStack() as stack:
         try:
-            folder = stack.enter_context(claimed(Path(directory)))
+            folder = stack.enter_context(claimed(Path(directory, _own_subfolder()), replacing=(TRACE, REPORT)))
             folder.clear_results((TRACE, REPORT))
         except UsageError as error:
             raise ValueError(str(error).replace("another --out", "another folder")) from None
@@ -66,6 +70,12 @@ def trace_block(directory: str | os.PathLike[str]) -> Iterator[None]:
                 _write(trace if trace.graphs else replace(trace, notes=(*trace.notes, _NOTHING_IN_BLOCK)), folder)
             except Exception as error:  # It must not end the program, or hide the program's own exception.
                 warnings.warn(f"torchblame could not write the trace to {folder.path}: {error}", stacklevel=3)
+
+
+def _own_subfolder() -> str:
+    """The ranks of one job cannot share a folder."""
+    rank = os.environ.get("RANK", "")
+    return f"rank-{rank}" if rank.isdigit() and os.environ.get("WORLD_SIZE", "1") != "1" else ""
 
 
 _NOTHING_IN_BLOCK = "No graph was compiled in the block. To compile earlier ones again, call torch.compiler.reset()."

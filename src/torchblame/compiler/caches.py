@@ -15,7 +15,7 @@ from unittest import mock
 
 from msgspec import Struct
 
-from torchblame.compiler.patching import UnavailableError, replaced, resolve, wrapped
+from torchblame.compiler.patching import UnavailableError, resolve, wrapped
 from torchblame.compiler.settings import forced
 from torchblame.compiler.switchboard import Switchboard
 from torchblame.model.decision import Decision, Kind, decision_id
@@ -79,15 +79,16 @@ def hook(board: Switchboard, places: Places) -> Iterator[None]:
 
 
 @contextmanager
-def bypassing_graph_caches() -> Iterator[None]:
-    """Every graph is compiled in full and in this process, and none is stored. Built kernels are still reused."""
-    switches = [cache.switch for cache in _GRAPH_CACHES] + [s for s in _SHARED_STORES if "pgo" not in s.name]
-    with ExitStack() as stack:
-        for setting in switches:
-            with suppress(UnavailableError):
-                stack.enter_context(forced(setting))
-        in_process = resolve("torch._inductor.compile_fx:FxCompileMode.NORMAL")
-        stack.enter_context(replaced("torch._inductor.compile_fx:fx_compile_mode", in_process))
+def missing_graph_caches(now: Callable[[], bool]) -> Iterator[None]:
+    """While `now` holds, no graph is found in a cache. They stay on, since some programs save what is stored there."""
+
+    def candidates(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return iter(()) if now() else original(*args, **kwargs)
+
+    with (
+        wrapped("torch._inductor.codecache:GuardedCache.iterate_over_candidates", candidates),
+        forced(Setting("dynamo.caching_precompile", False)),
+    ):
         yield
 
 

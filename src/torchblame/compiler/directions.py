@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torchblame.compiler.origins import Graph
-from torchblame.compiler.patching import replaced, resolve, wrapped
+from torchblame.compiler.patching import compiling_in_process, resolve, wrapped
 from torchblame.compiler.rungs import boxed
 from torchblame.compiler.switchboard import Switchboard
 from torchblame.model.decision import Decision, Kind
@@ -47,8 +47,7 @@ def hook(board: Switchboard) -> Iterator[None]:
 
     with (
         wrapped(f"{_COMPILE_FX}:_compile_fx_inner", compile_inner, takes=("gm",)),
-        # A compile in a subprocess would not see the hooks.
-        replaced(f"{_COMPILE_FX}:fx_compile_mode", resolve(f"{_COMPILE_FX}:FxCompileMode.NORMAL")),
+        compiling_in_process(),
     ):
         yield
 

@@ -70,6 +70,6 @@ def _stack(error: BaseException) -> list[traceback.FrameSummary]:
 
 def _text(error: BaseException) -> str:
     try:
-        return str(error).strip()
+        return str(error).strip().encode(errors="replace").decode()  # A file name may hold what UTF-8 cannot.
     except Exception:
         return ""

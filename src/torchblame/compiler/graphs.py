@@ -34,11 +34,9 @@ def hook(board: Switchboard) -> Iterator[None]:
                 return original(output, gm, *args, **kwargs)
         holder, attribute = _backend_slot(output)
         theirs = getattr(holder, attribute)
-        graph = identify(board, output.root_tx.f_code, gm)
-        setattr(holder, attribute, _Planned(board, graph, theirs))
+        setattr(holder, attribute, _Planned(board, output.root_tx.f_code, theirs))
         try:
-            with board.within(graph):
-                return original(output, gm, *args, **kwargs)
+            return original(output, gm, *args, **kwargs)
         finally:
             setattr(holder, attribute, theirs)
 
@@ -49,14 +47,19 @@ def hook(board: Switchboard) -> Iterator[None]:
 
 
 class _Planned:
-    """Stands in for the script's backend while one graph is compiled."""
+    """Stands in for the script's backend while one graph is compiled. Under DDP it is called for each bucket."""
 
-    def __init__(self, board: Switchboard, graph: Graph, theirs: Backend) -> None:
-        self.board, self.graph, self.theirs = board, graph, theirs
+    def __init__(self, board: Switchboard, code: CodeType, theirs: Backend) -> None:
+        self.board, self.code, self.theirs = board, code, theirs
         self.__name__ = getattr(theirs, "__name__", "backend")
 
     def __call__(self, gm: Any, example_inputs: list[Any], **kwargs: Any) -> Any:
-        board, graph, rung = self.board, self.graph, self.board.plan.rung
+        graph = identify(self.board, self.code, gm)
+        with self.board.within(graph):
+            return self._compile(graph, gm, example_inputs, kwargs)
+
+    def _compile(self, graph: Graph, gm: Any, example_inputs: list[Any], kwargs: dict[str, Any]) -> Any:
+        board, rung = self.board, self.board.plan.rung
         name, options, function = _describe(self.theirs)
         devices = tuple(sorted({x.device.type for x in example_inputs if isinstance(x, torch.Tensor)}))
         board.emit(GraphSeen(name, devices))

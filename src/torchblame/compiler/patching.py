@@ -29,7 +29,7 @@ def _holder(path: str) -> tuple[Any, str]:
 
 @contextmanager
 def replaced(path: str, value: object) -> Iterator[None]:
-    """Puts `value` at `path`, and afterwards restores exactly what was there."""
+    """Puts `value` at `path`, and afterwards restores exactly what was there, unless another has taken its place."""
     resolve(path)
     holder, name = _holder(path)
     inherited = name not in vars(holder)
@@ -38,9 +38,10 @@ def replaced(path: str, value: object) -> Iterator[None]:
     try:
         yield
     finally:
-        if inherited:
+        is_on_top = inspect.getattr_static(holder, name, None) is value
+        if is_on_top and inherited:
             delattr(holder, name)
-        else:
+        elif is_on_top:
             setattr(holder, name, found)
 
 
@@ -60,7 +61,24 @@ def wrapped(path: str, around: Callable[..., Any], *, takes: tuple[str, ...] = (
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
+        return around(original, *args, **kwargs) if in_force else original(*args, **kwargs)
 
-    with replaced(path, binding(wrapper) if binding else wrapper):
+    # A wrapper that was put on top of this one may outlast it, and go on calling it.
+    in_force = True
+    try:
+        with replaced(path, binding(wrapper) if binding else wrapper):
+            yield
+    finally:
+        in_force = False
+
+
+@contextmanager
+def compiling_in_process() -> Iterator[None]:
+    """A compile in a subprocess would not see the hooks."""
+    module = "torch._inductor.compile_fx"
+    with (
+        replaced(f"{module}:fx_compile_mode", resolve(f"{module}:FxCompileMode.NORMAL")),
+        replaced(f"{module}:fx_compile_async", False),
+        replaced(f"{module}:fx_compile_progressive", False),
+    ):
         yield

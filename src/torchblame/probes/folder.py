@@ -41,13 +41,13 @@ class Folder:
         self._remember(capture.FOLDER, (draft / capture.DESCRIPTION).read_bytes())
         draft.rename(self.capture)
 
-    def check_results(self) -> None:
-        for name in (*RESULTS, *self._graph_files()):
+    def check_results(self, names: Sequence[str]) -> None:
+        for name in (*names, *self._graph_files()):
             self._check(name)
 
     def clear_results(self, names: Sequence[str] = RESULTS) -> None:
         """Removes results of an earlier run, and the files of its graphs, so that none is taken for this run's."""
-        self.check_results()
+        self.check_results(names)
         for name in (*names, *self._graph_files()):
             for root in (self.path, self._written):
                 (root / name).unlink(missing_ok=True)
@@ -88,13 +88,13 @@ def _not_ours(path: Path) -> UsageError:
 
 
 @contextmanager
-def claimed(path: Path, *, for_results: bool = True) -> Iterator[Folder]:
+def claimed(path: Path, *, replacing: Sequence[str] = RESULTS) -> Iterator[Folder]:
     """The folder, for this process alone, with an empty scratch folder that is removed afterwards."""
     folder = Folder(path.absolute())
     state = folder.path / STATE
     try:
-        if for_results:
-            folder.check_results()
+        if replacing:
+            folder.check_results(replacing)
         if state.exists() and any(state.iterdir()) and not (state / "lock").exists():
             raise UsageError(f"{state} was not made by torchblame. Move it, or choose another --out.")
         state.mkdir(parents=True, exist_ok=True)
@@ -110,7 +110,10 @@ def claimed(path: Path, *, for_results: bool = True) -> Iterator[Folder]:
         # A kill may have left a half-built kernel behind.
         shutil.rmtree(folder.scratch, ignore_errors=True)
         folder.scratch.mkdir(exist_ok=True)
+        owner = os.getpid()
         try:
             yield folder
         finally:
-            shutil.rmtree(folder.scratch, ignore_errors=True)
+            if os.getpid() == owner:
+                shutil.rmtree(folder.scratch, ignore_errors=True)
+                fcntl.flock(lock, fcntl.LOCK_UN)  # Closing would leave it with any child that was forked meanwhile.

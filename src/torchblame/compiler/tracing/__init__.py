@@ -5,7 +5,8 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from torchblame.compiler.caches import bypassing_graph_caches
+from torchblame.compiler.caches import missing_graph_caches
+from torchblame.compiler.patching import compiling_in_process
 from torchblame.compiler.tracing import aot, dynamo, kernels, passes, schedules
 from torchblame.compiler.tracing.recorder import Recorder
 from torchblame.model.trace import Trace
@@ -20,7 +21,8 @@ def recording(send: Callable[[bytes], None]) -> Iterator[None]:
     with ExitStack() as stack:
         with recorder.guard("compiles that hit a cache"):
             recorder.send(Trace(torch=str(torch.__version__)))
-            stack.enter_context(bypassing_graph_caches())
+            stack.enter_context(missing_graph_caches(lambda: recorder.subject is not None))
+            stack.enter_context(compiling_in_process())
         for stretch in _STRETCHES:
             for what, hook in stretch.hooks(recorder):
                 with recorder.guard(what):

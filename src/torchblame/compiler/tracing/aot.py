@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchblame.compiler.patching import wrapped
+from torchblame.compiler.patching import resolve, wrapped
 from torchblame.compiler.tracing import fx
 from torchblame.compiler.tracing.dynamo import input_name
 from torchblame.compiler.tracing.recorder import Hooks, Recorder, Subject
@@ -72,8 +72,13 @@ def hooks(recorder: Recorder) -> Hooks:
     yield "post-grad graphs", wrapped("torch._inductor.graph:GraphLowering.run", lower, takes=("self",))
 
 
-def part_name(recorder: Recorder, lowering: Any) -> str:
-    """The branches of torch.cond and the like are lowered and scheduled apart, so each is a part of its own."""
+def part_name(recorder: Recorder, lowering: Any) -> str | None:
+    """The branches of torch.cond and the like are lowered and scheduled apart, so each is a part of its own.
+
+    None for a graph that autotuning only tries out.
+    """
+    if lowering.name and not isinstance(lowering, resolve("torch._inductor.graph:SubgraphLowering")):
+        return None
     return f"{recorder.part}/{lowering.name}" if lowering.name else str(recorder.part)
 
 

@@ -1,6 +1,7 @@
 """Dynamo's graphs, its graph breaks and its recompiles."""
 
 import re
+import weakref
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
@@ -26,16 +27,24 @@ def hooks(recorder: Recorder) -> Hooks:
     # It switches nothing. It numbers the graphs as a probe's does, so that a culprit's id names a graph of the trace.
     board = Switchboard(Plan(), lambda event: None)
 
-    def call_user_compiler(original: Callable[..., Any], output: Any, gm: Any, *args: Any, **kwargs: Any) -> Any:
+    def recorded(output: Any, gm: Any, compile_it: Callable[[], Any]) -> Any:
         subject = None
         with recorder.guard("a graph"):
-            if board.steering and not output.export:
-                subject = Subject(graphs.identify(board, output.root_tx.f_code, gm))
+            if output is not None and board.steering and not output.export:
+                subject = Subject(graphs.identify(board, output.root_tx.f_code, gm), output=weakref.ref(output))
         with recorder.within(subject):
             if subject:
                 with recorder.guard("Dynamo's graph"):
                     _record_graph(recorder, subject, output, gm)
-            return original(output, gm, *args, **kwargs)
+            return compile_it()
+
+    def call_user_compiler(original: Callable[..., Any], output: Any, gm: Any, *args: Any, **kwargs: Any) -> Any:
+        return recorded(output, gm, lambda: original(output, gm, *args, **kwargs))
+
+    def compile_bucket(original: Callable[..., Any], splitter: Any, gm: Any, *args: Any, **kwargs: Any) -> Any:
+        """DDP names the nodes of each bucket anew, so each is a graph of its own."""
+        output = recorder.subject.output() if recorder.subject else None
+        return recorded(output, gm, lambda: original(splitter, gm, *args, **kwargs))
 
     def record_break(code: CodeType, reason: str, error: Any) -> None:
         with recorder.guard("a graph break"):
@@ -69,6 +78,7 @@ def hooks(recorder: Recorder) -> Hooks:
     compiler = "torch._dynamo.output_graph:OutputGraph._call_user_compiler"
     logger = "torch._dynamo.symbolic_convert:InstructionTranslatorBase.log_graph_break"
     yield "graphs", wrapped(compiler, call_user_compiler, takes=("self", "gm"))
+    yield "DDP's buckets", wrapped("torch._dynamo.backends.distributed:SubmodCompiler.compile_submod", compile_bucket)
     yield "graph breaks", wrapped(logger, log_graph_break, takes=("self", "code_options", "reason", "exc"))
     yield "skipped frames", wrapped(f"{_CONVERT}:_compile", compile_frame, takes=("code",))
     yield "recompiles", wrapped(f"{_CONVERT}:get_and_maybe_log_recompilation_reasons", recompile_reasons)

@@ -23,10 +23,18 @@ def hooks(recorder: Recorder) -> Hooks:
         name = original(backend, *args, **kwargs)
         if recorder.part:
             with recorder.guard("a kernel"):
-                code, nodes = args[:2]
+                code, nodes = args[0], getattr(args[-1], "torchblame_nodes", args[1])
                 code = code.replace("Placeholder.", "").replace("KERNEL_NAME", name).replace("DESCRIPTIVE_NAME", name)
                 launch(Kernel(name, tuple(_leaves(nodes)), language, code.strip()))
         return name
+
+    def split_foreach(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A large foreach node becomes several kernels, and torch defines each as if it ran the whole node."""
+        parts = original(*args, **kwargs)
+        with recorder.guard("a foreach kernel"):
+            for _, kernel, nodes in (part for part in parts if part[1] is not None):
+                kernel.torchblame_nodes = nodes
+        return parts
 
     def call_extern(original: Callable[..., Any], scheduler: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
         if recorder.part:
@@ -46,6 +54,7 @@ def hooks(recorder: Recorder) -> Hooks:
 
     for language, backend in _BACKENDS.items():
         yield f"{language} kernels", wrapped(f"{backend}.define_kernel", functools.partial(define, language))
+    yield "foreach kernels", wrapped(f"{_BACKENDS['triton']}.generate_combo_kernel_code", split_foreach)
     yield "extern kernels", wrapped("torch._inductor.scheduler:Scheduler.codegen_extern_call", call_extern)
     yield "generated code", wrapped("torch._inductor.graph:GraphLowering._compile_to_module_lines", build)
 

@@ -24,6 +24,8 @@ class Subject:
     """One graph of Dynamo's, for as long as anything made from it may yet be compiled."""
 
     origins: origins.Graph
+    output: Callable[[], Any]
+    """Gives Dynamo's record of the frame, while that is being compiled."""
     inputs: dict[str, tuple[str, OpKind]] = field(default_factory=dict)
     """For each input of AOTAutograd's graphs, what the user's code calls it and whether it is a parameter."""
     awaited: tuple[str, str | None] | None = None
@@ -92,8 +94,9 @@ class Recorder:
         assert self.subject is not None
         self.send(Trace(graphs=(Graph(self.subject.origins.id, os.getpid(), **fields),)))
 
-    def of_part(self, name: str, **fields: Any) -> None:
-        self.of_graph(parts=(Part(name, **fields),))
+    def of_part(self, name: str | None, **fields: Any) -> None:
+        if name is not None:
+            self.of_graph(parts=(Part(name, **fields),))
 
 
 def is_control_flow(error: BaseException) -> bool:
