@@ -7,12 +7,15 @@ INSTALL ?= $(VENV)/bin/python -m pip install --quiet
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: demo test lint test-hooks
+.PHONY: demo test test-all lint test-hooks
 
 demo: $(VENV)/.ready
 	$(BIN)/torchblame demo
 
 test: lint
+	$(PYTEST) -rfEs -m 'not slow'
+
+test-all: lint
 	$(PYTEST) -rfEs
 
 lint: $(VENV)/.ready

@@ -38,6 +38,7 @@ def test_calls_that_are_not_selected_are_counted_and_the_blind_spot_is_named(tmp
     assert "Dynamo's own tracing" in printed
 
 
+@pytest.mark.slow
 def test_a_call_above_the_capture_limit_is_searched_in_the_script(tmp_path):
     diagnosis, printed = diagnose(tmp_path, BAD_GRADIENT, "--capture-limit", 0)
     assert (diagnosis["summary"], diagnosis["replay"]) == ("wrong gradient, in a decomposition", None)
@@ -47,6 +48,7 @@ def test_a_call_above_the_capture_limit_is_searched_in_the_script(tmp_path):
     assert not (tmp_path / "torchblame-out" / "capture").exists()
 
 
+@pytest.mark.slow
 def test_the_whole_callable_shows_a_stale_graph(tmp_path):
     script = """
     import torch

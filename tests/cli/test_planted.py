@@ -60,6 +60,7 @@ def test_the_demo_is_solved_and_touches_nothing_but_its_folder(tmp_path, private
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_inductor_under_a_custom_backend_in_a_module_with_arguments(tmp_path, device):
     script = f"""{BAD_LOWERING}
     def backend(gm, inputs):
@@ -73,6 +74,7 @@ def test_inductor_under_a_custom_backend_in_a_module_with_arguments(tmp_path, de
     assert top(diagnosis) == ("inductor", "lowering", "aten.neg.default", "y = y.neg()  # guilty")
 
 
+@pytest.mark.slow
 def test_a_fault_in_a_custom_backend_that_is_built_on_inductor(tmp_path):
     script = """
     import torch, model
@@ -89,6 +91,7 @@ def test_a_fault_in_a_custom_backend_that_is_built_on_inductor(tmp_path):
     assert top(diagnose(tmp_path, script, "--culprit-only")) == (None, "backend", "tidy", "y = y.neg()  # guilty")
 
 
+@pytest.mark.slow
 def test_a_crash_that_needs_the_scripts_own_option_and_is_cured_by_a_tried_setting(tmp_path):
     script = """
     import ctypes, torch, model
@@ -105,6 +108,7 @@ def test_a_crash_that_needs_the_scripts_own_option_and_is_cured_by_a_tried_setti
     assert diagnosis["cures"][0]["description"] == "torch._inductor.config.aggressive_fusion = False"
 
 
+@pytest.mark.slow
 def test_another_random_stream_is_expected(tmp_path):
     script = """
     import torch
@@ -122,6 +126,7 @@ def test_another_random_stream_is_expected(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_stale_entry_in_the_users_cache(tmp_path, private_compile_cache):
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     shutil.copytree(private_compile_cache, tmp_path / "cache")

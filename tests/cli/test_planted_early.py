@@ -70,6 +70,7 @@ def test_a_missing_guard(tmp_path):
     assert top(diagnose(tmp_path, script)) == ("dynamo", "guards", "missing guard in scale")
 
 
+@pytest.mark.slow
 def test_an_op_that_cannot_be_traced_with_one_symbolic_dimension(tmp_path):
     script = """
     import torch
@@ -120,6 +121,7 @@ BACKWARD = """
 """
 
 
+@pytest.mark.slow
 def test_a_wrong_gradient_from_capturing_the_backward(tmp_path):
     script = """
     import torch
@@ -180,6 +182,7 @@ LIES = """
 """
 
 
+@pytest.mark.slow
 def test_run_blames_the_lie_that_explains_the_failure_and_lists_the_others_as_leads(tmp_path):
     diagnosis = diagnose(tmp_path, LIES)
     assert top(diagnosis) == ("fake_tensor", "fake_kernel", "planted.bump.default")
@@ -188,7 +191,8 @@ def test_run_blames_the_lie_that_explains_the_failure_and_lists_the_others_as_le
 
 
 @pytest.mark.parametrize(
-    ("options", "reported"), [((), ["bump", "flip", "narrow"]), (("--ignore", "planted.[fn]*"), ["bump"])]
+    ("options", "reported"),
+    [((), ["bump", "flip", "narrow"]), pytest.param(("--ignore", "planted.[fn]*"), ["bump"], marks=pytest.mark.slow)],
 )
 def test_crossref_reports_every_lie(tmp_path, options, reported):
     diagnosis = diagnose(tmp_path, LIES, "crossref", *options)

@@ -93,6 +93,7 @@ def test_the_repro_is_one_op_and_stands_alone(diagnosed, tmp_path):
     assert text in (folder / "torchblame-out" / "issue.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_capture_is_diagnosed_elsewhere_without_the_script_and_beside_its_results(diagnosed, tmp_path):
     out = shutil.copytree(diagnosed[0] / "torchblame-out", tmp_path / "torchblame-out")
     result = torchblame("replay", "--culprit-only", out.name, cwd=tmp_path)

@@ -4,8 +4,11 @@ import pytest
 import torch
 from planting import NO_KERNELS, agrees, gradients_agree, line_of, named
 
+from torchblame.checks.eager import Checker
+from torchblame.compiler.hooks import in_force
+from torchblame.model.comparison import Checking
 from torchblame.model.decision import Kind
-from torchblame.model.plan import UNCOMPILED, Plan, Rung
+from torchblame.model.plan import UNCOMPILED, Plan, Rung, Watch
 
 
 def broken_in_two(x):
@@ -145,3 +148,11 @@ def test_giving_up_is_reported(under):
             compiled(torch.ones(1)), compiled(torch.ones(2))
 
     assert set(under(Plan(), run)[1].fallbacks) == {"Dynamo hit its recompile limit", "the compiler raised ValueError"}
+
+
+def test_the_calls_of_a_graph_that_is_off_are_still_counted(places):
+    checker, plan = Checker(Checking(), print), EVERYTHING.only([Kind.GRAPH]).watching(Watch.EAGER)
+    torch.compiler.reset()
+    with in_force(plan, places, lambda event: None, lambda backend, graph: checker.backend(backend, graph.name)):
+        torch.compile(lambda x: x + 1)(torch.ones(1))
+    assert checker.tally.compared == 1

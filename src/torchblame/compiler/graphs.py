@@ -20,7 +20,7 @@ from torchblame.compiler.rungs import backend_for
 from torchblame.compiler.switchboard import Backend, Switchboard
 from torchblame.model.decision import Decision, Kind, decision_id
 from torchblame.model.events import GraphSeen
-from torchblame.model.plan import Rung
+from torchblame.model.plan import Rung, Watch
 from torchblame.model.source import Owner, live_frames, owner, pick_sources
 
 INDUCTOR = "inductor"
@@ -69,10 +69,9 @@ class _Planned:
         )
         is_custom = name != INDUCTOR and rung is Rung.FULL
         if not board.decide(whole) or (is_custom and not board.decide(_custom_backend(name, function))):
-            # A run that is to end after some call must still count the calls.
-            return (
-                board.adapt(backend_for(Rung.DYNAMO, {}), graph)(gm, example_inputs) if board.plan.until else gm.forward
-            )
+            # A run is no cure unless it is seen to get as far as the wrong call, so calls must still be counted.
+            eager = backend_for(Rung.DYNAMO, {})
+            return (board.adapt(eager, graph) if Watch.EAGER in board.plan.watch else eager)(gm, example_inputs)
         chosen = functools.partial(self.theirs, **kwargs) if rung is Rung.FULL else backend_for(rung, options)
 
         def planned(gm: Any, example_inputs: list[Any]) -> Any:

@@ -96,6 +96,10 @@ class Speller:
                     return str(path)
                 self.imports |= set() if module == "torch" or module.startswith("torch._C") else {module}
                 return f"{module}.{path}"
+        for name, value in vars(sys.modules["__main__"]).items():
+            if value is target and callable(target):
+                self.from_script.add(name)
+                return name
         raise UnspellableError(f"{getattr(target, '__qualname__', None) or f'a {type(target).__name__}'}")
 
     def _import_op(self, namespace: str) -> None:
