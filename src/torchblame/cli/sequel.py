@@ -13,13 +13,17 @@ from torchblame.repro.reduce import reduce
 from torchblame.repro.shrinking import NoReproError
 from torchblame.workarounds.trials import verified_cures, workaround_file
 
+_QUICK_SCRIPT = 40.0
+
 
 def follow_up(
     lab: Lab, notebook: Notebook, diagnosis: Diagnosis, folder: Folder, seconds: float, *, compare: bool
 ) -> Diagnosis:
     """Each file is written as soon as it is known, so an interruption loses only what was still to come."""
-    notes, text = [], None
-    try:
+    notes, repro_text = [], None
+
+    def find_workaround() -> None:
+        nonlocal diagnosis
         if _may_run_the_script(notebook):
             diagnosis = structs.replace(diagnosis, cures=())
             for cure, is_workaround in verified_cures(lab, notebook, diagnosis.torch or "", compare=compare):
@@ -30,17 +34,32 @@ def follow_up(
                     diagnosis = structs.replace(diagnosis, cures=(*diagnosis.cures, cure))
         if diagnosis.workaround is None:
             notes.append(f"There is no workaround: {_why_no_workaround(notebook)}.")
-        reduced = reduce(lab, notebook, diagnosis, folder.scratch, seconds)
+
+    def find_repro() -> None:
+        nonlocal diagnosis, repro_text
+        try:
+            reduced = reduce(lab, notebook, diagnosis, folder.scratch, seconds)
+        except NoReproError as why:
+            notes.append(f"There is no repro: {why}.")
+            return
         if reduced.repro.data and reduced.data:
             folder.write(reduced.repro.data, reduced.data.read_bytes())
-        folder.write(REPRO, (text := reduced.text).encode())
+        folder.write(REPRO, (repro_text := reduced.text).encode())
         diagnosis = structs.replace(diagnosis, repro=reduced.repro)
-    except NoReproError as why:
-        notes.append(f"There is no repro: {why}.")
+
+    # A workaround takes several runs of the script, so for a slow one the repro is ready sooner.
+    is_slow = notebook.first is not None and notebook.first.seconds > _QUICK_SCRIPT
+    try:
+        for step in (find_repro, find_workaround) if is_slow else (find_workaround, find_repro):
+            step()
+            if notebook.interrupted:
+                raise KeyboardInterrupt
     except (StoppedError, KeyboardInterrupt) as stop:
-        notes.append(f"There is no repro: {str(stop) or 'the run was interrupted'}. Run again with --resume to go on.")
+        notes.append(
+            f"The rest was left out: {str(stop) or 'the run was interrupted'}. Run again with --resume to go on."
+        )
     devices = notebook.top.outcome.devices if notebook.top else ()
-    folder.write(ISSUE, issue_text(diagnosis, text, devices).encode())
+    folder.write(ISSUE, issue_text(diagnosis, repro_text, devices).encode())
     return structs.replace(diagnosis, notes=(*diagnosis.notes, *notes), probes=lab.prober.count)
 
 

@@ -41,6 +41,7 @@ class Reduced:
 @dataclass(frozen=True)
 class _Task:
     lab: Lab
+    notebook: Notebook
     top: Scene
     cause: Cause
     plan: Plan
@@ -56,12 +57,12 @@ def reduce(lab: Lab, notebook: Notebook, diagnosis: Diagnosis, scratch: Path, se
     deadline = time.monotonic() + min(seconds, lab.prober.seconds_left - _LAST_CHECKS)
     plan = structs.replace(cured(top, causes[1:]), watch=(), until=None)
     title = in_docstring(f"Fails under torch.compile, and passes without it. Culprit: {causes[0]}.")
-    task, why = _Task(lab, top, causes[0], plan, title, deadline), "no captured call shows the failure"
+    task, why = _Task(lab, notebook, top, causes[0], plan, title, deadline), "no captured call shows the failure"
     if notebook.capture:
         try:
             return _from_call(task, notebook.capture.program, scratch)
         except NoReproError as error:
-            if notebook.first is None or time.monotonic() > deadline or isinstance(error.__cause__, KeyboardInterrupt):
+            if notebook.first is None or time.monotonic() > deadline or notebook.interrupted:
                 raise
             why = str(error)
     try:
@@ -75,7 +76,7 @@ def _from_call(task: _Task, program: Program, scratch: Path) -> Reduced:
     judged = structs.replace(task.plan, watch=top.plan.watch) if top.failure.ending is Ending.WRONG else None
     test = Test(task.plan, task.cause, partial(_is_like, top.failure), judged)
     call = CallReduction(lab, test, program, scratch, task.deadline)
-    finished = _shrink(lab, call.shrinker, lambda: call.shrink(top.outcome.tally.fault if top.outcome.tally else None))
+    finished = _shrink(task, call.shrinker, lambda: call.shrink(top.outcome.tally.fault if top.outcome.tally else None))
     return _checked(lab, test, *call.finished(task.title), finished)
 
 
@@ -99,20 +100,21 @@ def _from_script(task: _Task, path: Path) -> Reduced:
             raise NoReproError("a copy of the script does not fail in the same way")
         shrinker.exhaust([source.earlier_returns, source.fewer_statements, source.simpler_expressions])
 
-    finished = _shrink(lab, shrinker, shrink)
+    finished = _shrink(task, shrinker, shrink)
     whole = "\n".join([*as_statements(steering_variables()), shrinker.best or text])
     return _checked(lab, test, Variant(source.tidied(whole, task.title), "repro.py", devices=devices), None, finished)
 
 
-def _shrink(lab: Lab, shrinker: Shrinker[Any], shrink: Callable[[], None]) -> bool:
+def _shrink(task: _Task, shrinker: Shrinker[Any], shrink: Callable[[], None]) -> bool:
     """Whether it went on to the end."""
     try:
         shrink()
     except (OutOfTimeError, StoppedError, KeyboardInterrupt) as stop:
+        task.notebook.interrupted = isinstance(stop, KeyboardInterrupt)
         if shrinker.best is None:
             raise NoReproError("the reduction was stopped before it had a first result") from stop
-        if isinstance(stop, KeyboardInterrupt):
-            lab.progress.tell("Checking the smallest repro so far. Interrupt again to skip that.")
+        if task.notebook.interrupted:
+            task.lab.progress.tell("Checking the smallest repro so far. Interrupt again to skip that.")
         return False
     return True
 
