@@ -9,6 +9,8 @@ from torchblame.model.failure import Ending, Failure
 from torchblame.model.source import Owner, Source, owner, pick_sources
 
 LONGEST_MESSAGE = 4000
+# Dynamo steers itself with these exceptions.
+_CONTROL_FLOW = {"RestartAnalysis", "SkipFrame", "Unsupported", "UserError"}
 _COMPILED_CALL = os.path.join("_dynamo", "eval_frame.py")
 
 
@@ -48,6 +50,10 @@ def is_ours(error: BaseException) -> bool:
     """Whether torchblame's own code raised it, in which case it says nothing about the compiler."""
     stack = _stack(_unwrapped(error))
     return bool(stack) and owner(stack[-1].filename) is Owner.TORCHBLAME and isinstance(error, Exception)
+
+
+def is_control_flow(error: BaseException) -> bool:
+    return any(kind.__name__ in _CONTROL_FLOW for kind in type(error).__mro__)
 
 
 def raised_in_backward(error: BaseException) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from torchblame.compiler.failures import describe
+from torchblame.compiler.failures import describe, is_control_flow
 from torchblame.compiler.origins import Graph, ops_of
 from torchblame.compiler.patching import resolve
 from torchblame.model.decision import Decision, Kind, decision_id, namesakes_id
@@ -16,9 +16,6 @@ from torchblame.model.plan import Plan
 Backend = Callable[[Any, list[Any]], Any]
 Adapt = Callable[[Backend, Graph], Backend]
 """Is given a graph and its backend, and returns the backend to use."""
-
-# Dynamo steers itself with these exceptions.
-_CONTROL_FLOW = {"RestartAnalysis", "SkipFrame", "Unsupported", "UserError"}
 
 
 def inside_higher_order_op() -> bool:
@@ -76,7 +73,7 @@ class Switchboard:
         try:
             yield
         except Exception as error:
-            if outermost and not _CONTROL_FLOW & {kind.__name__ for kind in type(error).__mro__}:
+            if outermost and not is_control_flow(error):
                 self.emit(CompileError(describe(error, compiling=True)))
             raise
         finally:

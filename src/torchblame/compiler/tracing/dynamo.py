@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from torchblame.compiler import graphs
+from torchblame.compiler.failures import is_control_flow
 from torchblame.compiler.naming import definition, function_name
 from torchblame.compiler.patching import wrapped
 from torchblame.compiler.switchboard import Switchboard
 from torchblame.compiler.tracing import fx
-from torchblame.compiler.tracing.recorder import Hooks, Recorder, Subject, is_control_flow
+from torchblame.compiler.tracing.recorder import Hooks, Recorder, Subject
 from torchblame.model.plan import Plan
 from torchblame.model.source import live_frames, pick_sources
 from torchblame.model.trace import Interruption, OpKind, Trace

@@ -9,14 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchblame.compiler import origins
-from torchblame.compiler.failures import describe
+from torchblame.compiler.failures import describe, is_control_flow
 from torchblame.model.trace import Graph, OpKind, Part, Trace, stored
 
 Hooks = Iterator[tuple[str, AbstractContextManager[None]]]
 """What each hook records, and the hook. One that does not fit this torch costs only its own part of the trace."""
-
-# Dynamo steers itself with these exceptions.
-_CONTROL_FLOW = {"RestartAnalysis", "SkipFrame", "Unsupported", "UserError"}
 
 
 @dataclass
@@ -97,7 +94,3 @@ class Recorder:
     def of_part(self, name: str | None, **fields: Any) -> None:
         if name is not None:
             self.of_graph(parts=(Part(name, **fields),))
-
-
-def is_control_flow(error: BaseException) -> bool:
-    return any(kind.__name__ in _CONTROL_FLOW for kind in type(error).__mro__)
