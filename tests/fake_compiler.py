@@ -71,6 +71,9 @@ class FakeCompiler:
                 self.outcomes[request] = self._outcome(request)
         return [self.outcomes[request] for request in requests]
 
+    def stand_by(self):
+        pass
+
     def _outcome(self, request):
         plan, order = request.plan, list(Rung)
         off, on = set(plan.off), set(plan.on)

@@ -12,13 +12,15 @@ from torchblame.model.decision import Decision, Kind
 from torchblame.model.plan import Rung
 from torchblame.model.source import Source
 from torchblame.probes.order import read_order
+from torchblame.probes.standby import plan_behind
 
 
-def compile_and_run(guilty):
+def compile_and_run(guilty, device="cpu"):
     order = read_order()
-    plan, told, on = order.plan, [events.Hooked("2.13.0")], set()
+    plan = plan_behind(order.gate) if order.gate else order.plan
+    told, on = [events.Hooked("2.13.0")], set()
     if plan.rung is not Rung.NONE:
-        told.append(events.GraphSeen("inductor", ("cpu",)))
+        told.append(events.GraphSeen("inductor", (device,), int(device == "cuda")))
     for number in range(20 if plan.rung is Rung.FULL else 0):
         id = f"lowering:{number}"
         if id in plan.off or (Kind.LOWERING in plan.closed and id not in plan.on):

@@ -1,6 +1,8 @@
 """Find the torch.compile decision, and the source line, that breaks your program.
 
 The public surface is what this module exports and the documented command line. Every submodule is internal.
+
+PYTEST_DONT_REWRITE: a probe imports this package before pytest starts, which pytest would otherwise warn about.
 """
 
 from collections.abc import Callable, Iterable
@@ -8,24 +10,56 @@ from contextlib import AbstractContextManager
 from os import PathLike
 from typing import Any, Literal
 
+from torchblame.api.investigator import Investigator
+from torchblame.api.result import Diagnosis
+from torchblame.model.decision import Kind, Stage
+from torchblame.model.diagnosis import Culprit, Verdict
 from torchblame.model.errors import WorkaroundWarning
 from torchblame.model.mismatch import Aspect, CrossrefResult, Mismatch, MismatchWarning, Skip
+from torchblame.model.source import Source
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Aspect",
     "CrossrefResult",
+    "Culprit",
+    "Diagnosis",
+    "Investigator",
+    "Kind",
     "Mismatch",
     "MismatchWarning",
     "Skip",
+    "Source",
+    "Stage",
+    "Verdict",
     "WorkaroundWarning",
     "__version__",
+    "bisect",
     "compiled_autograd",
     "crossref",
+    "diagnose",
     "switch_off",
     "trace",
 ]
+
+
+def diagnose(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Diagnosis:
+    """Finds what makes `torch.compile(fn)(*args, **kwargs)`, or its backward pass, fail or differ from eager.
+
+        print(torchblame.diagnose(model, batch))
+
+    Each probe is another process, so this one's torch is left as it was. `Investigator` takes options.
+    """
+    return Investigator().diagnose(fn, *args, **kwargs)
+
+
+def bisect(check: Callable[[], object]) -> Diagnosis:
+    """Finds what makes `check` raise or return a false value. It calls torch.compile itself.
+
+    torchblame.bisect(lambda: torch.allclose(torch.compile(model)(batch), model(batch)))
+    """
+    return Investigator().bisect(check)
 
 
 def compiled_autograd(

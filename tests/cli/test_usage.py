@@ -97,3 +97,11 @@ def test_no_cpp_compiler(tmp_path):
 def test_the_command_line_imports_no_torch():
     code = "import sys, torchblame.cli.run, torchblame.cli.demo; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.mark.slow
+def test_a_compiler_that_builds_nothing_is_not_taken_for_a_bad_lowering(tmp_path):
+    write(tmp_path / "script.py", "import torch; torch.compile(lambda x: x.sin().sum(0))(torch.ones(3, 3))")
+    write(tmp_path / "c++", '#!/bin/sh\ncase "$*" in *.main.cpp*) exit 1;; esac\nexec g++ "$@"').chmod(0o755)
+    result = torchblame("run", "script.py", cwd=tmp_path, env=os.environ | {"CXX": str(tmp_path / "c++")})
+    assert (result.returncode, "cannot build even the simplest kernel" in result.stdout) == (4, True), result.stdout

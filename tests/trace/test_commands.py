@@ -6,8 +6,9 @@ import sys
 
 import pytest
 from command_line import diagnosis_in, torchblame, write
+from rich.console import Console
 
-from torchblame.cli.reporting import write_report
+from torchblame.cli.reporting import Tracing, write_report
 from torchblame.model.checks import CheckOptions
 from torchblame.model.diagnosis import Diagnosis, Proof, Verdict
 from torchblame.model.plan import Plan
@@ -15,6 +16,7 @@ from torchblame.model.trace import load
 from torchblame.model.workload import Form, Workload
 from torchblame.probes import journal
 from torchblame.probes.folder import claimed
+from torchblame.probes.launcher import launching
 
 # Inductor generates no C++ for a matrix product, which keeps the probes quick.
 BAD_PASS = """
@@ -172,5 +174,6 @@ def test_a_traced_run_that_cannot_be_made_costs_only_the_explorer(tmp_path):
     diagnosis = Diagnosis(verdict=Verdict.FAULT, summary="crash", workload=workload, proof=Proof(Plan(), Plan(), ""))
     with claimed(tmp_path / "torchblame-out") as folder:
         journal.start(folder.journal, journal.header_for(workload, "2.13.0", None, CheckOptions()))
-        write_report(diagnosis, folder, 60, CheckOptions(), skip="")
+        with launching(workload, folder.scratch) as launcher:
+            write_report(diagnosis, folder, folder.journal, Console(), Tracing(launcher, 60))
     assert "the traced run could not be made: cannot start ./since-deleted" in report_in(tmp_path).read_text()

@@ -5,12 +5,12 @@ Each command imports what it needs only when it runs, which keeps `--help` quick
 
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import click
 
-from torchblame import __version__
 from torchblame.cli.arguments import (
     Group,
     WorkloadCommand,
@@ -18,6 +18,8 @@ from torchblame.cli.arguments import (
     kinds,
     out_option,
     probing_options,
+    repeat_option,
+    scope_options,
     search_options,
     size,
     timeout_option,
@@ -37,7 +39,7 @@ _plan_option = click.option("--plan", type=click.Path(path_type=Path), metavar="
 
 
 @click.group(cls=Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.version_option(__version__, prog_name="torchblame")
+@click.version_option(package_name="torchblame", prog_name="torchblame")
 def main() -> None:
     """Find the torch.compile decision, and the source line, that breaks your program."""
 
@@ -147,11 +149,14 @@ def _diagnose(
     command: str, workload: Workload, timeout: float | None, jobs: int | None, budget: float | None, **options: Any
 ) -> NoReturn:
     from torchblame.cli.run import Options, diagnose
+    from torchblame.probes.feeding import repeatable_input
     from torchblame.probes.pool import Limits
 
     capture_limit = int(options.pop("capture_limit", capture.DEFAULT_LIMIT / _MIB) * _MIB)
     limits = Limits(timeout, jobs, budget and budget * 60, capture_limit)
-    sys.exit(diagnose(command, workload, Options(limits=limits, **options)).verdict.exit_status)
+    sys.exit(
+        diagnose(command, workload, Options(limits=limits, input=repeatable_input(), **options)).verdict.exit_status
+    )
 
 
 @main.command(cls=WorkloadCommand)
@@ -188,6 +193,53 @@ def probe(workload: Workload, out: Path, plan: Path | None, off: tuple[str, ...]
     from torchblame.cli.probe import run_by_hand
 
     sys.exit(run_by_hand(workload, out, plan, off, _checks(checking)))
+
+
+@main.command()
+@out_option
+@repeat_option
+@scope_options
+@click.option("--resume", is_flag=True, help="Show the step of the search that is under way.")
+def start(
+    out: Path, resume: bool, repeat: int, stage: str | None, only: tuple[str, ...], tries: tuple[str, ...]
+) -> None:
+    """Begin a search in which you launch and judge each run.
+
+    Each step prints the setting to launch the job with. Processes without it are untouched.
+    """
+    from torchblame.cli import byhand
+
+    words = [f"--repeat={repeat}", *[f"--stage={stage}"] * bool(stage)]
+    words += [*(f"--only={kind}" for kind in only), *(f"--try={setting}" for setting in tries)]
+    sys.exit(byhand.start(out, words, _options_of_start, resume=resume))
+
+
+def _options_of_start(words: Sequence[str]) -> tuple["Scope", int]:
+    options = start.make_context("start", list(words)).params
+    return _scope(options | {"culprit_only": True}), options["repeat"]
+
+
+def _judging(name: str, is_good: bool | None, help: str) -> None:
+    @main.command(name, help=help)
+    @out_option
+    def judge(out: Path) -> None:
+        from torchblame.cli import byhand
+
+        sys.exit(byhand.judge(out, is_good, _options_of_start))
+
+
+_judging("good", True, "Say that this step's run was right.")
+_judging("bad", False, "Say that this step's run showed the fault.")
+_judging("skip", None, "Say that this step cannot be tested.")
+
+
+@main.command()
+@out_option
+def end(out: Path) -> None:
+    """End a search by hand, with what is known."""
+    from torchblame.cli import byhand
+
+    byhand.end(out, _options_of_start)
 
 
 @main.command()

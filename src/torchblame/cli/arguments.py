@@ -46,6 +46,13 @@ count, minutes, size = click.IntRange(1), _Size(0, min_open=True), _Size(0)
 kinds = click.Choice([kind.value for kind in Kind])
 _stages = click.Choice([stage.value for stage in Stage])
 
+scope_options = _together(
+    click.option(
+        "--stage", type=_stages, metavar="STAGE", help=f"Search only this stage: {', '.join(_stages.choices)}."
+    ),
+    click.option("--only", type=kinds, multiple=True, metavar="KIND", help=f"Search only: {', '.join(kinds.choices)}."),
+    click.option("--try", "tries", multiple=True, metavar="NAMESPACE.NAME=VALUE", help="Also try this setting."),
+)
 search_options = _together(
     click.option("--culprit-only", is_flag=True, help="Stop once the culprit is proven."),
     click.option(
@@ -56,11 +63,7 @@ search_options = _together(
         metavar="SECONDS",
         help="How long to shrink the repro.",
     ),
-    click.option(
-        "--stage", type=_stages, metavar="STAGE", help=f"Search only this stage: {', '.join(_stages.choices)}."
-    ),
-    click.option("--only", type=kinds, multiple=True, metavar="KIND", help=f"Search only: {', '.join(kinds.choices)}."),
-    click.option("--try", "tries", multiple=True, metavar="NAMESPACE.NAME=VALUE", help="Also try this setting."),
+    scope_options,
 )
 tolerance_options = _together(
     click.option(
@@ -77,13 +80,17 @@ checking_options = _together(
     tolerance_options,
     click.option("--whole-callable", is_flag=True, help="Also call the original function, to check Dynamo's tracing."),
 )
+repeat_option = click.option(
+    "--repeat", type=count, default=1, metavar="N", help="Try each plan N times, for a flaky failure."
+)
 probing_options = _together(
     out_option,
     timeout_option,
-    click.option("--repeat", type=count, default=1, metavar="N", help="Try each plan N times, for a flaky failure."),
+    repeat_option,
     click.option("--jobs", type=count, metavar="N", help="Probes to run at once. [default: by cores and memory]"),
     click.option("--budget", type=minutes, metavar="MINUTES", help="Stop after this long, with what is known."),
     click.option("--resume", is_flag=True, help="Go on from the journal in the output folder."),
+    click.option("--ray", metavar="ADDRESS", help="Send probes to this Ray cluster."),
 )
 """Those of every command that runs the script many times."""
 

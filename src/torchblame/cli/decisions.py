@@ -11,6 +11,7 @@ from torchblame.model.plan import Plan
 from torchblame.model.probing import Request
 from torchblame.model.workload import Workload
 from torchblame.probes import preflight
+from torchblame.probes.feeding import repeatable_input
 from torchblame.probes.folder import claimed
 from torchblame.probes.launcher import launching
 from torchblame.probes.pool import FIRST_TIMEOUT
@@ -20,7 +21,10 @@ from torchblame.report.text import decisions_text
 def list_decisions(workload: Workload, out: Path, timeout: float | None, kinds: frozenset[Kind]) -> int:
     preflight.check_workload(workload)
     preflight.torch_version()
-    with claimed(out, replacing=()) as folder, launching(workload, folder.scratch, warm=False) as launcher:
+    with (
+        claimed(out, replacing=()) as folder,
+        launching(workload, folder.scratch, warm=False, input=repeatable_input()) as launcher,
+    ):
         outcome = launcher.launch(Request(Plan()), timeout or FIRST_TIMEOUT)
     preflight.check_first_run(outcome)
     Console(soft_wrap=True).print(decisions_text(outcome.of(*(kinds or Kind))), end="")

@@ -1,26 +1,35 @@
-"""Writes the files of a trace, and the report.html that follows a diagnosis."""
+"""Writes the files of a diagnosis and of a trace, and the report.html that shows them."""
 
 import traceback
+from dataclasses import dataclass
 from pathlib import Path
 
 import click
+import msgspec
 from msgspec.structs import replace
 from rich.console import Console
 
-from torchblame.model.checks import CheckOptions
+from torchblame.model import plan as plan_files
 from torchblame.model.diagnosis import Diagnosis, Verdict
 from torchblame.model.errors import UsageError
 from torchblame.model.plan import Plan
 from torchblame.model.trace import Trace, stored
 from torchblame.probes import journal
-from torchblame.probes.folder import REPORT, TRACE, Folder
+from torchblame.probes.folder import DIAGNOSIS, REPORT, TRACE, Folder
+from torchblame.probes.launcher import Launcher
 from torchblame.probes.tracing import traced
 from torchblame.report.html import Findings, page
 from torchblame.report.html.proof import Probe
-from torchblame.report.text import REPRO, WORKAROUND, labelled, printable, short
+from torchblame.report.text import FAILING_PLAN, PASSING_PLAN, REPRO, WORKAROUND, labelled, printable, short
 from torchblame.report.tracefiles import files_of
 
 _PASSED = "The traced run passed. The failure may come and go, or may need the graph caches, which tracing bypasses."
+
+
+@dataclass(frozen=True)
+class Tracing:
+    launcher: Launcher
+    timeout: float
 
 
 def store_trace(trace: Trace, folder: Folder) -> Trace:
@@ -37,20 +46,30 @@ def store_trace(trace: Trace, folder: Folder) -> Trace:
     return trace
 
 
-def write_report(diagnosis: Diagnosis, folder: Folder, timeout: float, checks: CheckOptions, skip: str) -> None:
-    """`skip` is a reason to do without the traced run. The verdict is out by now, and nothing here changes it."""
+def store_diagnosis(diagnosis: Diagnosis, folder: Folder) -> None:
     try:
-        probes = [(entry.request, entry.outcome) for entry in journal.read(folder.journal)[1]]
-        trace, untraced = None, skip or _nothing_to_trace(diagnosis, probes)
-        if not untraced:
+        if diagnosis.proof:
+            folder.write(FAILING_PLAN, plan_files.stored(diagnosis.proof.failing))
+            folder.write(PASSING_PLAN, plan_files.stored(diagnosis.proof.passing))
+        folder.write(DIAGNOSIS, msgspec.json.format(msgspec.json.encode(diagnosis)) + b"\n")
+    except OSError as error:
+        click.echo(f"torchblame could not write {DIAGNOSIS}: {error.strerror}. Run again with --resume.", err=True)
+
+
+def write_report(diagnosis: Diagnosis, folder: Folder, record: Path, console: Console, tracing: Tracing | str) -> None:
+    """`tracing` may be a reason to do without the traced run. The verdict is out, and nothing here changes it."""
+    try:
+        probes = [(entry.request, entry.outcome) for entry in journal.read(record)[1]]
+        trace, untraced = None, tracing if isinstance(tracing, str) else _nothing_to_trace(diagnosis, probes)
+        if isinstance(tracing, Tracing) and not untraced:
             try:
-                trace = store_trace(_trace_failure(diagnosis, folder, timeout, checks), folder)
+                trace = store_trace(_trace_failure(diagnosis, tracing), folder)
             except Exception as error:
                 untraced = f"the traced run could not be made: {_explained(error)}"
         paths = (folder.path / name for name in (WORKAROUND, REPRO))
         scripts = {path.name: path.read_text(errors="replace") for path in paths if path.is_file()}
         report = folder.write(REPORT, page(trace, Findings(diagnosis, folder.path, probes, scripts, untraced)))
-        Console(soft_wrap=True).print(labelled([("report", short(report))]))
+        console.print(labelled([("report", short(report))]))
     except (Exception, KeyboardInterrupt) as error:
         click.echo(printable(f"torchblame could not write {REPORT}: {_explained(error)}."), err=True)
 
@@ -67,7 +86,7 @@ def _nothing_to_trace(diagnosis: Diagnosis, probes: list[Probe]) -> str:
     return "" if diagnosis.proof or any(outcome.backends for _, outcome in probes) else "no graph was compiled"
 
 
-def _trace_failure(diagnosis: Diagnosis, folder: Folder, timeout: float, checks: CheckOptions) -> Trace:
+def _trace_failure(diagnosis: Diagnosis, tracing: Tracing) -> Trace:
     """Where the search ran on a capture, so does this: the script may take hours to reach its failure."""
     assert diagnosis.workload is not None
     click.echo("Tracing one more run for the report. Ctrl-C ends it early.", err=True)
@@ -75,7 +94,7 @@ def _trace_failure(diagnosis: Diagnosis, folder: Folder, timeout: float, checks:
     captured = Path(diagnosis.replay.folder) if diagnosis.replay else None
     if diagnosis.command == "replay":
         captured = Path(diagnosis.workload.target).absolute()
-    trace, outcome = traced(diagnosis.workload, folder.scratch, plan, timeout, checks, captured)
+    trace, outcome = traced(tracing.launcher, diagnosis.workload, plan, tracing.timeout, captured)
     if diagnosis.proof and outcome.passed:
         trace = replace(trace, notes=(*trace.notes, _PASSED))
     return trace

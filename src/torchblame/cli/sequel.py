@@ -54,12 +54,15 @@ def follow_up(
             step()
             if notebook.interrupted:
                 raise KeyboardInterrupt
-    except (StoppedError, KeyboardInterrupt) as stop:
+    except (StoppedError, OSError, KeyboardInterrupt) as stop:
         notes.append(
             f"The rest was left out: {str(stop) or 'the run was interrupted'}. Run again with --resume to go on."
         )
     devices = notebook.top.outcome.devices if notebook.top else ()
-    folder.write(ISSUE, issue_text(diagnosis, repro_text, devices).encode())
+    try:
+        folder.write(ISSUE, issue_text(diagnosis, repro_text, devices).encode())
+    except OSError as error:
+        notes.append(f"{ISSUE} could not be written: {error.strerror}.")
     return structs.replace(diagnosis, notes=(*diagnosis.notes, *notes), probes=lab.prober.count)
 
 

@@ -18,7 +18,9 @@ from torchblame.model.plan import TRACED
 from torchblame.model.trace import Trace, assembled
 from torchblame.model.workload import Workload
 from torchblame.probes import preflight
+from torchblame.probes.feeding import repeatable_input
 from torchblame.probes.folder import REPORT, TRACE, Folder, claimed
+from torchblame.probes.launcher import launching
 from torchblame.probes.order import ORDER_VARIABLE
 from torchblame.probes.tracing import traced
 from torchblame.report.html import page
@@ -33,7 +35,8 @@ def trace_workload(workload: Workload, out: Path, timeout: float | None) -> int:
     with claimed(out, replacing=(TRACE, REPORT)) as folder:
         folder.clear_results((TRACE, REPORT))
         click.echo(printable(f"Tracing one run of {workload.target}."), err=True)
-        trace, outcome = traced(workload, folder.scratch, TRACED, timeout)
+        with launching(workload, folder.scratch, warm=False, input=repeatable_input()) as launcher:
+            trace, outcome = traced(launcher, workload, TRACED, timeout)
         preflight.check_first_run(outcome)
         trace = _write(trace, folder)
     if not outcome.passed and outcome.output:

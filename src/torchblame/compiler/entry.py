@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,9 @@ from torchblame.model.plan import Rung
 _OPTIMIZE = "torch._dynamo.eval_frame:_optimize"
 DOORS = (_OPTIMIZE, "torch._dynamo.compiled_autograd:_enable")
 """The functions through which a program starts to use the compiler."""
+EVAL_FRAME = "torch._dynamo.eval_frame"
+_CALLBACK = f"{EVAL_FRAME}:_callback_from_stance"
+"""Every call of a compiled function asks it for the means to compile."""
 _MANY_RECOMPILES = 64
 
 
@@ -38,6 +41,19 @@ def before_first_call(door: str, action: Callable[[], None]) -> Iterator[None]:
 
 
 @contextmanager
+def noticing_calls(notice: Callable[[], None]) -> Iterator[None]:
+    """Tells of each call of a compiled function, even one that needs no new compile."""
+
+    def callback_for(original: Callable[..., Any], callback: Any) -> Any:
+        if callback:
+            notice()
+        return original(callback)
+
+    with wrapped(_CALLBACK, callback_for, takes=("callback",)):
+        yield
+
+
+@contextmanager
 def hook(board: Switchboard) -> Iterator[None]:
     def optimize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # torch's ready-made off switches also stop the tracing that torch.cond and flex_attention depend on.
@@ -46,6 +62,9 @@ def hook(board: Switchboard) -> Iterator[None]:
         if board.steering and any(map(board.touches, (Kind.FUNCTION, Kind.STATEMENT, Kind.FAKE_KERNEL))):
             kwargs["nopython"] = False  # These switches work by breaking the graph.
         return original(*args, **kwargs)
+
+    def no_callback(original: Callable[..., Any], callback: Any) -> Any:
+        return None if board.steering else original(callback)
 
     def compile_frame(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with board.compiling():
@@ -62,6 +81,8 @@ def hook(board: Switchboard) -> Iterator[None]:
 
     with (
         wrapped(_OPTIMIZE, optimize),
+        # For what went through torch.compile before the hooks were in place.
+        wrapped(_CALLBACK, no_callback, takes=("callback",)) if board.plan.rung is Rung.NONE else nullcontext(),
         wrapped("torch._dynamo.convert_frame:_compile", compile_frame, takes=("code",)),
         wrapped("torch._dynamo.convert_frame:exceeds_recompile_limit", exceeds_limit, takes=("cache_size",)),
         # Autograd calls some hooks in the middle of compiled code, where Dynamo would take them for the user's.

@@ -61,8 +61,9 @@ class _Planned:
     def _compile(self, graph: Graph, gm: Any, example_inputs: list[Any], kwargs: dict[str, Any]) -> Any:
         board, rung = self.board, self.board.plan.rung
         name, options, function = _describe(self.theirs)
-        devices = tuple(sorted({x.device.type for x in example_inputs if isinstance(x, torch.Tensor)}))
-        board.emit(GraphSeen(name, devices))
+        places = {x.device for x in example_inputs if isinstance(x, torch.Tensor)}
+        devices = tuple(sorted({place.type for place in places}))
+        board.emit(GraphSeen(name, devices, max((p.index + 1 for p in places if p.type == "cuda"), default=0)))
         settings.offer(board, options, devices)
         whole = Decision(
             Kind.GRAPH, board.id(Kind.GRAPH), graph.name, ops_of(gm.graph.nodes), graph.definition, graph.name

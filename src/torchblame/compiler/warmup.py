@@ -8,7 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
+from torchblame.compiler.patching import resolve
 from torchblame.model.places import Places
+
+_ONCE_ONLY = ("torch._inductor.codecache:torch_key", "torch._inductor.cpu_vec_isa:valid_vec_isa_list")
+"""Slow, remembered, and the same under every plan."""
 
 
 def warm_up(places: Places) -> Callable[[], None]:
@@ -19,8 +23,7 @@ def warm_up(places: Places) -> Callable[[], None]:
 
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # A thread pool that has been used does not survive a fork either.
-        for module in ("torchblame.compiler.hooks", "torch._inductor.compile_fx", "torch._inductor.codegen.cpp"):
-            importlib.import_module(module)
+        prepare(places.users_cache)
         # With a GPU present, Dynamo initialises CUDA even for a CPU graph.
         if not torch.cuda.is_available() and not torch.xpu._is_compiled():
             with suppress(Exception):  # Without a C++ compiler, scripts with another backend can still be probed.
@@ -36,6 +39,24 @@ def warm_up(places: Places) -> Callable[[], None]:
             sys.modules["numpy.random"].seed()
 
     return resume
+
+
+def warm_up_copy(places: Places) -> None:
+    """For a fork of the user's process. It compiles nothing, since the user's patches may make any compile crash."""
+    prepare(places.users_cache)
+    _forget()
+
+
+def prepare(lender: str) -> None:
+    """Does what any compile would do first. `lender` is a cache folder that may have the kernels for that."""
+    for module in ("torchblame.compiler.hooks", "torch._inductor.compile_fx", "torch._inductor.codegen.cpp"):
+        importlib.import_module(module)
+    from torchblame.compiler.caches import borrowing_kernels
+
+    with borrowing_kernels(Path(lender), links=True):
+        for once_only in _ONCE_ONLY:
+            with suppress(Exception):
+                resolve(once_only)()
 
 
 def _compile_something(places: Places) -> None:

@@ -73,7 +73,7 @@ def reproduce(lab: Lab, first: Scene, notebook: Notebook) -> Scene:
             if first.judge(plan, outcome) is Answer.FAILS:
                 if fresh or lab.fresh_only:
                     lab.fresh_only = True
-                    notebook.notes.append("A forked process behaved differently, so each probe was a fresh process.")
+                    notebook.notes.append("A forked or remote probe behaved differently, so each was a fresh process.")
                 return Scene(plan, outcome)
         if outcome.fresh:
             break

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from torchblame.investigate import layers, proof, replays, reproduce, rounding, settings, shapes, verdicts
+from torchblame.investigate import layers, proof, replays, reproduce, rounding, settings, shapes, toolchain, verdicts
 from torchblame.investigate.explain import candidates
 from torchblame.investigate.findings import Cause, Notebook, Scope
 from torchblame.investigate.lab import InconclusiveError, Lab, Scene
@@ -18,7 +18,7 @@ from torchblame.model.probing import StoppedError
 from torchblame.search.answer import Answer
 
 MOST_FAULTS = 5
-_RESUME = "Run again with --resume to go on from here."
+RESUME = "Run again with --resume to go on from here."
 
 
 T = TypeVar("T")
@@ -33,9 +33,9 @@ def investigate(inquiry: Inquiry, lab: Lab, scope: Scope, notebook: Notebook | N
     except InconclusiveError as stop:
         diagnosis = verdicts.inconclusive(notebook, str(stop), stop.advice)
     except StoppedError as stop:
-        diagnosis = verdicts.inconclusive(notebook, str(stop), (_RESUME,))
+        diagnosis = verdicts.inconclusive(notebook, str(stop), (RESUME,))
     except KeyboardInterrupt:
-        diagnosis = verdicts.inconclusive(notebook, "the search was interrupted", (_RESUME,))
+        diagnosis = verdicts.inconclusive(notebook, "the search was interrupted", (RESUME,))
     return verdicts.completed(diagnosis, notebook, lab)
 
 
@@ -48,6 +48,10 @@ def find_cause(lab: Lab, scope: Scope, notebook: Notebook) -> Diagnosis:
             raise nothing_to_chase(lab, first)
         return rounding.healthy(first.tally, whole_callable=scope.whole_callable)
 
+    toolchain.rule_out(lab, first)
+    is_compilers = first.called_compile and first.failure.ending is not Ending.TIMEOUT
+    if is_compilers and (not first.capture or replays.is_affordable(first, scope)):
+        lab.prober.stand_by()
     if first.capture:
         try:
             return _in_capture(lab, first, first.capture, scope, notebook)

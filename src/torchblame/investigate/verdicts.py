@@ -153,7 +153,7 @@ def _symptom(failure: Failure) -> str:
         return "crash"
     if failure.compiling:
         return "compile error"
-    is_check = failure.ending is Ending.STATUS or failure.what == "AssertionError"
+    is_check = failure.ending in (Ending.STATUS, Ending.JUDGED) or failure.what == "AssertionError"
     return "failed check" if is_check else "error at run time"
 
 

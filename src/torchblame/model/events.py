@@ -15,6 +15,16 @@ class _Event(Struct, frozen=True, tag=True):
     pass
 
 
+class Speaker(_Event, frozen=True):
+    """The events from here on are those of another process."""
+
+
+class Ranked(_Event, frozen=True):
+    """This process is one rank of a job."""
+
+    rank: int
+
+
 class Hooked(_Event, frozen=True):
     """The script called torch.compile."""
 
@@ -40,6 +50,8 @@ class Withdrawn(_Event, frozen=True):
 class GraphSeen(_Event, frozen=True):
     backend: str
     devices: tuple[str, ...]
+    gpus: int = 0
+    """One more than the highest index of a GPU among its inputs."""
 
 
 class Traced(_Event, frozen=True):
@@ -60,6 +72,24 @@ class Raised(_Event, frozen=True):
     """The process ended with this exception."""
 
     failure: Failure
+    at: float = 0.0
+    secondhand: bool = False
+    """Whether it may only say that another process has gone."""
+
+
+class RankEnded(_Event, frozen=True):
+    """What the launcher of a job saw."""
+
+    rank: int
+    status: int
+
+
+class Waiting(_Event, frozen=True):
+    """When the probe's time was up, this rank was waiting for the others."""
+
+
+class Sufficed(_Event, frozen=True):
+    """The process got as far as its plan asks, and ends itself."""
 
 
 class Flowed(_Event, frozen=True):
@@ -115,6 +145,10 @@ class Wrote(_Event, frozen=True):
     path: str
 
 
+class Read(_Event, frozen=True):
+    path: str
+
+
 class Listened(_Event, frozen=True):
     port: int
 
@@ -124,7 +158,9 @@ class Imported(_Event, frozen=True):
 
 
 Event = (
-    Hooked
+    Speaker
+    | Ranked
+    | Hooked
     | Met
     | Refused
     | Withdrawn
@@ -133,6 +169,9 @@ Event = (
     | Compiling
     | CompileError
     | Raised
+    | RankEnded
+    | Waiting
+    | Sufficed
     | Flowed
     | Mismatched
     | Crosschecked
@@ -145,6 +184,7 @@ Event = (
     | Unavailable
     | Note
     | Wrote
+    | Read
     | Listened
     | Imported
 )

@@ -15,6 +15,8 @@ class Ending(str, Enum):
     TIMEOUT = "timeout"
     WRONG = "wrong"
     """A compiled call disagreed with eager, and the script was stopped there."""
+    JUDGED = "judged"
+    """A person said that the run was bad."""
 
 
 class Failure(Struct, frozen=True):
@@ -29,6 +31,8 @@ class Failure(Struct, frozen=True):
     """Whether the compiler was at work, as opposed to the script or the compiled code."""
     traced_source: tuple[Source, ...] = ()
     """For an error from Dynamo, the line that it was tracing."""
+    ranks: tuple[int, ...] = ()
+    """In a job of several processes, those that were seen to go wrong. The others are ended as soon as one does."""
 
     @classmethod
     def of(cls, difference: Difference) -> "Failure":
@@ -44,14 +48,19 @@ class Failure(Struct, frozen=True):
     @property
     def could_be_a_check(self) -> bool:
         """Whether the script may have ended itself because it did not like a result."""
-        return self.ending in (Ending.EXCEPTION, Ending.STATUS) and not self.compiling
+        return self.ending in (Ending.EXCEPTION, Ending.STATUS, Ending.JUDGED) and not self.compiling
 
     def __str__(self) -> str:
+        ranks = f"on rank{'s' * (len(self.ranks) > 1)} {', '.join(map(str, self.ranks))}, " if self.ranks else ""
+        return ranks + self._how
+
+    @property
+    def _how(self) -> str:
         when = " while compiling" if self.compiling else ""
         if self.ending is Ending.EXCEPTION:
             headline = next(iter(self.message.splitlines()), "")
             return f"{self.what}{when}" + (f": {headline}" if headline else "")
-        if self.ending is Ending.WRONG:
+        if self.ending in (Ending.WRONG, Ending.JUDGED):
             return self.message
         if self.ending is Ending.STATUS:
             return f"exit status {self.what}" + (" after a compile error" if self.compiling else "")

@@ -21,6 +21,10 @@ class Footprint(Struct, frozen=True, omit_defaults=True):
     """The peak resident size of all its processes, in bytes."""
     imported: tuple[str, ...] = ()
     """The user's own source files."""
+    read: tuple[str, ...] = ()
+    """Other files under its working directory that it opened."""
+    cores: float = 0.0
+    """How many it kept busy, on average."""
 
 
 class Flow(Struct, frozen=True):
@@ -46,6 +50,8 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     called_compile: bool = False
     backends: tuple[str, ...] = ()
     devices: tuple[str, ...] = ()
+    gpus: int = 0
+    """How many GPUs must be visible to it."""
     used_aot_autograd: bool = False
     fallbacks: tuple[str, ...] = ()
     """Reasons why code ran eagerly although no plan asked for that."""

@@ -37,6 +37,10 @@ class StoppedError(Exception):
     """No more probes can be run. The message says why."""
 
 
+class OnlyTheWorkloadError(Exception):
+    """This prober runs no variants."""
+
+
 class Prober(Protocol):
     """Runs some workload. Equal requests get the same outcome, and run only once."""
 
@@ -62,6 +66,9 @@ class Prober(Protocol):
         """What a request calls this variant of the workload."""
 
     def width_of(self, variant: Variant) -> int: ...
+
+    def stand_by(self) -> None:
+        """A hint that a fresh run of the workload will be asked for."""
 
 
 class Progress(Protocol):

@@ -10,6 +10,8 @@ class Form(str, Enum):
     SCRIPT = "script"
     MODULE = "module"
     COMMAND = "command"
+    CALL = "call"
+    """A function in the process that asked for the diagnosis. The target is its name."""
 
 
 class Workload(Struct, frozen=True):
@@ -27,5 +29,5 @@ class Workload(Struct, frozen=True):
     @property
     def words(self) -> list[str]:
         """How it is written after a torchblame command."""
-        start = {Form.SCRIPT: [], Form.MODULE: ["-m"], Form.COMMAND: ["--"]}[self.form]
+        start = {Form.MODULE: ["-m"], Form.COMMAND: ["--"]}.get(self.form, [])
         return [*start, self.target, *self.args]

@@ -17,7 +17,7 @@ from torchblame.compiler.origins import Graph
 from torchblame.compiler.switchboard import Backend
 from torchblame.compiler.transcript.settings import changed_settings
 from torchblame.model.comparison import Difference
-from torchblame.model.events import Compared, Event
+from torchblame.model.events import Compared, Event, Sufficed
 from torchblame.model.failure import Failure
 from torchblame.model.plan import Watch
 from torchblame.probes import capturing, footprint
@@ -66,6 +66,7 @@ class Comparing:
             self._deadline = self._deadline or now + GRACE
             if now > self._deadline:
                 self._report()
+                self._emit(Sufficed())
                 self._end(0)
 
     def _report(self) -> None:

@@ -12,8 +12,8 @@ from torchblame.model import capture
 from torchblame.model.errors import UsageError
 
 STATE = ".torchblame"
-TRACE, REPORT, GRAPHS = "trace.json", "report.html", "graphs"
-RESULTS: tuple[str, ...] = ("diagnosis.json", "failing-plan.json", "passing-plan.json")
+DIAGNOSIS, TRACE, REPORT, GRAPHS = "diagnosis.json", "trace.json", "report.html", "graphs"
+RESULTS: tuple[str, ...] = (DIAGNOSIS, "failing-plan.json", "passing-plan.json")
 RESULTS += ("workaround.py", "repro.py", "repro-data.pt", "issue.md", TRACE, REPORT)
 EXAMPLE = "example.py"
 
@@ -26,6 +26,7 @@ class Folder:
         self.journal = path / STATE / "journal.jsonl"
         self.capture = path / capture.FOLDER
         self.scratch = path / STATE / "scratch"
+        self.by_hand = path / STATE / "by-hand"
         self._written = path / STATE / "written"
 
     def write(self, name: str, content: bytes) -> Path:
@@ -59,13 +60,17 @@ class Folder:
         return [str(path.relative_to(self._written)) for path in self._written.glob(f"{GRAPHS}/**/*") if path.is_file()]
 
     def clear_capture(self) -> None:
+        self.check_capture()
+        if self.capture.exists():  # It goes in one step, since half a capture would no longer count as ours.
+            shutil.rmtree(self.capture.rename(self.scratch / "old-capture"))
+
+    def check_capture(self) -> None:
         if not os.path.lexists(self.capture):
             return
         is_folder = self.capture.is_dir() and not self.capture.is_symlink()
         if not is_folder or set(os.listdir(self.capture)) != {capture.DESCRIPTION, capture.TENSORS}:
             raise _not_ours(self.capture)
         self._check(capture.FOLDER, self.capture / capture.DESCRIPTION)
-        shutil.rmtree(self.capture)
 
     def _remember(self, name: str, content: bytes) -> None:
         (self._written / name).parent.mkdir(parents=True, exist_ok=True)

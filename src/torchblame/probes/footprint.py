@@ -1,4 +1,4 @@
-"""Notices, from inside the first run, what would collide if the script ran twice at once."""
+"""Notices, from inside the first run, what the script needs, and what would collide if it ran twice at once."""
 
 import atexit
 import os
@@ -8,15 +8,18 @@ from contextlib import ExitStack
 from typing import Any
 
 from torchblame.compiler import saving
-from torchblame.model.events import Event, Imported, Listened, Wrote
+from torchblame.model.events import Event, Imported, Listened, Read, Wrote
 from torchblame.model.source import Owner, owner
 from torchblame.probes.imports import when_imported
 
 _WRITING = os.O_WRONLY | os.O_RDWR
+_MOST_READ = 200
 
 
 def watch(emit: Callable[[Event], None], lifetime: ExitStack) -> None:
     seen: set[str] = set()
+    read: set[str] = set()
+    home = os.path.join(os.getcwd(), "")
 
     def wrote(path: object) -> None:
         if isinstance(path, (str, bytes, os.PathLike)):
@@ -25,10 +28,20 @@ def watch(emit: Callable[[Event], None], lifetime: ExitStack) -> None:
                 seen.add(name)
                 emit(Wrote(name.encode(errors="replace").decode()))
 
+    def opened(path: object) -> None:
+        if isinstance(path, (str, os.PathLike)):
+            name = os.path.abspath(os.fsdecode(path))
+            is_data = name.startswith(home) and not name.endswith((".py", ".pyc")) and "-packages" not in name
+            if is_data and name not in read and name.isprintable():
+                read.add(name)
+                emit(Read(name))
+
     def audit(event: str, args: tuple[Any, ...]) -> None:
         if event == "open":
             if args[2] & _WRITING:
                 wrote(args[0])
+            elif len(read) < _MOST_READ:
+                opened(args[0])
         elif event == "os.rename":
             wrote(args[1])
         elif event == "sqlite3.connect":

@@ -1,7 +1,7 @@
 """A process that has torch imported and warm, and forks once for each probe.
 
-For each probe it is sent two descriptors: a socket, on which it reads a job and reports a process id and then an
-exit status, and the pipe for the script's output.
+For each probe it is sent three descriptors: a socket, on which it reads a job and reports a process id and then an
+exit status, and the script's input and output.
 """
 
 import atexit
@@ -33,22 +33,26 @@ class Job(msgspec.Struct, frozen=True):
 
 
 def main(descriptor: str, places: str) -> None:
-    control = socket.socket(fileno=int(descriptor))
     with uncollected():
         resume = warm_up(msgspec.json.decode(places, type=Places))
         gc.freeze()  # Or else each child's collector would touch, and so copy, every page.
+    serve(socket.socket(fileno=int(descriptor)), resume, _start)
+
+
+def serve(control: socket.socket, resume: Callable[[], None], start: Callable[[Workload], None]) -> None:
+    """Each child calls `resume` before the plan is read, and then `start`."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     control.sendall(READY)
-    while (received := socket.recv_fds(control, 1, 2))[0]:
-        channel, output = received[1]
+    while (received := socket.recv_fds(control, 1, 3))[0]:
+        channel, *streams = received[1]
         if os.fork() == 0:
             control.close()
-            _monitor(socket.socket(fileno=channel), output, resume)
-        os.close(channel)
-        os.close(output)
+            _monitor(socket.socket(fileno=channel), streams, lambda job: _become(job, resume, start))
+        for descriptor in received[1]:
+            os.close(descriptor)
 
 
-def _monitor(channel: socket.socket, output: int, resume: Callable[[], None]) -> NoReturn:
+def _monitor(channel: socket.socket, streams: list[int], become: Callable[[Job], None]) -> NoReturn:
     """Only a parent can learn an exit status, so each probe has one of its own."""
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -59,24 +63,34 @@ def _monitor(channel: socket.socket, output: int, resume: Callable[[], None]) ->
             os.setsid()
             channel.sendall(b"%d\n" % os.getpid())
             channel.close()
-            _become(job, output, resume)
-        os.close(output)
+            for target, stream in enumerate([*streams, streams[-1]]):
+                os.dup2(stream, target)
+        for stream in streams:
+            os.close(stream)
+        if pid == 0:
+            become(job)
+        threading.Thread(target=_end_when_abandoned, args=(channel, pid), daemon=True).start()
         channel.sendall(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
     finally:
         os._exit(125)
 
 
-def _become(job: Job, output: int, resume: Callable[[], None]) -> NoReturn:
+def _end_when_abandoned(channel: socket.socket, pid: int) -> None:
+    """The reaper knows a process by the environment that it started with, which a fork of the user's own lacks."""
+    with suppress(OSError):
+        channel.recv(1)
+    with suppress(OSError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _become(job: Job, resume: Callable[[], None], start: Callable[[Workload], None]) -> NoReturn:
     """Does what `python SCRIPT` would do, except for the slow tearing down of modules at the end."""
-    os.dup2(output, 1)
-    os.dup2(output, 2)
-    os.close(output)
     os.chdir(job.workload.cwd)
     os.environb.clear()
     os.environb.update(job.environment)
     resume()
     inside.enter()
-    status = _run(job.workload)
+    status = _status_of(lambda: start(job.workload))
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):
@@ -85,14 +99,18 @@ def _become(job: Job, output: int, resume: Callable[[], None]) -> NoReturn:
     os._exit(status)
 
 
-def _run(workload: Workload) -> int:
+def _start(workload: Workload) -> None:
     sys.argv = [workload.target, *workload.args]
+    if workload.form is Form.MODULE:
+        sys.path.insert(0, workload.cwd)
+        runpy.run_module(workload.target, run_name="__main__", alter_sys=True)
+    else:
+        _run_script(workload.target)
+
+
+def _status_of(run: Callable[[], None]) -> int:
     try:
-        if workload.form is Form.MODULE:
-            sys.path.insert(0, workload.cwd)
-            runpy.run_module(workload.target, run_name="__main__", alter_sys=True)
-        else:
-            _run_script(workload.target)
+        run()
     except SystemExit as end:
         if end.code is None or isinstance(end.code, int):
             return (end.code or 0) & 0xFF

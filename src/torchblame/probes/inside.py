@@ -4,21 +4,22 @@ import atexit
 import functools
 import os
 import runpy
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 
-import msgspec
+from msgspec import structs
 
-from torchblame.compiler import disguise, entry
-from torchblame.compiler.failures import describe, is_ours
+from torchblame.compiler import disguise, entry, ranks
+from torchblame.compiler.failures import describe
 from torchblame.compiler.patching import UnavailableError
-from torchblame.model.events import Event, Raised, Void
-from torchblame.probes import footprint, watching
+from torchblame.model.events import Void
+from torchblame.probes import footprint, telling, watching
 from torchblame.probes.imports import uncollected, when_imported
-from torchblame.probes.order import read_order
+from torchblame.probes.order import Order, read_order
+from torchblame.probes.telling import Emit
 
-Emit = Callable[[Event], None]
+BACKEND_VARIABLE = "TORCH_COMPILE_BACKEND"
+"""A script that was written for torch's bisector takes its backend from this."""
 
 _for_life = ExitStack()
 """Holds the hooks. It is never closed: the script's own exit handlers may still compile."""
@@ -27,10 +28,13 @@ _for_life = ExitStack()
 def enter() -> None:
     try:
         order = read_order()
-        emit = appender(order.events)
     except OSError:
         return  # This process has outlived its probe, or has inherited the variable on another machine.
-    atexit.register(_report_exception, emit)
+    os.environ.setdefault(BACKEND_VARIABLE, "inductor")
+    emit = telling.appender(order.events)
+    atexit.register(telling.report_last_exception, emit)
+    watching_spawned = ranks.watching_spawned(functools.partial(telling.report_exception, emit))
+    when_imported(ranks.SPAWN, lambda: _for_life.enter_context(watching_spawned))
     if order.disguise:
         disguise.wear(order.disguise)
     if order.watch_footprint:
@@ -42,11 +46,14 @@ def enter() -> None:
         with uncollected():
             from torchblame.compiler.hooks import in_force
 
-            adapt = watching.around_backends(order, emit, _for_life)
-            _for_life.enter_context(in_force(order.plan, order.places, emit, adapt))
-            watching.around_hooks(order, _for_life)
+            final = _when_known(order) if order.gate else order
+            adapt = watching.around_backends(final, emit, _for_life)
+            _for_life.enter_context(in_force(final.plan, order.places, emit, adapt))
+            watching.around_hooks(final, _for_life)
         if order.watch_footprint:
             footprint.report_imports(emit)
+        if order.deadline and ranks.rank_and_size():
+            telling.report_waiting(emit, order.deadline)
 
     for door in entry.DOORS:
         when_imported(door.partition(":")[0], functools.partial(_arm, door, install, emit))
@@ -57,18 +64,13 @@ def enter() -> None:
             emit(Void(f"the workaround raised {describe(error)}"))
 
 
-def appender(path: str) -> Emit:
-    os.close(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600))
+def _when_known(order: Order) -> Order:
+    from torchblame.compiler.warmup import prepare
+    from torchblame.probes.standby import plan_behind
 
-    def emit(event: Event) -> None:
-        # Opened anew each time, since the script may fork, or close descriptors that it does not own.
-        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
-        try:
-            os.write(descriptor, msgspec.json.encode(event) + b"\n")
-        finally:
-            os.close(descriptor)
-
-    return emit
+    assert order.gate
+    prepare(order.places.first_kernels)
+    return structs.replace(order, plan=plan_behind(order.gate))
 
 
 def _arm(door: str, install: Callable[[], None], emit: Emit) -> None:
@@ -76,11 +78,3 @@ def _arm(door: str, install: Callable[[], None], emit: Emit) -> None:
         _for_life.enter_context(entry.before_first_call(door, install))
     except UnavailableError as error:
         emit(Void(f"torchblame cannot steer this torch: {error}"))
-
-
-def _report_exception(emit: Emit) -> None:
-    # Python sets this whichever exception hook the script has installed.
-    error = getattr(sys, "last_value", None)
-    if isinstance(error, BaseException):
-        failure = describe(error)
-        emit(Void(f"torchblame itself raised {failure}") if is_ours(error) else Raised(failure))

@@ -64,6 +64,10 @@ class Journal:
     def __getitem__(self, request: Request) -> Outcome:
         return self._outcomes[request]
 
+    @property
+    def has_capture(self) -> bool:
+        return any(outcome.capture for outcome in self._outcomes.values())
+
     def add(self, request: Request, outcome: Outcome) -> None:
         line = msgspec.json.encode(_Entry(request, outcome, _digests(outcome.footprint.imported)))
         with self._lock, self._path.open("ab") as file:
@@ -78,6 +82,8 @@ def start(path: Path, header: Header) -> Journal:
 
 def resume(path: Path, now: Header) -> Journal:
     """Refuses if the probes on record could come out differently today."""
+    if path.exists() and _is_cut_within_header(path):
+        return start(path, now)
     header, entries, length = read(path)
     written = {path for entry in entries for path in entry.outcome.footprint.written}
     files = {**header.files, **{name: digest for entry in entries for name, digest in entry.files.items()}}
@@ -96,6 +102,13 @@ def resume(path: Path, now: Header) -> Journal:
     os.truncate(path, length)
     # A probe that was killed from outside deserves another try.
     return Journal(path, {entry.request: entry.outcome for entry in entries if entry.outcome.void is None})
+
+
+def reopen(path: Path) -> tuple[Header, Journal]:
+    """With every entry, and with no check of what may have changed."""
+    header, entries, length = read(path)
+    os.truncate(path, length)
+    return header, Journal(path, {entry.request: entry.outcome for entry in entries})
 
 
 def read(path: Path) -> tuple[Header, list[_Entry], int]:
@@ -117,6 +130,12 @@ def read(path: Path) -> tuple[Header, list[_Entry], int]:
             break
         length += len(line)
     return header, entries, length
+
+
+def _is_cut_within_header(path: Path) -> bool:
+    with path.open("rb") as file:
+        first = file.readline()
+    return not first.endswith(b"\n") and b'{"format":'.startswith(first[:10])
 
 
 def _refuse(reason: str) -> None:

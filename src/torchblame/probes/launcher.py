@@ -1,16 +1,17 @@
 """Runs the workload once, on this machine, under one plan."""
 
-import getpass
 import hashlib
 import os
 import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import structs
@@ -19,16 +20,30 @@ from torchblame.model.checks import CheckOptions
 from torchblame.model.comparison import Checking
 from torchblame.model.errors import UsageError
 from torchblame.model.outcome import Outcome
-from torchblame.model.places import CACHE_VARIABLE, Places
+from torchblame.model.places import Places
 from torchblame.model.plan import Caches, Plan
-from torchblame.model.probing import Request, Variant
+from torchblame.model.probing import Request, StoppedError, Variant
 from torchblame.model.program import Disguise
 from torchblame.model.workload import Form, Workload
-from torchblame.probes.order import Capturing, Order, environment_for
-from torchblame.probes.process import Child, spawn, supervise
+from torchblame.probes.feeding import Feeder
+from torchblame.probes.order import EVENTS, Capturing, Order, environment_for, places_for, users_cache
+from torchblame.probes.process import Child, Limit, spawn, supervise
 from torchblame.probes.reading import outcome_of, read_events
 from torchblame.probes.reaper import reaping
+from torchblame.probes.standby import Gate, Standby
 from torchblame.probes.warm import WarmParent
+
+
+@dataclass(frozen=True)
+class Host:
+    """Where a function of the user's process is called: in forks of a copy of that process, or by a script."""
+
+    copy: WarmParent | None = None
+    script: str | None = None
+    note: str | None = None
+
+
+Hosting = Callable[[Path, Places], Host]
 
 
 @dataclass(frozen=True)
@@ -36,24 +51,35 @@ class _Ready:
     workload: Workload
     disguise: Disguise | None = None
     prelude: str | None = None
+    is_replay: bool = False
 
 
 class Launcher:
     """Keeps all that it writes under `scratch`. It may be called from several threads."""
 
     def __init__(
-        self, workload: Workload, scratch: Path, mark: dict[str, str], checks: CheckOptions, warm: bool
+        self,
+        workload: Workload,
+        scratch: Path,
+        mark: dict[str, str],
+        checks: CheckOptions,
+        warm: bool,
+        host: Host,
+        input: int | None,
     ) -> None:
-        self._checks, self._may_warm = checks, warm
-        self._variants = {"": _Ready(workload)}
-        self.workload, self.scratch, self._mark = workload, scratch, mark
+        self._checks, self._may_warm, self.host = checks, warm, host
+        started = Workload(Form.SCRIPT, host.script, (), workload.cwd) if host.script else workload
+        self._variants = {"": _Ready(started)}
+        self.workload, self.scratch, self._mark = started, scratch, mark
+        self._feeder = Feeder(input, scratch / "input")
+        self._standby: Standby | None = None
         self.trace = scratch / "trace.jsonl"
+        self._lock = threading.Lock()
         self.cancelled = threading.Event()
         self.warm: WarmParent | None = None
-        self._users_cache = _users_cache()
         # torch's bisector keeps its state in the cache folder, and a plain run would obey it.
         with suppress(OSError):
-            shutil.copytree(Path(self._users_cache, "bisect"), scratch / "first" / "bisect")
+            shutil.copytree(Path(users_cache(), "bisect"), scratch / "first" / "bisect")
 
     def add(self, variant: Variant) -> str:
         """Writes its files, and returns the name by which a request asks for it."""
@@ -68,100 +94,125 @@ class Launcher:
             script.write_text(variant.script, encoding="utf-8")
             # A module of the user's may read the arguments as it is imported, and must not act on its defaults.
             workload = Workload(Form.SCRIPT, str(script), self.workload.args, self.workload.cwd)
-            self.start_warming()
         if variant.prelude:
             prelude.write_text(variant.prelude, encoding="utf-8")
         for link, target in variant.beside:
             (folder / link).symlink_to(target)
         disguise = structs.replace(variant.disguise, file=str(script)) if variant.disguise else None
-        self._variants[name] = _Ready(workload, disguise, str(prelude) if variant.prelude else None)
+        self._variants[name] = _Ready(
+            workload, disguise, str(prelude) if variant.prelude else None, bool(variant.script)
+        )
         return name
 
     def start_warming(self) -> None:
-        if self.warm is None and self._may_warm and sys.platform == "linux":
-            self.warm = WarmParent(self.places(Plan(), self.scratch), self._mark, self.scratch / "warm-up.log")
+        with self._lock:
+            if self.warm is None and self._may_warm and sys.platform == "linux":
+                places = places_for(Plan(), self.scratch, self.scratch)
+                self.warm = WarmParent.started(places, self._mark, self.scratch / "warm-up.log")
+
+    def stand_by(self) -> None:
+        """Starts the next fresh run of the workload now, and holds it at its first torch.compile."""
+
+        def run(gate: Gate) -> Outcome:
+            with self.prepared(Plan(), gate=gate.path) as (order, environment):
+                return self._run(Request(Plan(), fresh=True), order, environment, gate.limit, gate.cancelled)
+
+        if self._standby is None and self.workload.form is not Form.CALL:
+            self._standby = Standby(self.scratch / "gate.json", run)
 
     def workload_of(self, variant: str) -> Workload:
         return self._variants[variant].workload
 
     def launch(
-        self, request: Request, limit: float, *, watch_footprint: bool = False, capture: Capturing | None = None
+        self,
+        request: Request,
+        limit: float,
+        *,
+        watch_footprint: bool = False,
+        capture: Capturing | None = None,
+        variables: Mapping[str, str] | None = None,
     ) -> Outcome:
-        preparing = self.prepared(request.plan, request.variant, watch_footprint=watch_footprint, capture=capture)
-        with preparing as (order, environment):
-            reading, writing = os.pipe()
-            try:
-                try:
-                    child, fresh = self._start(request, environment, writing)
-                finally:
-                    os.close(writing)
-                end = supervise(child, reading, limit, self.cancelled)
-            finally:
-                os.close(reading)
-            return outcome_of(read_events(Path(order.events)), end, fresh=fresh, ours=self.scratch)
+        if self._standby and (outcome := self._standby.passing_run(request, limit, self.cancelled)):
+            return outcome
+        if not request.fresh and _can_fork(self.workload_of(request.variant)):
+            self.start_warming()
+        deadline = time.time() + max(limit - 2, 0.8 * limit)
+        with self.prepared(
+            request.plan, request.variant, watch_footprint=watch_footprint, capture=capture, deadline=deadline
+        ) as (order, environment):
+            return self._run(request, order, {**environment, **(variables or {})}, lambda _: limit, self.cancelled)
 
     @contextmanager
-    def prepared(
-        self, plan: Plan, variant: str = "", *, watch_footprint: bool = False, capture: Capturing | None = None
-    ) -> Iterator[tuple[Order, dict[str, str]]]:
-        """The order and the environment for one run."""
+    def prepared(self, plan: Plan, variant: str = "", **more: Any) -> Iterator[tuple[Order, dict[str, str]]]:
+        """The order, with `more` of its fields, and the environment for one run."""
         with tempfile.TemporaryDirectory(prefix="probe-", dir=self.scratch, ignore_cleanup_errors=True) as name:
             folder = Path(name)
             checks, ready = self._checks, self._variants[variant]
-            if ready.workload != self.workload:  # Calls are counted otherwise than in the script.
+            if ready.is_replay:  # Calls are counted otherwise than in the script.
                 checks = structs.replace(
                     checks, checking=Checking(rtol=checks.checking.rtol, atol=checks.checking.atol)
                 )
             # A workaround must not be defeated by what the first run left in the graph caches.
-            shares = plan.caches is Caches.USER and (ready.prelude is not None or watch_footprint)
-            places, events = self.places(plan, self.scratch if shares else folder), str(folder / "events.jsonl")
-            order = Order(
-                plan, places, events, checks, watch_footprint, capture, ready.disguise, ready.prelude, str(self.trace)
-            )
+            shares = plan.caches is Caches.USER and (ready.prelude is not None or more.get("watch_footprint"))
+            places = places_for(plan, self.scratch, self.scratch if shares else folder)
+            more |= {"disguise": ready.disguise, "prelude": ready.prelude, "trace": str(self.trace)}
+            order = Order(plan, places, str(folder / EVENTS), checks, **more)
             yield order, environment_for(order, folder) | self._mark
 
-    def places(self, plan: Plan, folder: Path) -> Places:
-        first = self.scratch / "first"
-        kernels = first if plan.caches is Caches.USER else self.scratch / "kernels"
-        return Places(str(kernels), str(folder / "graphs"), str(first), self._users_cache)
+    def close(self) -> None:
+        for each in (self._standby, self.warm):
+            if each:
+                each.close()
 
-    def _start(self, request: Request, environment: dict[str, str], output: int) -> tuple[Child, bool]:
+    def _run(
+        self, request: Request, order: Order, environment: dict[str, str], limit: Limit, cancelled: threading.Event
+    ) -> Outcome:
+        reading, writing = os.pipe()
+        with open(reading, "rb"), self._feeder.input() as input:
+            with open(writing, "wb"):
+                child, fresh = self._start(request, environment, input, writing)
+            end = supervise(child, reading, limit, cancelled, closely=order.watch_footprint)
+        return outcome_of(read_events(Path(order.events)), end, fresh=fresh, ours=self.scratch)
+
+    def _start(self, request: Request, environment: dict[str, str], input: int, output: int) -> tuple[Child, bool]:
+        """The child, and whether it is the workload exactly as the user would start it."""
         workload = self.workload_of(request.variant)
+        if workload.form is Form.CALL:
+            if child := self.host.copy and self.host.copy.fork(workload, environment, input, output, self.cancelled):
+                return child, True
+            raise StoppedError("the copy of this process, from which probes are forked, has died")
         may_fork = _can_fork(workload) and not request.fresh and request.plan.caches is not Caches.USER
-        if self.warm and may_fork and (child := self.warm.fork(workload, environment, output, self.cancelled)):
+        if self.warm and may_fork and (child := self.warm.fork(workload, environment, input, output, self.cancelled)):
             return child, False
         try:
-            return spawn(workload.argv, environment, workload.cwd, output), True
+            return spawn(workload.argv, environment, workload.cwd, input, output), True
         except OSError as error:
             raise UsageError(f"cannot start {workload.argv[0]}: {error.strerror}.") from error
 
 
 @contextmanager
 def launching(
-    workload: Workload, scratch: Path, checks: CheckOptions | None = None, *, warm: bool = True
+    workload: Workload,
+    scratch: Path,
+    checks: CheckOptions | None = None,
+    *,
+    warm: bool = True,
+    hosting: Hosting | None = None,
+    input: int | None = None,
 ) -> Iterator[Launcher]:
-    """On the way out, no process of the workload's is left."""
-    with reaping() as mark:
-        launcher = Launcher(workload, scratch, mark, checks or CheckOptions(), warm)
-        try:
-            if _can_fork(workload):
-                launcher.start_warming()
-            yield launcher
-        finally:
-            if launcher.warm:
-                launcher.warm.close()
+    """On the way out, no process of the workload's is left. Each probe gets to read what comes from `input`."""
+    with ExitStack() as stack:
+        mark, plain = stack.enter_context(reaping(scratch))
+        host = hosting(plain, places_for(Plan(), plain, plain)) if hosting else Host()
+        if host.copy:  # It holds the reaper's pipe open, so it must go first.
+            stack.callback(host.copy.close)
+        launcher = Launcher(workload, plain, mark, checks or CheckOptions(), warm, host, input)
+        stack.callback(launcher.close)
+        if _can_fork(launcher.workload):
+            launcher.start_warming()
+        yield launcher
 
 
 def _can_fork(workload: Workload) -> bool:
     is_file = workload.form is Form.SCRIPT and Path(workload.cwd, workload.target).is_file()
     return is_file or workload.form is Form.MODULE
-
-
-def _users_cache() -> str:
-    if chosen := os.environ.get(CACHE_VARIABLE):
-        return os.path.abspath(chosen)
-    try:
-        user = getpass.getuser()
-    except (KeyError, OSError):
-        user = f"uid_{os.getuid()}"
-    return os.path.join(tempfile.gettempdir(), f"torchinductor_{user}")

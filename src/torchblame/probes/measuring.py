@@ -11,8 +11,8 @@ from msgspec import structs
 from torchblame.compiler.transcript.samples import sample_of
 from torchblame.model.events import Sampled, Timed
 from torchblame.model.program import Sample
-from torchblame.probes.inside import appender
 from torchblame.probes.order import read_order
+from torchblame.probes.telling import appender
 
 _MOST_BYTES = 2 << 30
 _WARM_UP, _LEAST_ROUNDS, _SECONDS = 3, 5, 0.5

@@ -1,6 +1,8 @@
 """What a probe's processes are told, and how they are made to listen."""
 
+import getpass
 import os
+import tempfile
 from pathlib import Path
 
 import msgspec
@@ -10,8 +12,10 @@ from torchblame.model.checks import CheckOptions
 from torchblame.model.places import CACHE_VARIABLE, Places
 from torchblame.model.plan import Caches, Plan
 from torchblame.model.program import Disguise
+from torchblame.probes.folder import STATE
 
 ORDER_VARIABLE = "TORCHBLAME_PROBE"
+EVENTS, ORDER = "events.jsonl", "order.json"
 BOOT_FOLDER = str(Path(__file__).with_name("boot"))
 # With these set, every probe would add to the user's debug folders.
 _DUMP_VARIABLES = ("TORCH_COMPILE_DEBUG", "TORCH_TRACE", "TORCH_LOGS_OUT")
@@ -27,7 +31,7 @@ class Order(Struct, frozen=True):
     plan: Plan
     places: Places
     events: str
-    """The file to append events to."""
+    """Events go to files whose paths start with this."""
     checks: CheckOptions = CheckOptions()
     watch_footprint: bool = False
     capture: Capturing | None = None
@@ -37,6 +41,10 @@ class Order(Struct, frozen=True):
     """A file to run before the workload."""
     trace: str = ""
     """The file to append the pieces of a trace to, if the plan asks for one."""
+    deadline: float = 0.0
+    """The time of day, shortly before the probe will be ended as hung."""
+    gate: str | None = None
+    """If there is one, the real plan is yet to come, in this file."""
 
 
 def read_order() -> Order:
@@ -45,7 +53,7 @@ def read_order() -> Order:
 
 def environment_for(order: Order, folder: Path) -> dict[str, str]:
     """Writes the order into the probe's folder, and returns the environment in which Python will follow it."""
-    path = folder / "order.json"
+    path = folder / ORDER
     path.write_bytes(msgspec.json.encode(order))
     environment = plain_environment(order.places, as_it_is=order.plan.caches is Caches.USER)
     search_path = os.pathsep.join(filter(None, [BOOT_FOLDER, environment.get("PYTHONPATH")]))
@@ -60,4 +68,23 @@ def plain_environment(places: Places, *, as_it_is: bool = False) -> dict[str, st
         for name, value in os.environ.items()
         if name not in dropped and (as_it_is or not name.startswith("TORCH_BISECT_"))
     }
+    if "PYTHONPATH" in environment:  # It may still have the setting of a search by hand.
+        entries = environment["PYTHONPATH"].split(os.pathsep)
+        environment["PYTHONPATH"] = os.pathsep.join(entry for entry in entries if STATE not in Path(entry).parts)
     return environment | {CACHE_VARIABLE: places.kernels}
+
+
+def places_for(plan: Plan, shared: Path, own: Path) -> Places:
+    first = shared / "first"
+    kernels = first if plan.caches is Caches.USER else shared / "kernels"
+    return Places(str(kernels), str(own / "graphs"), str(first), users_cache())
+
+
+def users_cache() -> str:
+    if chosen := os.environ.get(CACHE_VARIABLE):
+        return os.path.abspath(chosen)
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):
+        user = f"uid_{os.getuid()}"
+    return os.path.join(tempfile.gettempdir(), f"torchinductor_{user}")

@@ -1,14 +1,16 @@
 """Runs batches of probes side by side, within the limits of the machine and of the user's patience."""
 
 import math
-import os
+import re
+import threading
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
+from queue import SimpleQueue
+from typing import Protocol
 
-import psutil
 from msgspec import structs
 
 from torchblame.model import capture
@@ -16,6 +18,8 @@ from torchblame.model.failure import Ending
 from torchblame.model.outcome import Footprint, Outcome
 from torchblame.model.plan import AS_IT_IS, COMPARED, Watch
 from torchblame.model.probing import Progress, Request, StoppedError, Variant
+from torchblame.probes import machine
+from torchblame.probes.endings import KILLED, LOST
 from torchblame.probes.folder import Folder
 from torchblame.probes.journal import Journal
 from torchblame.probes.launcher import Launcher
@@ -23,10 +27,12 @@ from torchblame.probes.order import Capturing
 from torchblame.probes.preflight import check_first_run
 
 FIRST_TIMEOUT = 1800.0
-MOST_DEFAULT_JOBS = 8
 _FIRST = Request(AS_IT_IS, fresh=True), Request(COMPARED, fresh=True)
 _TORCH_ALONE = 1 << 30
 _SURVEY_GRACE = 60
+_MOST_TRIES = 3
+_OUT_OF_MEMORY = re.compile("MemoryError|out of memory|(Cannot|can't) allocate memory|Killed signal terminated")
+_DISK_FULL = re.compile("No space left on device|Disk quota exceeded")
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,14 @@ class Limits:
     """Seconds for all of them."""
     capture: int = capture.DEFAULT_LIMIT
     """The most bytes that a capture may take."""
+
+
+class Cluster(Protocol):
+    """Other machines. Like a fork they are a short cut, so a request for a fresh run never goes to them."""
+
+    def width(self, first: Outcome | None, variant: Variant) -> int: ...
+
+    def launch(self, request: Request, variant: Variant, limit: float, cancelled: threading.Event) -> Outcome: ...
 
 
 class Pool:
@@ -56,10 +70,14 @@ class Pool:
         self._folder, self.tensors = folder, (str(tensors or folder.capture / capture.TENSORS),)
         self._deadline = None if limits.budget is None else time.monotonic() + limits.budget
         self._first: Outcome | None = None
-        self._knows_footprint = False
+        self._knows_footprint = self._may_overlap = self._is_crowded = False
+        """Runs of the script take turns until one has shown that they need not."""
         self._variants = {"": Variant()}
-        self.width = 1
-        """Stays at one until a run has shown that more is safe."""
+        self.cluster: Cluster | None = None
+
+    @property
+    def width(self) -> int:
+        return self.width_of(Variant())
 
     @property
     def count(self) -> int:
@@ -75,39 +93,58 @@ class Pool:
         return name
 
     def width_of(self, variant: Variant) -> int:
-        memory = self._first.footprint.memory if self._first else _TORCH_ALONE
-        return self._width_for(variant.devices, memory) if variant.script else self.width
+        if self.cluster and (variant.script or self._may_overlap):
+            return self.cluster.width(self._first, variant)
+        return self._local_width(variant)
+
+    def stand_by(self) -> None:
+        first = self._first
+        is_harmless = first and not first.footprint.written and not first.footprint.ports and not first.gpus
+        if first and is_harmless and self._width_for(first.devices) > 1:
+            self._launcher.stand_by()
 
     def run(self, requests: Sequence[Request]) -> list[Outcome]:
-        missing = [request for request in dict.fromkeys(requests) if request not in self._journal]
-        if missing:
-            self._run_all(missing, min(self.width_of(self._variants[request.variant]) for request in missing))
+        if missing := [request for request in dict.fromkeys(requests) if request not in self._journal]:
+            starved = self._run_all(missing, last_try=False)
+            if starved and not self._is_crowded and not self.cluster:
+                self._is_crowded = True
+                self._progress.tell("A probe was killed or ran out of memory, so probes will run one at a time.")
+            for tries_left in reversed(range(_MOST_TRIES - 1)):
+                starved = self._run_all(starved, last_try=not tries_left) if starved else []
         for request in requests:
-            if not request.variant:
-                self._learn_from(request, self._journal[request])
+            self._learn_from(request, self._journal[request])
         return [self._journal[request] for request in requests]
 
     def _learn_from(self, request: Request, outcome: Outcome) -> None:
-        if outcome.capture and self._draft(request).exists() and not self._folder.capture.exists():
-            self._folder.keep_capture(self._draft(request))
+        twin = structs.replace(request, fresh=False)
+        if self.cluster and twin in self._journal and not _end_alike(outcome, remote := self._journal[twin]):
+            self.cluster = None
+            ending = remote.void or remote.failure or "a pass"
+            self._progress.tell(f"A probe ends otherwise on the cluster ({ending}), so the rest will run here.")
+        if request.variant:
+            return
         if self._first is None and request in _FIRST:
             self._first = outcome
             check_first_run(outcome)
         # A run that was stopped at a wrong call has not shown what the rest of the script does.
         cut_short = outcome.failure is not None and outcome.failure.ending is Ending.WRONG
         if self._first and not self._knows_footprint and not cut_short:
-            self._knows_footprint = True
-            self.width = self._safe_width(outcome.footprint, self._first.devices)
+            self._knows_footprint, self._may_overlap = True, not (shared := _shared(outcome.footprint))
+            if shared:
+                self._progress.tell(f"The script {shared}, so probes will run one at a time.")
 
-    def _draft(self, request: Request) -> Path:
-        return self._folder.scratch / f"capture-{request.attempt}"
-
-    def _run_all(self, requests: list[Request], width: int) -> None:
+    def _run_all(self, requests: list[Request], *, last_try: bool) -> list[Request]:
+        """Returns those that the machine spoilt, which are not recorded unless this is the last try."""
         left = None if self._deadline is None else self._deadline - time.monotonic()
+        variants = [self._variants[request.variant] for request in requests]
+        shares: SimpleQueue[dict[str, str]] = SimpleQueue()
+        for share in machine.gpu_shares(min(map(self._local_width, variants)), gpus_for(self._first, *variants)):
+            shares.put(share)
         self._launcher.cancelled.clear()
-        with ThreadPoolExecutor(width) as threads:
+        with ThreadPoolExecutor(min(map(self.width_of, variants))) as threads:
             try:
-                futures = [threads.submit(self._run_one, request) for request in requests if left is None or left > 0]
+                in_time = requests if left is None or left > 0 else []
+                futures = [threads.submit(self._run_one, request, shares, last_try) for request in in_time]
                 done, waiting = wait(futures, timeout=left, return_when=FIRST_EXCEPTION)
                 for future in done:
                     future.result()
@@ -117,21 +154,46 @@ class Pool:
                 self._launcher.cancelled.set()
                 threads.shutdown(cancel_futures=True)
                 raise
+        return [request for request in requests if request not in self._journal]
 
-    def _run_one(self, request: Request) -> None:
-        draft, watch_footprint = self._draft(request), not request.variant and not self._knows_footprint
-        may_capture = request.plan == COMPARED and not request.variant and not self._folder.capture.exists()
-        capturing = Capturing(str(draft), self._limits.capture) if may_capture else None
+    def _run_one(self, request: Request, shares: SimpleQueue[dict[str, str]], last_try: bool) -> None:
         try:
-            outcome = self._launcher.launch(
-                request, self._timeout(request), watch_footprint=watch_footprint, capture=capturing
-            )
-            if capturing and outcome.failure and draft.exists():
-                outcome = structs.replace(outcome, capture=capture.load(draft))
-            self._journal.add(request, outcome)
+            if self.cluster and not request.fresh:
+                variant, limit = self._variants[request.variant], self._timeout(request)
+                outcome = self.cluster.launch(request, variant, limit, self._launcher.cancelled)
+            else:
+                share = shares.get()
+                try:
+                    outcome = self._run_here(request, share)
+                finally:
+                    shares.put(share)
+            if not outcome.passed and _DISK_FULL.search(f"{_message(outcome)} {outcome.output}"):
+                raise StoppedError("the disk is full")
+            if last_try or not self._was_starved(outcome):
+                self._journal.add(request, outcome)
         except OSError as error:
             raise StoppedError(f"a probe could not be run or recorded: {error.strerror or error}") from error
         self._progress.probed(self.count)
+
+    def _run_here(self, request: Request, variables: dict[str, str]) -> Outcome:
+        draft = self._folder.scratch / f"capture-{request.attempt}"
+        may_capture = request.plan == COMPARED and not request.variant and not self._folder.capture.exists()
+        outcome = self._launcher.launch(
+            request,
+            self._timeout(request),
+            watch_footprint=not request.variant and not self._knows_footprint,
+            capture=Capturing(str(draft), self._limits.capture) if may_capture else None,
+            variables=variables,
+        )
+        if may_capture and outcome.failure and draft.exists():
+            outcome = structs.replace(outcome, capture=capture.load(draft))
+            self._folder.keep_capture(draft)
+        return outcome
+
+    def _was_starved(self, outcome: Outcome) -> bool:
+        """Running out of memory may also be the very failure that is being chased."""
+        is_news = self._first is not None and not _OUT_OF_MEMORY.search(_message(self._first))
+        return outcome.void in (KILLED, LOST) or (is_news and bool(_OUT_OF_MEMORY.search(_message(outcome))))
 
     def _timeout(self, request: Request) -> float:
         first, usual = self._first, self._usual_timeout()
@@ -149,22 +211,39 @@ class Pool:
         # The first run may have had warm caches, and may have died long before the script's end.
         return max(FIRST_TIMEOUT, round(10 * first.seconds))
 
-    def _safe_width(self, footprint: Footprint, devices: Iterable[str]) -> int:
-        shared = [f"writes {_some(footprint.written)}"] if footprint.written else []
-        shared += [f"listens on port {_some(footprint.ports)}"] if footprint.ports else []
-        if shared:
-            self._progress.tell(f"The script {' and '.join(shared)}, so probes will run one at a time.")
-            return 1
-        return self._width_for(devices, footprint.memory)
+    def _local_width(self, variant: Variant) -> int:
+        if variant.script:
+            return self._width_for(variant.devices)
+        return self._width_for(self._first.devices) if self._first and self._may_overlap else 1
 
-    def _width_for(self, devices: Iterable[str], memory: int) -> int:
+    def _width_for(self, devices: Iterable[str]) -> int:
+        if self._is_crowded:
+            return 1
         if self._limits.jobs is not None:
             return self._limits.jobs
         if set(devices) - {"cpu", "meta"}:
             return 1  # Two copies of the script may not fit into the device's memory.
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        room = psutil.virtual_memory().available // max(2 * memory, 1)
-        return max(1, min(cores, room, MOST_DEFAULT_JOBS))
+        return machine.default_jobs(self._first.footprint.memory if self._first else _TORCH_ALONE)
+
+
+def gpus_for(first: Outcome | None, *variants: Variant) -> int:
+    """How many GPUs a probe must see."""
+    devices = [device.partition(":") for variant in variants for device in variant.devices]
+    return max([first.gpus if first else 0, *(int(index or 0) + 1 for kind, _, index in devices if kind == "cuda")])
+
+
+def _message(outcome: Outcome) -> str:
+    return f"{outcome.failure.what} {outcome.failure.message}" if outcome.failure else outcome.void or ""
+
+
+def _end_alike(one: Outcome, other: Outcome) -> bool:
+    return one.failure.same_as(other.failure) if one.failure and other.failure else one.passed == other.passed
+
+
+def _shared(footprint: Footprint) -> str:
+    shared = [f"writes {_some(footprint.written)}"] if footprint.written else []
+    shared += [f"listens on port {_some(footprint.ports)}"] if footprint.ports else []
+    return " and ".join(shared)
 
 
 def _some(things: Sequence[object], most: int = 5) -> str:

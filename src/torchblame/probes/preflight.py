@@ -33,7 +33,7 @@ def check_workload(workload: Workload) -> None:
         top = target.partition(".")[0]
         if not top.isidentifier() or not (PathFinder.find_spec(top, [workload.cwd]) or find_spec(top)):
             raise UsageError(f"there is no module {target}.")
-    elif shutil.which(target) is None:
+    elif workload.form is Form.COMMAND and shutil.which(target) is None:
         raise UsageError(f"there is no command {target}.")
 
 

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
@@ -14,7 +14,11 @@ from typing import Protocol
 import psutil
 
 KEPT_OUTPUT = 4000
-_TICK, _SURVEY = 0.02, 0.5
+_TICK, _SURVEY, _HEAD_COUNT = 0.02, 0.5, 2.0
+
+
+Limit = Callable[[float], float]
+"""Is given the seconds that a probe has run, and returns how many it may run in all."""
 
 
 class Child(Protocol):
@@ -43,16 +47,20 @@ class Exit:
     output: str = ""
     ports: frozenset[int] = frozenset()
     memory: int = 0
+    cores: float = 0.0
 
 
-def spawn(argv: Sequence[str], environment: Mapping[str, str], cwd: str, output: int) -> Child:
+def spawn(argv: Sequence[str], environment: Mapping[str, str], cwd: str, input: int, output: int) -> Child:
     return subprocess.Popen(
-        argv, env=environment, cwd=cwd, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+        argv, env=environment, cwd=cwd, stdin=input, stdout=output, stderr=output, start_new_session=True
     )
 
 
-def supervise(child: Child, output: int, limit: float, cancelled: threading.Event) -> Exit:
-    """`output` is the reading end of the child's output. Only its tail is kept, however much there is."""
+def supervise(child: Child, output: int, limit: Limit, cancelled: threading.Event, *, closely: bool) -> Exit:
+    """`output` is the reading end of the child's output. Only its tail is kept, however much there is.
+
+    Ports, memory and CPU time are noted only when it is watched `closely`.
+    """
     started, surveyed = time.monotonic(), 0.0
     tail, is_open = b"", True
     family = _Family(child.pid)
@@ -61,13 +69,15 @@ def supervise(child: Child, output: int, limit: float, cancelled: threading.Even
         while (status := child.poll()) is None and not timed_out:
             if cancelled.is_set():
                 raise CancelledError
-            if select.select([output] if is_open else [], [], [], _TICK)[0]:
+            if select.select([output] if is_open else [], [], [], _TICK if is_open else _TICK / 5)[0]:
                 chunk = os.read(output, 1 << 20)
                 tail, is_open = (tail + chunk[-KEPT_OUTPUT:])[-KEPT_OUTPUT:], bool(chunk)
-            if (elapsed := time.monotonic() - started) - surveyed > _SURVEY:
-                family.survey()
+            if (elapsed := time.monotonic() - started) - surveyed > (_SURVEY if closely else _HEAD_COUNT):
+                family.find_members()
+                if closely:
+                    family.survey()
                 surveyed = elapsed
-            timed_out = elapsed > limit
+            timed_out = elapsed > limit(elapsed)
     except LostError:
         status = None
     finally:
@@ -78,7 +88,8 @@ def supervise(child: Child, output: int, limit: float, cancelled: threading.Even
     if is_open and select.select([output], [], [], 0)[0]:
         tail = (tail + os.read(output, 1 << 20))[-KEPT_OUTPUT:]
     text = tail.decode(errors="replace")
-    return Exit(status, timed_out and status is None, limit, seconds, text, frozenset(family.ports), family.memory)
+    ports, cores = frozenset(family.ports), round(sum(family.cpu_seconds.values()) / seconds, 1)
+    return Exit(status, timed_out and status is None, limit(seconds), seconds, text, ports, family.memory, cores)
 
 
 class _Family:
@@ -89,28 +100,29 @@ class _Family:
         self.members: set[psutil.Process] = set()
         self.ports: set[int] = set()
         self.memory = 0
+        self.cpu_seconds: dict[int, float] = {}
         with suppress(psutil.Error):
             self.members.add(psutil.Process(pid))
 
     def survey(self) -> None:
-        self._find_members()
         memory = 0
         for process in self.members:
             with suppress(psutil.Error):
                 memory += process.memory_info().rss
+                self.cpu_seconds[process.pid] = sum(process.cpu_times()[:2])
                 listening = (c for c in process.net_connections("tcp") if c.status == psutil.CONN_LISTEN)
                 self.ports.update(connection.laddr.port for connection in listening)
         self.memory = max(self.memory, memory)
 
     def kill(self) -> None:
-        self._find_members()
+        self.find_members()
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
         for process in self.members:
             with suppress(psutil.Error):  # psutil checks that the id has not been given to another process.
                 process.kill()
 
-    def _find_members(self) -> None:
+    def find_members(self) -> None:
         self.members = {process for process in self.members if process.is_running()}
         covered: set[psutil.Process] = set()
         for process in sorted(self.members, key=lambda process: process.pid != self.pid):

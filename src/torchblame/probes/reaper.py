@@ -5,12 +5,15 @@ the other end of its input to close, and then kills whatever bears that mark.
 """
 
 import os
+import re
 import signal
 import subprocess
 import sys
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
@@ -24,21 +27,35 @@ def python_running(module: str, *args: str) -> list[str]:
 
 
 @contextmanager
-def reaping() -> Iterator[dict[str, str]]:
-    """Yields the mark, as variables to add to the environment of each process."""
+def reaping(scratch: Path) -> Iterator[tuple[dict[str, str], Path]]:
+    """Yields the mark, as variables to add to the environment of each process, and a plain path to `scratch`."""
     mark = uuid.uuid4().hex
+    link = "" if is_plain(scratch) else os.path.join(_plain_temporary_folder(), f"torchblame-{mark}")
     with subprocess.Popen(
-        python_running(__name__, mark),
+        python_running(__name__, mark, link),
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
     ):
-        yield {MARK_VARIABLE: mark}
+        if link:
+            os.symlink(scratch, link)
+        yield {MARK_VARIABLE: mark}, Path(link or scratch)
 
 
-def main(mark: str) -> None:
+def is_plain(path: Path) -> bool:
+    """Inductor puts the path of its cache folder into command lines and into code, unquoted."""
+    return bool(re.fullmatch(r"[\w/.+@=,-]+", str(path), re.ASCII))
+
+
+def _plain_temporary_folder() -> str:
+    return tempfile.gettempdir() if is_plain(Path(tempfile.gettempdir())) else "/tmp"
+
+
+def main(mark: str, link: str) -> None:
     sys.stdin.buffer.read()
+    with suppress(OSError):
+        os.unlink(link)
     # A process may fork between being found and being killed, so go on until none is found.
     while marked := [process for process in psutil.process_iter() if _bears(process, mark)]:
         for process in marked:

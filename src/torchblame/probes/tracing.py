@@ -5,40 +5,33 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from torchblame.model import capture
-from torchblame.model.checks import CheckOptions
 from torchblame.model.outcome import Outcome
 from torchblame.model.plan import Caches, Plan, Watch
 from torchblame.model.probing import Request
 from torchblame.model.trace import Trace, assembled
 from torchblame.model.workload import Workload
-from torchblame.probes.launcher import launching
+from torchblame.probes.launcher import Launcher
 from torchblame.probes.pool import FIRST_TIMEOUT
 from torchblame.programs.script import replay_script
 
 
 def traced(
-    workload: Workload,
-    scratch: Path,
-    plan: Plan,
-    timeout: float | None,
-    checks: CheckOptions | None = None,
-    captured: Path | None = None,
+    launcher: Launcher, workload: Workload, plan: Plan, timeout: float | None, captured: Path | None = None
 ) -> tuple[Trace, Outcome]:
     """However the run ends, even by Ctrl-C, the trace holds all that was recorded until then.
 
     `captured` is the folder of a capture, whose one call then runs in place of the workload.
     """
-    with launching(workload, scratch, checks, warm=False) as launcher:
-        launcher.trace.write_bytes(b"")
-        request = Request(plan.watching(Watch.TRACE), fresh=True)
-        if captured:
-            program = capture.load(captured).program
-            replay = replay_script(program, [str(captured / capture.TENSORS)]).variant(program)
-            request = replace(request, variant=launcher.add(replay))
-        try:
-            outcome = launcher.launch(request, timeout or FIRST_TIMEOUT)
-        except KeyboardInterrupt:
-            outcome = Outcome(void="it was interrupted")
+    launcher.trace.write_bytes(b"")
+    request = Request(plan.watching(Watch.TRACE), fresh=True)
+    if captured:
+        program = capture.load(captured).program
+        replay = replay_script(program, [str(captured / capture.TENSORS)]).variant(program)
+        request = replace(request, variant=launcher.add(replay))
+    try:
+        outcome = launcher.launch(request, timeout or FIRST_TIMEOUT)
+    except KeyboardInterrupt:
+        outcome = Outcome(void="it was interrupted")
     trace = assembled(launcher.trace.read_bytes().split(b"\n"))
     notes = [*trace.notes, *outcome.notes]
     if outcome.void:

@@ -5,7 +5,7 @@ import select
 import socket
 import subprocess
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import msgspec
@@ -21,14 +21,17 @@ _LONGEST_WARM_UP = 600
 
 
 class WarmParent:
-    """Starts warming at once, so that this overlaps with the first run."""
-
-    def __init__(self, places: Places, mark: Mapping[str, str], log: Path) -> None:
-        self._control, theirs = socket.socketpair()
+    def __init__(self, control: socket.socket, end: Callable[[], None]) -> None:
+        self._control, self._end = control, end
         self._lock = threading.Lock()
         self._ready: bool | None = None
+
+    @classmethod
+    def started(cls, places: Places, mark: Mapping[str, str], log: Path) -> "WarmParent":
+        """It warms up while the first run goes on."""
+        ours, theirs = socket.socketpair()
         with theirs, log.open("wb") as output:
-            self._process = subprocess.Popen(
+            process = subprocess.Popen(
                 python_running(
                     "torchblame.probes.forkserver", str(theirs.fileno()), msgspec.json.encode(places).decode()
                 ),
@@ -40,8 +43,14 @@ class WarmParent:
                 start_new_session=True,
             )
 
+        def end() -> None:
+            process.kill()
+            process.wait()
+
+        return cls(ours, end)
+
     def fork(
-        self, workload: Workload, environment: Mapping[str, str], output: int, cancelled: threading.Event
+        self, workload: Workload, environment: Mapping[str, str], input: int, output: int, cancelled: threading.Event
     ) -> "_Forked | None":
         """None if there is no warm process to fork from."""
         ours, theirs = socket.socketpair()
@@ -50,7 +59,7 @@ class WarmParent:
             with self._lock, theirs:
                 if not self._await_ready(cancelled):
                     raise LostError
-                socket.send_fds(self._control, [b"F"], [theirs.fileno(), output])
+                socket.send_fds(self._control, [b"F"], [theirs.fileno(), input, output])
             ours.sendall(msgspec.json.encode(job) + b"\n")
             return _Forked(ours)
         except (OSError, LostError):
@@ -59,8 +68,7 @@ class WarmParent:
 
     def close(self) -> None:
         self._control.close()
-        self._process.kill()
-        self._process.wait()
+        self._end()
 
     def _await_ready(self, cancelled: threading.Event) -> bool:
         for _ in range(_LONGEST_WARM_UP * 10 if self._ready is None else 0):

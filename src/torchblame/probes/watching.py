@@ -1,15 +1,13 @@
 """Starts, inside the script's process, whatever the plan asks to have watched besides decisions."""
 
 import atexit
-from collections.abc import Callable
 from contextlib import ExitStack
 
 from torchblame.compiler.switchboard import Adapt
-from torchblame.model.events import Crosschecked, Event, Mismatched
+from torchblame.model.events import Crosschecked, Mismatched
 from torchblame.model.plan import Rung, Watch
 from torchblame.probes.order import Order
-
-Emit = Callable[[Event], None]
+from torchblame.probes.telling import Emit
 
 
 def from_the_start(order: Order, emit: Emit, lifetime: ExitStack) -> None:

@@ -25,7 +25,7 @@ _ABOUT_THE_RUN = re.compile(
     r"|_dynamo\.(decorators\.)?(maybe_)?mark_\w+|_inductor\.(metrics|utils\.run_and_get\w+)|library\.opcheck)\b"
 )
 _SETTING = re.compile(r"torch\.(_inductor|_dynamo|_functorch)\.config\b")
-_VARIABLE = re.compile(r"environ.*(TORCH|TRITON|ATEN|OMP_|MKL_|DNNL_|CUDA|CUBLAS|CXX)")
+_VARIABLE = re.compile(r"environ.*(TORCH(?!_COMPILE_BACKEND)|TRITON|ATEN|OMP_|MKL_|DNNL_|CUDA|CUBLAS|CXX)")
 _CONTAINED = re.compile(r"(os\.environ|os\.getenv|os\.path|unittest\.mock|torch\.ops|torch\.utils\.cpp_extension)\b")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _PATCHES = "patches"

@@ -14,6 +14,7 @@ from torchblame.model.failure import Ending
 from torchblame.model.mismatch import Mismatch
 from torchblame.model.plan import Rung
 from torchblame.model.source import Source
+from torchblame.model.workload import Form
 
 FAILING_PLAN, PASSING_PLAN = "failing-plan.json", "passing-plan.json"
 WORKAROUND, REPRO, ISSUE = "workaround.py", "repro.py", "issue.md"
@@ -56,13 +57,18 @@ Row = tuple[str, str]
 def diagnosis_text(diagnosis: Diagnosis, out: Path) -> Text:
     text = Text()
     text.append(diagnosis.verdict.value.replace("_", " "), _COLOURS.get(diagnosis.verdict, "bold green"))
-    probes = f"{diagnosis.probes} probe{'s' * (diagnosis.probes != 1)}"
-    text.append(f": {printable(diagnosis.summary)}", "bold").append(f"  ({probes}, {diagnosis.seconds:.0f} s)\n", "dim")
+    cost = f"{diagnosis.probes} probe{'s' * (diagnosis.probes != 1)}"
+    cost += f", {diagnosis.seconds:.0f} s" if diagnosis.workload else ""
+    text.append(f": {printable(diagnosis.summary)}", "bold").append(f"  ({cost})\n", "dim")
     return text.append(labelled(rows(diagnosis, out)))
 
 
 def sequel_text(diagnosis: Diagnosis, out: Path, notes: Sequence[str]) -> Text:
     """What was made after the diagnosis itself was printed."""
+    return labelled([*sequel_rows(diagnosis, out), *(("note", note) for note in notes)])
+
+
+def sequel_rows(diagnosis: Diagnosis, out: Path) -> list[Row]:
     rows: list[Row] = []
     if fix := diagnosis.workaround:
         rows += [
@@ -79,8 +85,9 @@ def sequel_text(diagnosis: Diagnosis, out: Path, notes: Sequence[str]) -> Text:
             rows.append(
                 ("warning", f"{short(out / repro.data)} holds values from your run. Think before you share it.")
             )
-    rows.append(("issue", f"{short(out / ISSUE)}   (a draft; nothing has been sent)"))
-    return labelled([*rows, *(("note", note) for note in notes)])
+    if (out / ISSUE).exists():
+        rows.append(("issue", f"{short(out / ISSUE)}   (a draft; nothing has been sent)"))
+    return rows
 
 
 def labelled(rows: Iterable[Row]) -> Text:
@@ -131,7 +138,7 @@ def rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
         yield "kernel", f"{kernel.kernel} is the first that is wrong on right inputs, by {kernel.error:.1e}"
     yield from _proof_rows(diagnosis, out)
     yield from _tally_rows(diagnosis)
-    yield from (("or set", cure.description) for cure in diagnosis.cures)
+    yield from (("or set", cure.description) for cure in diagnosis.cures if not cure.code)
     yield from (("learned", fact) for fact in diagnosis.learned)
     yield from (("try", advice) for advice in diagnosis.advice)
     yield from (("note", note) for note in diagnosis.notes)
@@ -144,8 +151,9 @@ def rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
 
 def _proof_rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
     replay = diagnosis.replay
-    if diagnosis.proof and diagnosis.workload:
+    if diagnosis.proof:
         yield "proof", diagnosis.proof.statement
+    if diagnosis.proof and diagnosis.workload and diagnosis.workload.form is not Form.CALL:
         for label, name in (("fails", FAILING_PLAN), ("passes", PASSING_PLAN)):
             command = ["probe", "--plan", short(out / name), *diagnosis.flags, *diagnosis.workload.words]
             if replay and (label == "fails" or not replay.confirmed):
@@ -154,7 +162,7 @@ def _proof_rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
             yield label, shlex.join(["torchblame", *command])
     if replay:
         yield "capture", f"{short(Path(replay.folder))} holds {replay.call}, and the probes replayed it"
-    if replay and diagnosis.proof and diagnosis.command == "run":
+    if replay and diagnosis.proof and diagnosis.command != "replay":
         unconfirmed = "was not run again to confirm this; --resume --confirm does that"
         yield "script", "passes with only the culprit off" if replay.confirmed else unconfirmed
 

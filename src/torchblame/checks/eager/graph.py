@@ -59,7 +59,7 @@ class _CheckedGraph:
 
     def keep_unmade_call(self, example_inputs: list[Any]) -> None:
         """Leaves the evidence of a call for which the compiler raised."""
-        if not self.obstacle and (inputs := self._inputs(graphs.concrete(example_inputs))):
+        if not self.obstacle and (inputs := self._inputs(graphs.with_made_up_tensors(example_inputs))):
             begin(self.ledger, self.subject, self.ledger.calls(self.subject.name) + 1, inputs)
 
     def rehearse(self, example_inputs: list[Any]) -> bool:
@@ -82,6 +82,8 @@ class _CheckedGraph:
         return drew and not self.obstacle
 
     def run(self, *args: Any) -> Any:
+        if graphs.is_dry_run():
+            return self.compiled(*args)
         obstacle = Skip.RANDOM if self.subject.streams_differ else self.obstacle
         if (number := self.ledger.admit(self.subject.name, obstacle)) is None:
             return self.compiled(*args)

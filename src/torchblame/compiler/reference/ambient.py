@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_for_life = ExitStack()
 
 
 def _accelerator() -> Any:
@@ -71,6 +72,12 @@ class Ambient:
     @property
     def autocast_dtypes(self) -> set[Any]:
         return {dtype for enabled, dtype in self.autocast.values() if enabled}
+
+    def adopt(self) -> None:
+        """Makes this the state of the calling thread, for good."""
+        if self.inference:
+            _for_life.enter_context(torch.inference_mode())
+        self._restore()
 
     def _restore(self) -> None:
         torch._C._set_grad_enabled(self.grad)

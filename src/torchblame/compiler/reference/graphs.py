@@ -113,3 +113,20 @@ def concrete(example_inputs: list[Any]) -> list[Any]:
     """With the present value in place of each symbolic number."""
     symbolic = (torch.SymInt, torch.SymFloat, torch.SymBool)
     return [value.node.hint if isinstance(value, symbolic) else value for value in example_inputs]
+
+
+def with_made_up_tensors(example_inputs: list[Any]) -> list[Any]:
+    """DDP compiles each bucket before its inputs exist. Zeros will do to make the compiler raise again."""
+
+    def real(fake: Any) -> Any:
+        shape, strides = (concrete(list(sizes)) for sizes in (fake.shape, fake.stride()))
+        tensor = torch.empty_strided(shape, strides, dtype=fake.dtype, device=fake.device)
+        tensor.untyped_storage().fill_(0)
+        return tensor.requires_grad_(fake.requires_grad)
+
+    return [real(each) if isinstance(each, torch._subclasses.FakeTensor) else each for each in concrete(example_inputs)]
+
+
+def is_dry_run() -> bool:
+    """DDP calls each compiled bucket once on fake tensors, to learn the inputs of the next."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

@@ -26,6 +26,10 @@ def changed_flags() -> list[str]:
     return [statement for statement in _statements() if statement not in _at_import] if _at_import else []
 
 
+def all_flags() -> list[str]:
+    return list(_statements())
+
+
 def _statements() -> Iterator[str]:
     yield f"torch.set_num_threads({torch.get_num_threads()})"
     yield f"torch.set_default_dtype({torch.get_default_dtype()})"

@@ -19,6 +19,9 @@ def _start() -> None:
     if hidden is not None and hidden.loader is not None:
         hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
 
+    # In a search by hand, a copy of this file has a link to the current step beside it.
+    if os.path.exists(step := os.path.join(here, "order.json")):
+        os.environ.setdefault("TORCHBLAME_PROBE", os.path.realpath(step))
     if "TORCHBLAME_PROBE" in os.environ:
         # A command may start other Pythons, in which torchblame is not installed.
         with contextlib.suppress(ImportError):

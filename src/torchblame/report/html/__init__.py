@@ -18,6 +18,7 @@ import jinja2
 from torchblame.model.diagnosis import Diagnosis
 from torchblame.model.source import Source
 from torchblame.model.trace import Trace
+from torchblame.model.workload import Form
 from torchblame.report.html.explorer import packed
 from torchblame.report.html.focus import guilty_passes
 from torchblame.report.html.listings import listings_of, tokenised
@@ -86,9 +87,7 @@ def _of_findings(findings: Findings, trace: Trace | None) -> dict[str, Any]:
     return {
         "verdict": diagnosis.verdict.value,
         "sentence": f"{sentence}.",
-        "command": shlex.join(
-            ["torchblame", diagnosis.command, *(diagnosis.workload.words if diagnosis.workload else ())]
-        ),
+        "command": _command(diagnosis),
         "torch": diagnosis.torch,
         "failure": diagnosis.failure,
         "facts": [row for row in facts if row[0] not in (*_PROOF_ROWS, *_OTHER_ROWS)],
@@ -100,6 +99,13 @@ def _of_findings(findings: Findings, trace: Trace | None) -> dict[str, Any]:
         "plan": plan_words(trace.plan, known) if trace and trace.plan else None,
         **_marked(blamed or (diagnosis.failure.source if diagnosis.failure else ())),
     }
+
+
+def _command(diagnosis: Diagnosis) -> str:
+    workload = diagnosis.workload
+    if workload and workload.form is Form.CALL:
+        return f"torchblame.{diagnosis.command}({workload.target})"
+    return shlex.join(["torchblame", diagnosis.command, *(workload.words if workload else ())])
 
 
 def _captions(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:

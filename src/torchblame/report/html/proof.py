@@ -30,7 +30,9 @@ class ProbeRow:
 def of_the_search(probes: Sequence[Probe], diagnosis: Diagnosis) -> list[Probe]:
     """The search runs the script and one variant of it, the replay. Other variants try workarounds and repros."""
     has_replay = diagnosis.command == "replay" or any(outcome.capture for _, outcome in probes)
-    replay = next((request.variant for request, _ in probes if request.variant and has_replay), "")
+    # A replay is first run with Dynamo alone, which the test of the C++ compiler never is.
+    traced = (request.variant for request, _ in probes if request.variant and request.plan.rung is Rung.DYNAMO)
+    replay = next(traced, "") if has_replay else ""
     return [(request, outcome) for request, outcome in probes if request.variant in ("", replay)]
 
 

@@ -1,0 +1,1 @@
+"""Internal. What `torchblame.diagnose` and `torchblame.bisect` are made of."""

@@ -1,0 +1,74 @@
+"""The search, on a function of this process."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torchblame.api.result import Diagnosis
+
+
+@dataclass(frozen=True, kw_only=True)
+class Investigator:
+    """`diagnose` and `bisect` with options, which are those of `torchblame run`.
+
+    Each probe is another process, so this one's torch is left as it was. Wrong usage raises ValueError.
+    """
+
+    out: str | os.PathLike[str] = "torchblame-out"
+    culprit_only: bool = True
+    """If false, it goes on to a workaround, a repro and a trace."""
+    timeout: float | None = None
+    """Seconds for each probe."""
+    budget: float | None = None
+    """Minutes for the whole search."""
+    repeat: int = 1
+    jobs: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("timeout", "budget", "repeat", "jobs"):
+            value, kind = getattr(self, name), int if name in ("repeat", "jobs") else (int, float)
+            if (value is not None or name == "repeat") and not (isinstance(value, kind) and 0 < value < math.inf):
+                raise ValueError(f"{name} must be a positive {'whole ' * (kind is int)}number, not {value!r}")
+
+    def diagnose(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Diagnosis:
+        """Finds what makes `torch.compile(fn)(*args, **kwargs)`, or its backward pass, fail or differ from eager.
+
+        `fn` is a function or a module. To choose a backend, a mode or options, compile it yourself and pass that.
+        """
+        return self._search("diagnose", fn, args, kwargs)
+
+    def bisect(self, check: Callable[[], object]) -> Diagnosis:
+        """Finds what makes `check` raise or return a false value. It compiles for itself, and takes no arguments."""
+        return self._search("bisect", check, (), None)
+
+    def _search(
+        self, command: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any] | None
+    ) -> Diagnosis:
+        if not callable(function):
+            raise TypeError(f"{command} takes something to call, not a {type(function).__name__}")
+        # These import torch and the whole command line, which `import torchblame` must not wait for.
+        from torchblame.cli.run import Options, diagnose
+        from torchblame.investigate.findings import Scope
+        from torchblame.model.checks import CheckOptions
+        from torchblame.model.comparison import Checking
+        from torchblame.model.errors import UsageError
+        from torchblame.model.workload import Form, Workload
+        from torchblame.probes.calls import Call
+        from torchblame.probes.pool import Limits
+
+        call, out = Call(function, args, kwargs), Path(self.out)
+        options = Options(
+            out,
+            Scope(culprit_only=self.culprit_only, whole_callable=call.needs_compiling),
+            Limits(self.timeout, self.jobs, self.budget and self.budget * 60),
+            CheckOptions(checking=Checking(whole_callable=call.needs_compiling)),
+            self.repeat,
+            hosting=call.host,
+        )
+        try:
+            return Diagnosis.of(diagnose(command, Workload(Form.CALL, call.name, (), os.getcwd()), options), out)
+        except UsageError as error:
+            raise ValueError(str(error).replace("another --out", "another folder with Investigator(out=...)")) from None

@@ -1,0 +1,133 @@
+"""`torchblame start`, `good`, `bad`, `skip` and `end`: the search, for a job that a person launches and judges."""
+
+import os
+import shlex
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import click
+from msgspec import structs
+from rich.console import Console
+
+from torchblame.cli.reporting import store_diagnosis, write_report
+from torchblame.investigate.findings import Notebook, Scope
+from torchblame.investigate.lab import Lab
+from torchblame.investigate.run import RESUME, find_cause, investigate
+from torchblame.model.checks import CheckOptions
+from torchblame.model.diagnosis import Diagnosis
+from torchblame.model.errors import UsageError
+from torchblame.model.plan import Watch
+from torchblame.model.probing import Silence
+from torchblame.model.workload import Form, Workload
+from torchblame.probes import journal, preflight
+from torchblame.probes.byhand import ByHand
+from torchblame.probes.folder import Folder, claimed
+from torchblame.probes.reaper import is_plain
+from torchblame.report.html.proof import plan_words
+from torchblame.report.text import diagnosis_text, phrase_of, printable, short
+
+_JOURNAL = "journal.jsonl"
+ReadOptions = Callable[[Sequence[str]], tuple[Scope, int]]
+"""Turns the options of `start` into a scope and a number of repeats."""
+
+
+class _Questions(Silence):
+    last = ""
+
+    def question(self, text: str) -> None:
+        self.last = text
+
+
+@dataclass(frozen=True)
+class _Search:
+    folder: Folder
+    prober: ByHand
+    scope: Scope
+    repeat: int
+
+    def so_far(self) -> tuple[Diagnosis, str]:
+        """What the verdicts on record lead to, and the question at which they run out."""
+        questions, notebook = _Questions(), Notebook()
+        diagnosis = investigate(find_cause, Lab(self.prober, questions, self.repeat), self.scope, notebook)
+        advice = tuple(text for text in diagnosis.advice if text != RESUME)
+        torch = notebook.first.torch if notebook.first else None
+        return structs.replace(diagnosis, command="start", advice=advice, torch=torch), questions.last
+
+
+def start(out: Path, words: Sequence[str], read_options: ReadOptions, *, resume: bool) -> int:
+    """The journal's header has the options as the command line of its workload."""
+    if not resume:
+        if not is_plain(out.absolute()):
+            raise UsageError(f"Inductor cannot build kernels under a path like {out.absolute()}. Choose another --out.")
+        preflight.check_settings(read_options(words)[0].extra_settings)
+        with claimed(out) as folder:
+            if (folder.by_hand / _JOURNAL).exists():
+                raise UsageError(
+                    f"a search by hand is under way in {out}. `torchblame start --resume` shows its step, "
+                    "and `torchblame end` ends it."
+                )
+            folder.clear_results()
+            folder.by_hand.mkdir(exist_ok=True)
+            workload = Workload(Form.COMMAND, "start", tuple(words), os.getcwd())
+            header = journal.Header(workload=workload, torch=None, timeout=None, checks=CheckOptions(), files={})
+            journal.start(folder.by_hand / _JOURNAL, header)
+    with _under_way(out, read_options) as search:
+        return _go_on(search)
+
+
+def judge(out: Path, is_good: bool | None, read_options: ReadOptions) -> int:
+    with _under_way(out, read_options) as search:
+        search.so_far()
+        if search.prober.wanted is None:
+            raise UsageError("the search has its answer. `torchblame end` shows it again, and clears up.")
+        search.prober.record(is_good)
+        return _go_on(search)
+
+
+def end(out: Path, read_options: ReadOptions) -> None:
+    with _under_way(out, read_options) as search:
+        _conclude(search, search.so_far()[0])
+        shutil.rmtree(search.folder.by_hand)
+    click.echo("The search has ended, and its setting no longer does anything.", err=True)
+
+
+@contextmanager
+def _under_way(out: Path, read_options: ReadOptions) -> Iterator[_Search]:
+    path = Folder(out.absolute()).by_hand / _JOURNAL
+    if not path.exists():
+        raise UsageError(f"no search by hand is under way in {out}. Begin one with `torchblame start`.")
+    with claimed(out) as folder:
+        header, record = journal.reopen(path)
+        scope, repeat = read_options(header.workload.args)
+        yield _Search(folder, ByHand(folder.by_hand, record, repeat), replace(scope, compare=False), repeat)
+
+
+def _go_on(search: _Search) -> int:
+    diagnosis, question = search.so_far()
+    search.prober.offer()
+    if (wanted := search.prober.wanted) is None:
+        _conclude(search, diagnosis)
+        click.echo("`torchblame end` clears up.", err=True)
+        return diagnosis.verdict.exit_status
+    lines = [f"Step {search.prober.count + 1}: {question}  ({plan_words(wanted.plan, {})})"]
+    for culprit in diagnosis.culprits[:1]:
+        lines.append(f"The culprit is proven: {phrase_of(culprit)}. `torchblame end` does without further detail.")
+    if Watch.FAKES in wanted.plan.watch:
+        lines.append("This run is slow, and only records. A few steps of the job will do, and either verdict.")
+    setting = f"PYTHONPATH={shlex.quote(str(search.prober.boot))}${{PYTHONPATH:+:$PYTHONPATH}}"
+    out = short(search.folder.path)
+    option = "" if out == "torchblame-out" else f", with --out {shlex.quote(out)}"
+    lines += ["Launch the job with this setting:", "", f"    {setting}", ""]
+    click.echo(printable("\n".join([*lines, f"Then run `torchblame good`, `bad` or `skip`{option}."])))
+    return 0
+
+
+def _conclude(search: _Search, diagnosis: Diagnosis) -> None:
+    console = Console(soft_wrap=True)
+    console.print(diagnosis_text(diagnosis, search.folder.path))
+    search.folder.clear_results()
+    store_diagnosis(diagnosis, search.folder)
+    write_report(diagnosis, search.folder, search.folder.by_hand / _JOURNAL, console, "the job was run by hand")

@@ -1,0 +1,30 @@
+"""Makes the user's own process fit to be forked, where that can be done."""
+
+import ctypes
+import os
+import sys
+from unittest import mock
+
+import psutil
+import torch
+
+_SOFT_PAUSE = 1
+
+
+def obstacle_to_forking() -> str | None:
+    """If there is none, OpenMP's idle threads have been let go. The next parallel op starts new ones."""
+    if sys.platform != "linux":
+        return "forking is safe only on Linux"
+    with mock.patch.dict(os.environ, {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
+        if torch.accelerator.is_available():
+            return "an accelerator does not survive a fork"
+    # A child would wait for ever for the threads of GNU's pool. The other runtimes look after this themselves.
+    loaded = {region.path for region in psutil.Process().memory_maps()}
+    for path in (path for path in loaded if os.path.basename(path).startswith("libgomp")):
+        try:
+            is_paused = ctypes.CDLL(path).omp_pause_resource_all(_SOFT_PAUSE) == 0
+        except (OSError, AttributeError):
+            is_paused = False
+        if not is_paused:
+            return f"the threads of {os.path.basename(path)} cannot be stopped"
+    return None

@@ -1,0 +1,1 @@
+"""Internal. Runs probes on a Ray cluster."""

@@ -1,0 +1,47 @@
+"""What this machine has to share out among probes."""
+
+import os
+import subprocess
+from contextlib import suppress
+
+import psutil
+
+GPU_VARIABLE = "CUDA_VISIBLE_DEVICES"
+MOST_DEFAULT_JOBS = 8
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def default_jobs(memory: int) -> int:
+    """For probes that each take this many bytes."""
+    return max(1, min(cores(), _free_memory() // max(2 * memory, 1), MOST_DEFAULT_JOBS))
+
+
+def gpu_shares(jobs: int, each_needs: int) -> list[dict[str, str]]:
+    """For each worker, the variables that give it GPUs of its own. If there are too few, workers take them in turn."""
+    gpus = _visible_gpus() if each_needs and jobs > 1 else []
+    groups = [gpus[start : start + each_needs] for start in range(0, len(gpus) - each_needs + 1, each_needs or 1)]
+    if not each_needs or len(groups) < 2:
+        return [{}] * jobs
+    return [{GPU_VARIABLE: ",".join(groups[worker % len(groups)])} for worker in range(jobs)]
+
+
+def _visible_gpus() -> list[str]:
+    if (chosen := os.environ.get(GPU_VARIABLE)) is not None:
+        return [name.strip() for name in chosen.split(",") if name.strip()]
+    try:
+        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        return subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout.split()
+    except (OSError, subprocess.SubprocessError):
+        return []
+
+
+def _free_memory() -> int:
+    """A container sees the whole machine's memory, and is killed at its own limit."""
+    free = int(psutil.virtual_memory().available)
+    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError), open(f"/sys/fs/cgroup/{limit}") as most:
+            free = min(free, int(most.read()))
+    return free

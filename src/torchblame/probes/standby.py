@@ -1,0 +1,68 @@
+"""A fresh run of the script that is started before its plan is known, so that its start-up overlaps with the search."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+
+import msgspec
+
+from torchblame.model.outcome import Outcome
+from torchblame.model.plan import Caches, Plan, Watch
+from torchblame.model.probing import Request
+from torchblame.probes.process import CancelledError
+
+_TICK = 0.02
+
+
+class Gate:
+    def __init__(self, path: Path) -> None:
+        self.path, self.cancelled = str(path), threading.Event()
+        self._deadline = math.inf
+
+    def limit(self, elapsed: float) -> float:
+        return elapsed + self._deadline - time.monotonic()
+
+    def open(self, plan: Plan, limit: float) -> None:
+        draft = Path(f"{self.path}.draft")
+        draft.write_bytes(msgspec.json.encode(plan))
+        self._deadline = time.monotonic() + limit
+        draft.replace(self.path)
+
+
+def plan_behind(gate: str) -> Plan:
+    """Inside the script's process: waits for the gate to open."""
+    while not Path(gate).exists():
+        time.sleep(_TICK)
+    return msgspec.json.decode(Path(gate).read_bytes(), type=Plan)
+
+
+class Standby:
+    """It serves one request."""
+
+    def __init__(self, path: Path, run: Callable[[Gate], Outcome]) -> None:
+        self._gate, self._unused = Gate(path), threading.Lock()
+        self._thread = ThreadPoolExecutor(1)
+        self._run = self._thread.submit(run, self._gate)
+
+    def passing_run(self, request: Request, limit: float, cancelled: threading.Event) -> Outcome | None:
+        """Only a pass is believed, since the wait itself may have upset the script."""
+        plan = request.plan
+        starts_alike = plan.caches is not Caches.USER and set(plan.watch) <= {Watch.EAGER, Watch.STRICT}
+        if not request.fresh or request.variant or not starts_alike or not self._unused.acquire(blocking=False):
+            return None
+        if self._run.done():
+            return None
+        self._gate.open(plan, limit)
+        while not wait([self._run], _TICK).done:
+            if cancelled.is_set():
+                self._gate.cancelled.set()
+                raise CancelledError
+        outcome = self._run.result()
+        return outcome if outcome.passed and outcome.called_compile else None
+
+    def close(self) -> None:
+        self._gate.cancelled.set()
+        self._thread.shutdown()
