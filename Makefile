@@ -7,7 +7,7 @@ INSTALL ?= $(VENV)/bin/python -m pip install --quiet
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: demo test test-all lint test-hooks
+.PHONY: demo test test-all lint test-hooks corpus benchmark
 
 demo: $(VENV)/.ready
 	$(BIN)/torchblame demo
@@ -26,6 +26,12 @@ lint: $(VENV)/.ready
 
 test-hooks: $(VENV)/.ready
 	$(PYTEST) -m hooks
+
+corpus: $(VENV)/.ready
+	$(BIN)/python corpus/check.py corpus/planted/*.py corpus/real/*.py
+
+benchmark: $(VENV)/.ready
+	$(BIN)/python benchmarks/bisector.py
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

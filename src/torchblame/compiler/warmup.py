@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
-from torchblame.compiler.patching import resolve
+from torchblame.compiler.patching import resolve, wrapped
 from torchblame.model.places import Places
 
 _ONCE_ONLY = ("torch._inductor.codecache:torch_key", "torch._inductor.cpu_vec_isa:valid_vec_isa_list")
@@ -26,7 +26,7 @@ def warm_up(places: Places) -> Callable[[], None]:
         prepare(places.users_cache)
         # With a GPU present, Dynamo initialises CUDA even for a CPU graph.
         if not torch.cuda.is_available() and not torch.xpu._is_compiled():
-            with suppress(Exception):  # Without a C++ compiler, scripts with another backend can still be probed.
+            with suppress(Exception):
                 _compile_something(places)
             _forget()
     if torch.cuda.is_initialized():
@@ -60,19 +60,23 @@ def prepare(lender: str) -> None:
 
 
 def _compile_something(places: Places) -> None:
+    """Goes once through all that a compile does, short of building a kernel, which no probe could use."""
     import torch
 
     from torchblame.compiler.caches import borrowing_kernels
 
-    def throwaway(x: torch.Tensor) -> torch.Tensor:
-        return (x @ x).sin().sum(0)
+    def refuse(*args: object, **kwargs: object) -> None:
+        raise RuntimeError("not built")
 
+    layer = torch.nn.Linear(4, 4)
     with (
         borrowing_kernels(Path(places.users_cache), links=True),
         torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
-        torch.compile(throwaway)(torch.ones(4, 4))
+        torch.compile(lambda x: layer(x))(torch.ones(4, 4))
+        with wrapped("torch._inductor.codecache:_worker_compile_cpp", refuse), torch.no_grad():
+            torch.compile(lambda x: torch.sin(x).sum(0))(torch.ones(4, 4))
 
 
 def _forget() -> None:
@@ -82,5 +86,6 @@ def _forget() -> None:
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     torch._inductor.metrics.reset()
+    torch._inductor.codecache.CppPythonBindingsCodeCache.cache_clear()
     torch._inductor.decomposition.fast_random_decomps.cache_clear()
     torch._subclasses.FakeTensorMode.cache_clear()

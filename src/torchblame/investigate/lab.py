@@ -66,8 +66,8 @@ class Lab:
         """By id: whether flipping it was part of a cure, or was seen to cure nothing."""
         self.fresh_only = False
         """Set when a short cut has been seen to change the result."""
-        self.divergence: KernelError | None = None
-        """The first kernel that was seen to be wrong. It only orders the probes."""
+        self.kernels: tuple[KernelError, ...] = ()
+        """How far each was from right. That only orders the probes."""
         self._known: dict[tuple[Plan, bool], Outcome] = {}
         self._attempts: Counter[tuple[Plan, bool]] = Counter()
         self.failures = 0
@@ -77,6 +77,10 @@ class Lab:
     @property
     def width(self) -> int:
         return self.prober.width_of(self._variant) if self._variant else self.prober.width
+
+    @property
+    def divergence(self) -> KernelError | None:
+        return next((kernel for kernel in self.kernels if kernel.wrong), None)
 
     @property
     def more_repeats(self) -> int:
@@ -107,6 +111,19 @@ class Lab:
         new = [key for key in dict.fromkeys(keys) if key not in self._known]
         self._known.update(zip(new, self._repeat(new, [self.repeat] * len(new)), strict=True))
         return [self._known[key] for key in keys]
+
+    def run_ahead(self, plan: Plan, repeats: Sequence[Plan]) -> None:
+        """Runs `plan`, and gives workers that would be idle meanwhile the repeats that the proof will probably want."""
+        if self.repeat > 1 or self.width == 1 or self._key(plan, False) in self._known:
+            return
+        attempts = self._attempts.copy()
+        requests = [self._next(self._key(each, False)) for each in (plan, *repeats)]
+        self._attempts = attempts
+        self.prober.run(requests)
+
+    def take_for(self, plan: Plan, outcome: Outcome) -> None:
+        """Spares a probe, when one that compiled the same and merely recorded more has been run."""
+        self._known.setdefault(self._key(plan, False), outcome)
 
     def once(self, plans: Sequence[Plan]) -> list[Outcome]:
         """For plans that are run for what they record, and not for whether they pass."""

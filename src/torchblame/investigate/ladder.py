@@ -24,7 +24,8 @@ def descend(lab: Lab, top: Scene, notebook: Notebook) -> list[Scene]:
     waiting = _rungs_below(top.outcome)
     lab.progress.question("At which stage does it enter?")
     while waiting:
-        batch, waiting = waiting[: lab.width], waiting[lab.width :]
+        width = 1 if lab.divergence and len(failing) == 1 else lab.width  # A wrong kernel points at Inductor.
+        batch, waiting = waiting[:width], waiting[width:]
         outcomes = lab.run([top.plan.at(rung) for rung in batch])
         for rung, outcome in zip(batch, outcomes, strict=True):
             notebook.step(rung, outcome)

@@ -41,6 +41,10 @@ _STAGES = {
 
 def peel(lab: Lab, scene: Scene, layers: Sequence[Layer]) -> tuple[Cause | None, Scene]:
     """The cause among these layers, if there is one, and the scene with as many layers off as still fails."""
+    if hinted := _with_hinted_lowerings(lab, scene, layers):
+        cause, narrowed = search_layer(lab, hinted, (Kind.LOWERING,))
+        if cause:
+            return cause, narrowed
     while layers := [layer for layer in layers if scene.decisions(*layer)]:
         lab.progress.question("Which kind of decision does it need?")
         spared = _spared(lab, scene, layers)
@@ -65,7 +69,7 @@ def search_layer(lab: Lab, scene: Scene, layer: Layer) -> tuple[Cause | None, Sc
         list(suspects),
         lab.asker(scene, lambda ids: scene.plan.only(layer, ids)),
         width=lab.width,
-        likely=_behind(lab.divergence, suspects.values()) or likely(scene, list(suspects.values())),
+        likely=behind(lab.divergence, suspects.values()) or likely(scene, list(suspects.values())),
         narrowed=lab.progress.suspects,
     )
     if found is None:
@@ -100,12 +104,24 @@ def likely(scene: Scene, suspects: Sequence[Decision]) -> set[str]:
     return {decision.id for decision in suspects if decision.ops}
 
 
-def _behind(kernel: KernelError | None, suspects: Iterable[Decision]) -> set[str]:
+def behind(kernel: KernelError | None, suspects: Iterable[Decision]) -> set[str]:
     """The decisions that went into a kernel: its lowerings, and what was done to the loops on its lines."""
     if kernel is None:
         return set()
     loops, lines = (Kind.FUSION, Kind.VECTORIZATION, Kind.INPLACE), set(kernel.sources)
     return {d.id for d in suspects if d.id in kernel.lowerings or (d.kind in loops and not lines.isdisjoint(d.source))}
+
+
+def _with_hinted_lowerings(lab: Lab, scene: Scene, layers: Sequence[Layer]) -> Scene | None:
+    """If the lowerings of the wrong kernel are enough, the others need never be built into unfused kernels."""
+    present = [layer for layer in layers if scene.decisions(*layer)]
+    hinted = behind(lab.divergence, scene.decisions(Kind.LOWERING))
+    if not hinted or (Kind.LOWERING,) not in present:
+        return None
+    lab.progress.question("Which kind of decision does it need?")
+    none = _closing(scene.plan, present[: present.index((Kind.LOWERING,)) + 1])
+    only = none.only([Kind.LOWERING], hinted)
+    return lab.scene(only) if lab.answers(scene, [only, none]) == [Answer.FAILS, Answer.PASSES] else None
 
 
 def _spared(lab: Lab, scene: Scene, layers: Sequence[Layer]) -> int:
@@ -117,7 +133,9 @@ def _spared(lab: Lab, scene: Scene, layers: Sequence[Layer]) -> int:
 
     # With lowerings off there are no kernels to build, which makes that the cheapest place to start.
     lowering = next((index for index, layer in enumerate(layers) if Kind.LOWERING in layer), len(layers) - 1)
-    return first_true(gone, 0, len(layers) + 1, width=lab.width, guesses=(lowering + 1, lowering)) - 1
+    beside = lowering + 2 if lab.kernels and not lab.divergence else lowering
+    guesses = (lowering + 1, beside, *[lowering - 1] * bool(lab.divergence))
+    return first_true(gone, 0, len(layers) + 1, width=lab.width, guesses=guesses) - 1
 
 
 def _past_other_failures(lab: Lab, scene: Scene, layer: Layer, earlier: Sequence[Layer]) -> Scene:

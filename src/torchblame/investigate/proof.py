@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torchblame.investigate.findings import Cause
 from torchblame.investigate.lab import InconclusiveError, Lab, Scene
-from torchblame.model.decision import Kind
+from torchblame.model.decision import Kind, namesakes_id
 from torchblame.model.failure import Ending
 from torchblame.model.outcome import Outcome
 from torchblame.model.plan import Plan
@@ -16,6 +16,7 @@ from torchblame.search.minimise import smallest_cure
 LEAST_FAILURES, CONTROL_RUNS = 9, 3
 JOINT_RUNS = 5
 """Luck tends to add a bystander to the real culprit, so a cause of several decisions is held to more."""
+_HAS_NAMESAKES = (Kind.DECOMPOSITION, Kind.PASS, Kind.PATTERN, Kind.LOWERING, Kind.PARTITIONER, Kind.CSE, Kind.OP)
 
 
 class ForkDisagreesError(Exception):
@@ -32,6 +33,7 @@ def remove(lab: Lab, top: Scene, cause: Cause) -> tuple[Cause, Scene | None] | N
     """
     lab.progress.question("Does the script pass with only that off?")
     plan = top.plan.without(cause.ids)
+    lab.run_ahead(plan, _repeats(lab, [cause]))
     outcome = lab.run([plan])[0]
     answer = top.judge(plan, outcome)
     if answer is Answer.PASSES:
@@ -63,17 +65,44 @@ def cured(top: Scene, causes: Sequence[Cause]) -> Plan:
     return top.plan.without(id for cause in causes for id in cause.ids)
 
 
+def namesakes(cause: Cause) -> list[str]:
+    """The ids that switch off every decision like these, in whichever graph."""
+    return [namesakes_id(decision) for decision in cause.decisions if decision.kind in _HAS_NAMESAKES]
+
+
 def confirm(lab: Lab, top: Scene, causes: Sequence[Cause], cure: Plan, *, in_fresh: bool = True) -> None:
     """Runs everything that the verdict rests on again, since the search kept whatever happened to suit it.
 
     Without `in_fresh`, it is up to the caller to show the cure in a fresh process.
     """
     lab.progress.question("Does the proof hold when it is run again?")
-    claims = {cure: (top, Answer.PASSES)} if lab.repeat > 1 else {}
+    claims, plans = _claims(causes), _repeats(lab, causes)
+    if lab.repeat > 1 and cure not in claims:
+        claims[cure], plans = (top, Answer.PASSES), [cure, *plans]
+    outcomes = lab.rerun(plans, fresh=[cure] * in_fresh)
+    for plan, outcome in zip(plans, outcomes[in_fresh:], strict=True):
+        _check(lab, *claims[plan], plan, outcome)
+    if in_fresh:
+        show_in_fresh(lab, top, cure, outcomes[0])
+
+
+def show_in_fresh(lab: Lab, top: Scene, cure: Plan, fresh: Outcome) -> None:
+    if fresh.failure and not lab.run([cure])[0].fresh:
+        raise ForkDisagreesError
+    _check(lab, top, Answer.PASSES, cure, fresh)
+    _rule_out_slowness(top, fresh)
+
+
+def _claims(causes: Sequence[Cause]) -> dict[Plan, tuple[Scene, Answer]]:
+    claims: dict[Plan, tuple[Scene, Answer]] = {}
     for cause in causes:
         claims |= dict.fromkeys(cause.controls, (cause.witness, Answer.PASSES))
         claims[cause.witness.plan] = cause.witness, Answer.FAILS
+    return claims
 
+
+def _repeats(lab: Lab, causes: Sequence[Cause]) -> list[Plan]:
+    """Each plan of the proof, as often as it must be run again."""
     joint = any(len(cause.decisions) > 1 for cause in causes)
 
     def times(scene: Scene, expected: Answer) -> int:
@@ -82,17 +111,7 @@ def confirm(lab: Lab, top: Scene, causes: Sequence[Cause], cure: Plan, *, in_fre
         least = max(1, LEAST_FAILURES - lab.failures) if expected is Answer.FAILS else CONTROL_RUNS
         return max(least, JOINT_RUNS) if joint else least
 
-    plans = [plan for plan, claim in claims.items() for _ in range(times(*claim))]
-    outcomes = lab.rerun(plans, fresh=[cure] * in_fresh)
-    for plan, outcome in zip(plans, outcomes[in_fresh:], strict=True):
-        _check(lab, *claims[plan], plan, outcome)
-    if not in_fresh:
-        return
-    fresh = outcomes[0]
-    if fresh.failure and not lab.run([cure])[0].fresh:
-        raise ForkDisagreesError
-    _check(lab, top, Answer.PASSES, cure, fresh)
-    _rule_out_slowness(top, fresh)
+    return [plan for plan, claim in _claims(causes).items() for _ in range(times(*claim))]
 
 
 def _check(lab: Lab, scene: Scene, expected: Answer, plan: Plan, outcome: Outcome) -> None:

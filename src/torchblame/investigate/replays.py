@@ -7,10 +7,9 @@ from msgspec import structs
 
 from torchblame.investigate.findings import Cause, Notebook, Scope
 from torchblame.investigate.lab import InconclusiveError, Lab, Scene
-from torchblame.investigate.proof import cured
+from torchblame.investigate.proof import cured, namesakes
 from torchblame.investigate.reproduce import baseline_for, far_enough
 from torchblame.model.capture import Capture
-from torchblame.model.decision import Kind, namesakes_id
 from torchblame.model.diagnosis import Replay
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.outcome import Outcome
@@ -21,14 +20,18 @@ AFFORDABLE = 300.0
 """A script that took longer than this many seconds to go wrong is not run again unasked."""
 _PARTICULARS = re.compile(r"[^'\"(]*/[^'\"]*\.py\b|\d+")
 """The paths and the figures in a message."""
-_HAS_NAMESAKES = (Kind.DECOMPOSITION, Kind.PASS, Kind.PATTERN, Kind.LOWERING, Kind.PARTITIONER, Kind.CSE, Kind.OP)
 
 
 def reproduce(lab: Lab, capture: Capture, notebook: Notebook) -> Scene:
     """`lab` runs the replay."""
     lab.progress.question(f"Does a replay of {capture} fail in the same way?")
     plan = baseline_for(capture.failure)
-    outcome, traced = lab.run([plan, plan.at(Rung.DYNAMO)])
+    tapped = plan.watching(Watch.KERNELS) if capture.failure.ending is Ending.WRONG else plan
+    outcome, traced = lab.run([tapped, plan.at(Rung.DYNAMO)])
+    if outcome.failure and outcome.failure.same_as(capture.failure):
+        lab.take_for(plan, outcome)
+        notebook.kernels = lab.kernels = outcome.kernels
+    outcome = lab.run([plan])[0]  # Copying the buffers takes memory, and could have hidden the fault.
     if outcome.passed and any("environ" in statement.text for statement in capture.program.setup):
         lab.fresh_only = True  # A fork has imported torch before the variable was set.
         outcome = lab.run([plan])[0]
@@ -41,10 +44,6 @@ def reproduce(lab: Lab, capture: Capture, notebook: Notebook) -> Scene:
     notebook.baseline, notebook.replay = outcome, Replay(str(capture))
     notebook.step(Rung.DYNAMO, traced)
     notebook.step(Rung.FULL, outcome)
-    if outcome.failure.ending is Ending.WRONG and outcome.of(Kind.LOWERING):
-        lab.progress.question("Which kernel is the first to go wrong?")
-        notebook.kernels = lab.once([plan.watching(Watch.KERNELS)])[0].kernels
-        lab.divergence = next((kernel for kernel in notebook.kernels if kernel.wrong), None)
     return Scene(plan, outcome)
 
 
@@ -56,7 +55,10 @@ def confirm_on_script(lab: Lab, first: Outcome, capture: Capture, causes: list[C
     """The causes, with their namesakes if the script's other graphs need those off too, and the plan that passes."""
     lab.progress.question("Does the script itself pass with that off?")
     top = Scene(baseline_for(capture.failure), first)
-    widened = [replace(cause, alike=(*cause.alike, *_namesakes(cause))) for cause in causes]
+    widened = [
+        replace(cause, alike=(*cause.alike, *(id for id in namesakes(cause) if id not in cause.alike)))
+        for cause in causes
+    ]
     for attempt in (causes, widened) if widened != causes else (causes,):
         plan = structs.replace(cured(top, attempt), until=far_enough(first))
         outcome = lab.run([plan], fresh=True)[0]
@@ -66,10 +68,6 @@ def confirm_on_script(lab: Lab, first: Outcome, capture: Capture, causes: list[C
             break
     still = f"still fails ({outcome.failure})" if outcome.failure else "was not shown to pass"
     raise InconclusiveError(f"with the cause that a replay showed off ({causes[0]}), the script {still}")
-
-
-def _namesakes(cause: Cause) -> list[str]:
-    return [namesakes_id(decision) for decision in cause.decisions if decision.kind in _HAS_NAMESAKES]
 
 
 def is_same(replayed: Failure, original: Failure) -> bool:

@@ -3,7 +3,18 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from torchblame.investigate import layers, proof, replays, reproduce, rounding, settings, shapes, toolchain, verdicts
+from torchblame.investigate import (
+    layers,
+    proof,
+    replays,
+    reproduce,
+    rounding,
+    settings,
+    shapes,
+    toolchain,
+    verdicts,
+    windows,
+)
 from torchblame.investigate.explain import candidates
 from torchblame.investigate.findings import Cause, Notebook, Scope
 from torchblame.investigate.lab import InconclusiveError, Lab, Scene
@@ -91,9 +102,35 @@ def _in_capture(lab: Lab, first: Outcome, capture: Capture, scope: Scope, notebo
 def _search_replay(lab: Lab, capture: Capture, scope: Scope, notebook: Notebook) -> tuple[list[Cause], Plan]:
     notebook.capture = capture
     replay = lab.replaying(capture.program)
-    return _trusting_no_fork(
-        replay, lambda: _proven(replay, replays.reproduce(replay, capture, notebook), scope, notebook)
-    )
+    script_follows = bool(notebook.first and replays.is_affordable(notebook.first, scope))
+
+    def search() -> tuple[list[Cause], Plan]:
+        top = replays.reproduce(replay, capture, notebook)
+        causes = _in_window(replay, top, capture, scope, notebook)
+        if causes is None:
+            return _proven(replay, top, scope, notebook, in_fresh=not script_follows)
+        cure = proof.cured(top, causes)
+        if not script_follows:
+            proof.show_in_fresh(replay, top, cure, replay.rerun([], fresh=[cure])[0])
+        notebook.top, notebook.causes = top, causes
+        return causes, cure
+
+    return _trusting_no_fork(replay, search)
+
+
+def _in_window(lab: Lab, top: Scene, capture: Capture, scope: Scope, notebook: Notebook) -> list[Cause] | None:
+    if (narrowed := windows.around_hint(lab, top, capture.program)) is None:
+        return None
+    aside = Notebook(notebook.first, ladder=dict(notebook.ladder))
+    try:
+        causes, _ = _proven(*narrowed, scope, aside, in_fresh=False)
+    except InconclusiveError:
+        return None
+    if aside.interrupted:
+        raise KeyboardInterrupt
+    if (found := windows.in_the_whole(lab, top, causes)) is not None:
+        notebook.ladder, notebook.mismatches, notebook.coverage = aside.ladder, aside.mismatches, aside.coverage
+    return found
 
 
 def _trusting_no_fork(lab: Lab, search: Callable[[], T]) -> T:
@@ -120,12 +157,13 @@ def _blame(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> Diagnosis:
     return verdicts.fault(*_proven(lab, top, scope, notebook))
 
 
-def _proven(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> tuple[list[Cause], Plan]:
+def _proven(
+    lab: Lab, top: Scene, scope: Scope, notebook: Notebook, *, in_fresh: bool = True
+) -> tuple[list[Cause], Plan]:
     """The causes, and the plan that passes with only those off."""
     causes = proof.necessary(lab, top, _causes(lab, top, scope, notebook))
     cure = proof.cured(top, causes)
-    script_follows = bool(notebook.capture and notebook.first and replays.is_affordable(notebook.first, scope))
-    proof.confirm(lab, top, causes, cure, in_fresh=not script_follows)
+    proof.confirm(lab, top, causes, cure, in_fresh=in_fresh)
     notebook.top, notebook.causes = top, causes
 
     # The verdict stands from here on, so running out of time costs only detail.

@@ -6,6 +6,7 @@ exit status, and the script's input and output.
 
 import atexit
 import gc
+import importlib
 import os
 import runpy
 import signal
@@ -25,6 +26,7 @@ from torchblame.probes import inside
 from torchblame.probes.imports import uncollected
 
 READY = b"R"
+_USED_BY_MOST_PROBES = ("torchblame.probes.comparing", "torchblame.checks.crossref")
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -35,6 +37,8 @@ class Job(msgspec.Struct, frozen=True):
 def main(descriptor: str, places: str) -> None:
     with uncollected():
         resume = warm_up(msgspec.json.decode(places, type=Places))
+        for module in _USED_BY_MOST_PROBES:
+            importlib.import_module(module)
         gc.freeze()  # Or else each child's collector would touch, and so copy, every page.
     serve(socket.socket(fileno=int(descriptor)), resume, _start)
 

@@ -24,6 +24,9 @@ def uncollected() -> Iterator[None]:
     try:
         yield
     finally:
+        if was_on and not gc.get_freeze_count():
+            gc.freeze()  # This moves them straight to the oldest generation.
+            gc.unfreeze()
         if was_on:
             gc.enable()
 

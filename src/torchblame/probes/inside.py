@@ -2,6 +2,8 @@
 
 import atexit
 import functools
+import gc
+import importlib
 import os
 import runpy
 from collections.abc import Callable
@@ -20,6 +22,8 @@ from torchblame.probes.telling import Emit
 
 BACKEND_VARIABLE = "TORCH_COMPILE_BACKEND"
 """A script that was written for torch's bisector takes its backend from this."""
+_SLOW_TO_IMPORT = ("torch._dynamo", "torch._inductor.lowering")
+"""Whatever is watched is imported with the collector off."""
 
 _for_life = ExitStack()
 """Holds the hooks. It is never closed: the script's own exit handlers may still compile."""
@@ -32,11 +36,15 @@ def enter() -> None:
         return  # This process has outlived its probe, or has inherited the variable on another machine.
     os.environ.setdefault(BACKEND_VARIABLE, "inductor")
     emit = telling.appender(order.events)
+    atexit.register(gc.freeze)  # Python would spend a second on looking for garbage among torch's objects.
+    for module in _SLOW_TO_IMPORT:
+        when_imported(module, lambda: None)
     atexit.register(telling.report_last_exception, emit)
     watching_spawned = ranks.watching_spawned(functools.partial(telling.report_exception, emit))
     when_imported(ranks.SPAWN, lambda: _for_life.enter_context(watching_spawned))
     if order.disguise:
         disguise.wear(order.disguise)
+        gc.set_threshold(50_000)  # A replay is over before its garbage matters.
     if order.watch_footprint:
         footprint.watch(emit, _for_life)
     when_imported("torch", lambda: watching.from_the_start(order, emit, _for_life))
@@ -69,6 +77,7 @@ def _when_known(order: Order) -> Order:
     from torchblame.probes.standby import plan_behind
 
     assert order.gate
+    importlib.import_module("torchblame.probes.comparing")
     prepare(order.places.first_kernels)
     return structs.replace(order, plan=plan_behind(order.gate))
 

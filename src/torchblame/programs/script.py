@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from msgspec import structs
+
 from torchblame.model.probing import Variant
 from torchblame.model.program import Disguise, Form, Input, Program, Step
 from torchblame.model.source import Source
@@ -50,16 +52,23 @@ def replay_script(program: Program, tensors: Sequence[str]) -> Script:
 
 
 def write_definitions(
-    script: Script, program: Program, tensors: Sequence[str], *, result: str = "", loop: str = ""
+    script: Script,
+    program: Program,
+    tensors: Sequence[str],
+    *,
+    result: str = "",
+    loop: str = "",
+    more: Sequence[Step] = (),
 ) -> str:
     """Adds the set-up, the function, and a function that calls whatever it is given. Returns the name of the last.
 
     `tensors` are expressions for paths. `result` ends the last function, and `loop` opens a block around its call.
+    `more` are steps that the caller will write, and whose imports are needed too.
     """
     taken = identifiers(*(statement.text for statement in program.setup), *program.helpers)
     taken |= {each.name for each in program.inputs}
     script.function, run = (unused(name, taken) for name in ("model", "run"))
-    _write_setup(script, program)
+    _write_setup(script, structs.replace(program, steps=(*program.steps, *more)))
     for helper in program.helpers:
         script.gap()
         script.add(helper)

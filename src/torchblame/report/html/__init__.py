@@ -94,7 +94,7 @@ def _of_findings(findings: Findings, trace: Trace | None) -> dict[str, Any]:
         "captions": dict(_captions(diagnosis)),
         "reruns": [row for row in facts if row[0] in _PROOF_ROWS],
         "ladder": [(RUNGS[step.rung], step) for step in diagnosis.ladder],
-        "probes": probe_rows(of_the_search(findings.probes, diagnosis), diagnosis),
+        "probes": probe_rows(of_the_search(findings.probes), diagnosis),
         "plot": plot_of(diagnosis.kernels),
         "plan": plan_words(trace.plan, known) if trace and trace.plan else None,
         **_marked(blamed or (diagnosis.failure.source if diagnosis.failure else ())),

@@ -27,13 +27,12 @@ class ProbeRow:
     """Whether its plan is one of the two in the proof."""
 
 
-def of_the_search(probes: Sequence[Probe], diagnosis: Diagnosis) -> list[Probe]:
-    """The search runs the script and one variant of it, the replay. Other variants try workarounds and repros."""
-    has_replay = diagnosis.command == "replay" or any(outcome.capture for _, outcome in probes)
-    # A replay is first run with Dynamo alone, which the test of the C++ compiler never is.
-    traced = (request.variant for request, _ in probes if request.variant and request.plan.rung is Rung.DYNAMO)
-    replay = next(traced, "") if has_replay else ""
-    return [(request, outcome) for request, outcome in probes if request.variant in ("", replay)]
+def of_the_search(probes: Sequence[Probe]) -> list[Probe]:
+    """The search runs the script and its replays. Other variants try workarounds and repros."""
+    # Only the search ever stops a variant at one of the compiler's stages.
+    stages = (Rung.DYNAMO, Rung.AOT_AUTOGRAD, Rung.DECOMPOSITION)
+    searched = {"", *(request.variant for request, _ in probes if request.plan.rung in stages)}
+    return [(request, outcome) for request, outcome in probes if request.variant in searched]
 
 
 def probe_rows(probes: Sequence[Probe], diagnosis: Diagnosis) -> list[ProbeRow]:

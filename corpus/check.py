@@ -1,0 +1,109 @@
+"""Diagnoses scripts whose cause is known, and says which diagnoses are right.
+
+Beside each NAME.py is a NAME.json with the truth, which is model-labelled from the upstream fix or an experiment.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+TOP = 3
+"""How many culprits, and how many lines of each, a reader looks at."""
+MOST_OPS, MOST_LINES = 8, 50
+WRONG = "WRONG CULPRIT"
+
+
+def truth_of(case: Path) -> dict[str, Any]:
+    truth: dict[str, Any] = json.loads(case.with_suffix(".json").read_text())
+    return truth
+
+
+def wanted_words(truth: dict[str, Any]) -> list[list[str]]:
+    """A right diagnosis has a culprit with a word from each list."""
+    return truth.get("all_of") or [truth["culprit"]] if truth.keys() & {"all_of", "culprit"} else []
+
+
+def misses(case: Path, diagnosis: dict[str, Any]) -> Iterator[str]:
+    truth = truth_of(case)
+    if diagnosis["verdict"] != truth["verdict"]:
+        yield f"{diagnosis['verdict']}: {diagnosis['summary']}"
+        return
+    # The stage of a real bug can be argued about.
+    if truth["source"] == "planted" and truth.get("stage", diagnosis["stage"]) != diagnosis["stage"]:
+        yield f"the stage is {diagnosis['stage']}"
+    culprits = {" ".join([c["kind"], c["name"], *c["ops"][:6]]).lower(): c for c in diagnosis["culprits"][:TOP]}
+    places = set()
+    for words in wanted_words(truth):
+        named = [culprit for label, culprit in culprits.items() if any(word in label for word in words)]
+        if not named:
+            yield f"{WRONG}: {', '.join(culprits)}"
+            return
+        places |= {(os.path.basename(source["file"]), source["line"]) for source in named[0]["source"][:TOP]}
+    has_line = "lines" not in truth or any((case.name, line) in places for line in truth["lines"])
+    if not has_line or truth.get("file", "") not in {"", *(file for file, _ in places)}:
+        yield f"it points at {sorted(places)}"
+
+
+def sequel_misses(diagnosis: dict[str, Any]) -> Iterator[str]:
+    """torchblame writes neither until it has seen it work in a fresh process."""
+    repro = diagnosis["repro"]
+    if not diagnosis["workaround"]:
+        yield "no workaround"
+    if not repro or not repro["fresh"]:
+        yield "no repro"
+    elif (repro["ops"] or 0) > MOST_OPS or repro["lines"] > MOST_LINES:
+        yield f"the repro has {repro['ops']} ops in {repro['lines']} lines"
+
+
+def check(case: Path, options: argparse.Namespace, work: Path, cache: Path) -> bool:
+    folder = work / case.stem
+    folder.mkdir(parents=True)
+    text = case.read_text()
+    (folder / case.name).write_text(
+        text.replace("torch.testing.assert_close", "(lambda *_, **__: 0)") if options.silent else text
+    )
+    flags = [*truth_of(case).get("options", []), *["--culprit-only"] * (not options.whole)]
+    command = [sys.executable, "-m", "torchblame", "run", *flags, case.name]
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(cache)}
+    run = subprocess.run(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    try:
+        diagnosis = json.loads((folder / "torchblame-out" / "diagnosis.json").read_text())
+    except OSError:
+        print(f"{case.stem:24} no diagnosis: {run.stderr[-300:]}", flush=True)
+        return False
+    found = list(misses(case, diagnosis))
+    found += sequel_misses(diagnosis) if options.whole and diagnosis["verdict"] == "fault" else []
+    cost = f"{diagnosis['seconds']:4.0f} s {diagnosis['probes']:4} probes"
+    print(f"{case.stem:24} {cost}  {'; '.join(found) or 'right'}", flush=True)
+    return not found
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="+", type=Path)
+    parser.add_argument("--whole", action="store_true", help="also ask for a workaround and a small repro")
+    parser.add_argument("--silent", action="store_true", help="take each script's own check out first")
+    parser.add_argument("--at-once", type=int, default=1, metavar="N", help="how many to diagnose at once")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="a new folder in which to leave the results")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(options.at_once) as threads:
+        # Anyone who meets a bug has compiled before, so that the cache knows what the CPU can do.
+        cache, work = Path(temporary, "cache"), options.keep or Path(temporary, "work")
+        once = "import torch; torch.compile(torch.sin)(torch.ones(9))"
+        subprocess.run(
+            [sys.executable, "-c", once], env=os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(cache)}, check=True
+        )
+        right = sum(threads.map(lambda case: check(case, options, work, cache), options.cases))
+    print(f"{right} of {len(options.cases)} right")
+    return int(right < len(options.cases))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

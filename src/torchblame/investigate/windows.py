@@ -1,0 +1,57 @@
+"""In a large graph, the search runs on the few steps around a hint. What it finds is then held against the whole."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torchblame.investigate.findings import Cause
+from torchblame.investigate.lab import Lab, Scene
+from torchblame.investigate.layers import behind
+from torchblame.investigate.proof import cured, namesakes
+from torchblame.model.program import Program
+from torchblame.programs.window import window_script
+from torchblame.search.answer import Answer
+
+MARGIN, LONGEST = 2, 24
+LEAST_STEPS = 40
+"""A smaller graph compiles so quickly that the extra probes would not pay."""
+
+
+def around_hint(lab: Lab, top: Scene, program: Program) -> tuple[Lab, Scene] | None:
+    """A lab for those steps, and the scene in which they fail as the whole call does."""
+    if len(program.steps) < LEAST_STEPS or (window := _window(lab, top, program)) is None:
+        return None
+    lab.progress.question(f"Does it show in {len(window)} of the {len(program.steps)} ops alone?")
+    near = lab.on(window_script(program, lab.prober.tensors, window).variant(program))
+    near.kernels = lab.kernels
+    return (near, near.scene(top.plan)) if near.answer(top, top.plan) is Answer.FAILS else None
+
+
+def in_the_whole(lab: Lab, top: Scene, causes: Sequence[Cause]) -> list[Cause] | None:
+    """The causes with their like in the rest of the graph, if each fails there on its own and that is the cure."""
+    lab.progress.question("Does that hold for the whole call?")
+    found = [
+        replace(cause, alike=tuple(dict.fromkeys([*cause.alike, *_also_wrong(lab, top, cause)]))) for cause in causes
+    ]
+    cure, *witnesses = lab.answers(top, [cured(top, found), *(cause.witness.plan for cause in found)])
+    if any(answer is not Answer.FAILS for answer in witnesses):
+        return None
+    if cure is not Answer.PASSES:
+        found = [replace(cause, alike=(*cause.alike, *namesakes(cause))) for cause in causes]
+    return found if lab.answer(top, cured(top, found)) is Answer.PASSES else None
+
+
+def _window(lab: Lab, top: Scene, program: Program) -> range | None:
+    """An id names the step that its decision comes from. A kernel's first is that of the op which it stands for."""
+    last_words = [top.outcome.last_decision or ""] if top.failure.compiling else []
+    ids = lab.divergence.lowerings if lab.divergence else last_words
+    places = {step.name: index for index, step in enumerate(program.steps)}
+    named = [places[word] for id in ids for word in re.findall(r"(?<=[/+])\w+(?=/)", id) if word in places]
+    close = [index for index in named if abs(index - named[0]) < LONGEST // 2]
+    return range(max(min(close) - MARGIN, 0), min(max(close) + MARGIN + 1, len(places))) if close else None
+
+
+def _also_wrong(lab: Lab, top: Scene, cause: Cause) -> list[str]:
+    guilty = {(decision.kind, decision.name) for decision in cause.decisions}
+    alike = [d for d in top.outcome.decisions if (d.kind, d.name) in guilty and d.id not in cause.ids]
+    return sorted({id for kernel in lab.kernels if kernel.wrong for id in behind(kernel, alike)})
