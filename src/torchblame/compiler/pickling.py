@@ -2,6 +2,7 @@
 
 import importlib
 import linecache
+import marshal
 import pickle
 import sys
 import types
@@ -58,6 +59,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
             return resolve, (f"torch:ops.{value}",)
+        if isinstance(value, types.CodeType):  # cloudpickle leaves out the file, and with it every source line.
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, torch.library.CustomOpDef):
             return _custom_op, (value._qualname,)
         if context := _context_of(value):

@@ -1,6 +1,5 @@
 """Inside the script's process: compares compiled calls with eager, and ends the run at the first that is wrong."""
 
-import atexit
 import os
 import sys
 import time
@@ -20,7 +19,8 @@ from torchblame.model.comparison import Difference
 from torchblame.model.events import Compared, Event, Sufficed
 from torchblame.model.failure import Failure
 from torchblame.model.plan import Watch
-from torchblame.probes import capturing, footprint
+from torchblame.probes import capturing
+from torchblame.probes.leaving import at_exit
 from torchblame.probes.order import Order
 
 GRACE = 20.0
@@ -38,7 +38,7 @@ class Comparing:
         self._deadline: float | None = None
         if options.whole_callable:
             lifetime.enter_context(callables.wrapping(self._checker.callable))
-        atexit.register(self._at_exit)
+        at_exit(self._at_exit)
 
     def adapt(self, backend: Backend, graph: Graph) -> Backend:
         if self._order.capture:
@@ -65,7 +65,6 @@ class Comparing:
         if until and self._checker.calls(until[0]) > until[1]:  # By then its backward has run, as a rule.
             self._deadline = self._deadline or now + GRACE
             if now > self._deadline:
-                self._report()
                 self._emit(Sufficed())
                 self._end(0)
 
@@ -91,8 +90,7 @@ class Comparing:
 
     def _end(self, status: int) -> NoReturn:
         """An exception could be caught, and exit handlers might save a checkpoint that the fault has spoilt."""
-        if self._order.watch_footprint:
-            footprint.report_imports(self._emit)
+        vars(sys).pop("last_value", None)
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()

@@ -1,6 +1,5 @@
 """Notices, from inside the first run, what the script needs, and what would collide if it ran twice at once."""
 
-import atexit
 import os
 import sys
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from torchblame.compiler import saving
 from torchblame.model.events import Event, Imported, Listened, Read, Wrote
 from torchblame.model.source import Owner, owner
 from torchblame.probes.imports import when_imported
+from torchblame.probes.leaving import at_exit
 
 _WRITING = os.O_WRONLY | os.O_RDWR
 _MOST_READ = 200
@@ -51,7 +51,7 @@ def watch(emit: Callable[[Event], None], lifetime: ExitStack) -> None:
 
     sys.addaudithook(audit)
     when_imported("torch", lambda: lifetime.enter_context(saving.watched(wrote, hidden_from_dynamo=audit)))
-    atexit.register(report_imports, emit)
+    at_exit(lambda: report_imports(emit))
 
 
 def report_imports(emit: Callable[[Event], None]) -> None:

@@ -36,6 +36,7 @@ def enter() -> None:
         return  # This process has outlived its probe, or has inherited the variable on another machine.
     os.environ.setdefault(BACKEND_VARIABLE, "inductor")
     emit = telling.appender(order.events)
+    _for_life.callback(id, _for_life)  # A cycle, or else Python's shutdown would undo the hooks, and noisily fail to.
     atexit.register(gc.freeze)  # Python would spend a second on looking for garbage among torch's objects.
     for module in _SLOW_TO_IMPORT:
         when_imported(module, lambda: None)

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shutil
 import threading
 import time
 from collections.abc import Iterable, Sequence
@@ -31,6 +32,7 @@ _FIRST = Request(AS_IT_IS, fresh=True), Request(COMPARED, fresh=True)
 _TORCH_ALONE = 1 << 30
 _SURVEY_GRACE = 60
 _MOST_TRIES = 3
+_LEAST_ROOM = 64 << 10
 _OUT_OF_MEMORY = re.compile("MemoryError|out of memory|(Cannot|can't) allocate memory|Killed signal terminated")
 _DISK_FULL = re.compile("No space left on device|Disk quota exceeded")
 
@@ -167,7 +169,8 @@ class Pool:
                     outcome = self._run_here(request, share)
                 finally:
                     shares.put(share)
-            if not outcome.passed and _DISK_FULL.search(f"{_message(outcome)} {outcome.output}"):
+            complains = not outcome.passed and _DISK_FULL.search(f"{_message(outcome)} {outcome.output}")
+            if complains or shutil.disk_usage(self._folder.path).free < _LEAST_ROOM:  # Events may have been lost.
                 raise StoppedError("the disk is full")
             if last_try or not self._was_starved(outcome):
                 self._journal.add(request, outcome)

@@ -1,11 +1,11 @@
 """Starts, inside the script's process, whatever the plan asks to have watched besides decisions."""
 
-import atexit
 from contextlib import ExitStack
 
 from torchblame.compiler.switchboard import Adapt
 from torchblame.model.events import Crosschecked, Mismatched
 from torchblame.model.plan import Rung, Watch
+from torchblame.probes.leaving import at_exit
 from torchblame.probes.order import Order
 from torchblame.probes.telling import Emit
 
@@ -32,8 +32,8 @@ def from_the_start(order: Order, emit: Emit, lifetime: ExitStack) -> None:
         checker = lifetime.enter_context(
             watching(lambda found: emit(Mismatched(found)), scope=options.scope, ignore=options.ignore)
         )
-        atexit.register(lambda: emit(Crosschecked(checker.coverage)))
-        atexit.register(checker.report_missing_fakes)
+        at_exit(lambda: emit(Crosschecked(checker.coverage)))
+        at_exit(checker.report_missing_fakes)
 
 
 def around_hooks(order: Order, lifetime: ExitStack) -> None:
@@ -55,7 +55,7 @@ def around_backends(order: Order, emit: Emit, lifetime: ExitStack) -> Adapt | No
 
         options = order.checks
         checking = CheckingBackend(lambda found: emit(Mismatched(found)), scope=options.scope, ignore=options.ignore)
-        atexit.register(lambda: emit(Crosschecked(checking.coverage)))
+        at_exit(lambda: emit(Crosschecked(checking.coverage)))
         return lambda backend, graph: checking
     if order.plan.jitter:
         from torchblame.checks.eager.jitter import jittered

@@ -4,6 +4,7 @@ A candidate keeps every line where it was, so its decisions keep their names.
 """
 
 import ast
+import tokenize
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -19,7 +20,8 @@ _BODIES = ("body", "orelse", "finalbody")
 def read_script(path: Path) -> str:
     """Half a statement can do what the whole would not, so only a script that merely computes is taken apart."""
     try:
-        text = path.read_text(encoding="utf-8")
+        with tokenize.open(path) as file:
+            text = file.read()
         tree = ast.parse(text)
     except (OSError, UnicodeDecodeError, SyntaxError) as error:
         raise NoReproError(f"the script cannot be read: {error}") from error
