@@ -1,5 +1,6 @@
 # `make demo` and `make test` set up their own virtual environment. Choose another torch with TORCH=2.16.0.
 TORCH ?= 2.13.0
+EXTRA ?= dev
 PYTHON ?= python3
 VENV ?= .venv-$(TORCH)
 # The command that installs into $(VENV). With uv: INSTALL='uv pip install --python $(VENV)'
@@ -35,5 +36,5 @@ benchmark: $(VENV)/.ready
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) torch==$(TORCH) --editable '.[dev]'
+	$(INSTALL) torch==$(TORCH) --editable '.[$(EXTRA)]'
 	touch $@

@@ -55,7 +55,7 @@ def diagnose(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Diagnosis:
 
 
 def bisect(check: Callable[[], object]) -> Diagnosis:
-    """Finds what makes `check` raise or return a false value. It calls torch.compile itself.
+    """Finds what makes `check` raise or return false. It calls torch.compile itself.
 
     torchblame.bisect(lambda: torch.allclose(torch.compile(model)(batch), model(batch)))
     """

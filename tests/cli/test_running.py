@@ -55,7 +55,7 @@ def all_gone(folder):
 
 
 def test_a_diagnosis_and_its_two_commands(folder):
-    result = torchblame(*RUN, *PYTHON, "stand_in.py", 7, cwd=folder)
+    result = torchblame(*RUN, "--timeout", "inf", *PYTHON, "stand_in.py", 7, cwd=folder)
     assert (result.returncode, blamed(folder)) == (1, ["op7"])
     assert "many times" in result.stderr
     assert "suspects left" in result.stderr

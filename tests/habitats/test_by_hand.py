@@ -17,19 +17,19 @@ def folder(tmp_path):
 
 
 PLANTED = """
-    import os, torch
+    import torch
     from torch._inductor.lowering import lowerings
 
     lowerings[torch.ops.aten.neg.default] = lowerings[torch.ops.aten.abs.default]
-    loss = torch.compile(lambda x: x.exp().neg(), backend=os.environ["TORCH_COMPILE_BACKEND"])(torch.ones(()))
+    loss = torch.compile(lambda x: x.exp().neg())(torch.ones(()))
     print("good" if loss < 0 else "bad")
 """
 STANDING_IN = """
-    import os
+    import sys
     from stand_in import compile_and_run
 
-    assert os.environ["TORCH_COMPILE_BACKEND"] == "inductor"
     print("good" if compile_and_run(11) else "bad")
+    assert not sys.argv[1:], "the node lost its mount"
 """
 
 
@@ -40,7 +40,7 @@ def setting_in(step):
 
 def launch(setting, folder, script="job.py"):
     command = f"{setting} {sys.executable} {script}"
-    return subprocess.run(command, shell=True, cwd=folder, capture_output=True, text=True, check=True).stdout.strip()
+    return subprocess.run(command, shell=True, cwd=folder, capture_output=True, text=True, check=False).stdout.strip()
 
 
 @pytest.mark.parametrize(
@@ -71,11 +71,13 @@ def test_a_verdict_needs_a_run_and_a_search_is_not_lost_by_mistake(folder):
     assert "TORCHBLAME" not in launch("", folder, "-c 'import os; print(os.environ)'")
     unrun = torchblame("bad", cwd=folder)
     assert (unrun.returncode, "nothing to judge" in unrun.stderr) == (2, True)
+    launch(setting, folder, "job.py preempted")
     second = torchblame(launch(setting, folder), cwd=folder)
     assert second.stdout.startswith("Step 2: Does it pass without the compiler?")
     assert "under way" in torchblame("start", cwd=folder).stderr
     assert torchblame("start", "--resume", cwd=folder).stdout == second.stdout
     assert torchblame("end", cwd=folder).stdout.startswith("inconclusive: the search was ended")
+    assert diagnosis_in(folder)["failure"]["ending"] == "judged"
 
 
 def test_a_search_that_an_earlier_release_began_goes_on(folder):
@@ -86,8 +88,15 @@ def test_a_search_that_an_earlier_release_began_goes_on(folder):
     assert torchblame("start", "--resume", cwd=folder).stdout.startswith("Step 4:")
 
 
-@pytest.mark.parametrize("chosen", [{}, {"TORCH_COMPILE_BACKEND": "aot_eager"}])
-def test_a_script_for_torchs_bisector_gets_its_variable(folder, chosen):
-    write(folder / "job.py", "import os; print(os.environ['TORCH_COMPILE_BACKEND'])")
-    result = torchblame("probe", "job.py", cwd=folder, env=os.environ | chosen)
-    assert result.stdout.strip() == chosen.get("TORCH_COMPILE_BACKEND", "inductor")
+@pytest.mark.parametrize(
+    ("reading", "chosen", "expected"),
+    [
+        ("['{}']", {}, "inductor"),
+        ("['{}']", {"TORCH_COMPILE_BACKEND": "aot_eager"}, "aot_eager"),
+        (".get('{}', 'eager')", {}, "inductor"),
+        (".get('{}', 'mine')", {}, "mine"),
+    ],
+)
+def test_a_script_for_torchs_bisector_gets_its_variable(folder, reading, chosen, expected):
+    write(folder / "job.py", f"import os; print(os.environ{reading.format('TORCH_COMPILE_BACKEND')})")
+    assert torchblame("probe", "job.py", cwd=folder, env=os.environ | chosen).stdout.strip() == expected

@@ -93,3 +93,8 @@ def test_as_a_workload_it_keeps_the_tests_exception_and_the_users_records(folder
     assert diagnosis["failure"]["message"].startswith("the loss went up")
     assert [path.read_text() for path in kept] == ["mine", "mine"]
     assert not (folder / ".pytest_cache/v/cache/lastfailed").exists()
+
+
+def test_a_test_that_does_not_exist_is_not_the_scripts_fault(folder):
+    write(folder / "test_job.py", STANDING_IN)
+    assert torchblame("run", "--", sys.executable, "-m", "pytest", "test_job.py::typo", cwd=folder).returncode == 4

@@ -33,17 +33,19 @@ def twice(x: torch.Tensor) -> torch.Tensor:
 twice.register_fake(torch.empty_like)
 
 def model(x, *, fn):
-    y = twice(x).exp() * fn
+    y = twice(x.mul_(0.5)).exp() * fn
     return y.neg()  # guilty <b>
 
 torch.set_num_threads(2)
-x = torch.rand(300, 300)
+x = torch.rand(300, 300).share_memory_()
 (x @ x).exp().sum()
+torch.compile(torch.sin)(torch.ones(9))
 """
 STATE = """
 def state():
     modules = [torch._dynamo.eval_frame, torch._dynamo.convert_frame, torch._inductor.graph.GraphLowering]
     patches = [dict(vars(each)) for each in modules]
+    patches += [dict(torch._dynamo.utils.counters["frames"]), x.tolist()]
     return patches, torch.get_rng_state().tolist(), torch.get_num_threads(), torch._inductor.config.get_config_copy()
 
 import torch._inductor.graph
@@ -51,7 +53,6 @@ before = state()
 """
 UNTOUCHED = """
 assert state() == before
-assert not torch._dynamo.utils.counters["frames"]
 assert (x @ x).exp().sum() > 0
 """
 AS_WITH_A_GPU = """
@@ -61,7 +62,7 @@ torchblame.probes.calls.obstacle_to_forking = lambda: "of this test"
 DIAGNOSE = "found = torchblame.diagnose(model, x, fn=3)"
 BISECT = """
 compiled = torch.compile(model)
-found = torchblame.bisect(lambda: torch.allclose(compiled(x, fn=3), model(x, fn=3)))
+found = torchblame.bisect(lambda: torch.testing.assert_close(compiled(x.clone(), fn=3), model(x.clone(), fn=3)))
 """
 
 

@@ -41,7 +41,7 @@ class Investigator:
         return self._search("diagnose", fn, args, kwargs)
 
     def bisect(self, check: Callable[[], object]) -> Diagnosis:
-        """Finds what makes `check` raise or return a false value. It compiles for itself, and takes no arguments."""
+        """Finds what makes `check` raise or return false. It compiles for itself, and takes no arguments."""
         return self._search("bisect", check, (), None)
 
     def _search(

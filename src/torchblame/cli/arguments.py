@@ -24,6 +24,7 @@ out_option = click.option(
 timeout_option = click.option(
     "--timeout",
     type=click.FloatRange(0, min_open=True),
+    callback=lambda context, option, seconds: seconds if seconds is None or math.isfinite(seconds) else 1e9,
     metavar="SECONDS",
     help="End a probe that takes longer, and count it as a hang. [default: 1800]",
 )

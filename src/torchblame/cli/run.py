@@ -2,6 +2,7 @@
 
 import signal
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -23,7 +24,7 @@ from torchblame.model.checks import CheckOptions
 from torchblame.model.diagnosis import Diagnosis, Verdict
 from torchblame.model.errors import UsageError
 from torchblame.model.workload import Workload
-from torchblame.probes import journal, preflight
+from torchblame.probes import bisector, journal, preflight
 from torchblame.probes.folder import Folder, claimed
 from torchblame.probes.launcher import Hosting, Launcher, launching
 from torchblame.probes.pool import FIRST_TIMEOUT, Limits, Pool
@@ -99,7 +100,7 @@ def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
                 torch=torch,
                 seconds=round(time.monotonic() - started, 1),
                 replay=diagnosis.replay and structs.replace(diagnosis.replay, folder=str(saved or folder.capture)),
-                notes=(*diagnosis.notes, *filter(None, [launcher.host.note])),
+                notes=(*diagnosis.notes, *filter(None, _remarks(launcher, notebook, diagnosis))),
             )
             with progress.paused():
                 console.print(diagnosis_text(diagnosis, folder.path))
@@ -133,6 +134,13 @@ def _begin(command: str, folder: Folder, header: journal.Header, options: Option
     except OSError as error:
         raise UsageError(f"cannot write to {folder.path}: {error.strerror}.") from error
     return record
+
+
+def _remarks(launcher: Launcher, notebook: Notebook, diagnosis: Diagnosis) -> Iterator[str | None]:
+    """On how the probes differed from a run that the user would have started."""
+    yield launcher.host.note
+    yield launcher.host.caveat if diagnosis.verdict is Verdict.FAILS_WITHOUT_COMPILE else None
+    yield notebook.first and bisector.note_for(launcher.workload, notebook.first.footprint.imported)
 
 
 def _tracing(launcher: Launcher, pool: Pool, notebook: Notebook, options: Options) -> Tracing | str:

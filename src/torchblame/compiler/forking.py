@@ -1,6 +1,7 @@
 """Makes the user's own process fit to be forked, where that can be done."""
 
 import ctypes
+import mmap
 import os
 import sys
 from unittest import mock
@@ -9,6 +10,8 @@ import psutil
 import torch
 
 _SOFT_PAUSE = 1
+_MAP_FIXED = 0x10
+_PRIVATE_IN_PLACE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
 
 
 def obstacle_to_forking() -> str | None:
@@ -28,3 +31,18 @@ def obstacle_to_forking() -> str | None:
         if not is_paused:
             return f"the threads of {os.path.basename(path)} cannot be stopped"
     return None
+
+
+def unshare_tensors() -> None:
+    """In a fork: a batch from a DataLoader's worker is in shared memory, where a write would reach the parent."""
+    remap = ctypes.CDLL(None).mmap
+    remap.argtypes, remap.restype = (
+        [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long],
+        ctypes.c_void_p,
+    )
+    for region in psutil.Process().memory_maps(grouped=False):
+        if region.perms == "rw-s" and region.path.startswith("/dev/shm/torch_"):
+            start, end = (int(address, 16) for address in region.addr.split("-"))
+            content = bytes((ctypes.c_char * (end - start)).from_address(start))
+            if remap(start, end - start, mmap.PROT_READ | mmap.PROT_WRITE, _PRIVATE_IN_PLACE, -1, 0) == start:
+                ctypes.memmove(start, content, end - start)

@@ -45,6 +45,7 @@ def warm_up_copy(places: Places) -> None:
     """For a fork of the user's process. It compiles nothing, since the user's patches may make any compile crash."""
     prepare(places.users_cache)
     _forget()
+    resolve("torch._inductor.async_compile:AsyncCompile.pool").cache_clear()  # Its threads have stayed behind.
 
 
 def prepare(lender: str) -> None:

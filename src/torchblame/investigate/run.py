@@ -130,6 +130,9 @@ def _in_window(lab: Lab, top: Scene, capture: Capture, scope: Scope, notebook: N
         raise KeyboardInterrupt
     if (found := windows.in_the_whole(lab, top, causes)) is not None:
         notebook.ladder, notebook.mismatches, notebook.coverage = aside.ladder, aside.mismatches, aside.coverage
+        notebook.notes += aside.notes
+        flips = aside.curing_settings
+        notebook.curing_settings = [ids for ids in flips if lab.answer(top, top.plan.without(ids)) is Answer.PASSES]
     return found
 
 

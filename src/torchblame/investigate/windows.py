@@ -37,6 +37,9 @@ def in_the_whole(lab: Lab, top: Scene, causes: Sequence[Cause]) -> list[Cause] |
     if any(answer is not Answer.FAILS for answer in witnesses):
         return None
     if cure is not Answer.PASSES:
+        # The kernels did not foretell it all, so the whole call may have a fault that the window lacks.
+        if set(lab.answers(top, [plan for cause in causes for plan in cause.controls])) != {Answer.PASSES}:
+            return None
         found = [replace(cause, alike=(*cause.alike, *namesakes(cause))) for cause in causes]
     return found if lab.answer(top, cured(top, found)) is Answer.PASSES else None
 

@@ -17,7 +17,7 @@ from torchblame.compiler import entry
 from torchblame.compiler.patching import UnavailableError
 from torchblame.probes.imports import when_imported
 
-_ALONE = "A test is diagnosed on its own, so a failure that needs an earlier test does not show."
+_ALONE = "A test is diagnosed on its own, without whatever earlier tests would have set up."
 _WITH_VALUES, _FLAGS = ("--torchblame-out", "--torchblame-options"), ("--torchblame", "--pdb", "--trace")
 _LONGEST_NAME = 100
 
@@ -99,7 +99,7 @@ class Diagnosing:
             rest = [word for word in self._options if word not in ("--culprit-only", "--resume")]
             going_on = shlex.join(["torchblame", "run", "--resume", *rest, *arguments])
             return f"{text}\nFor a workaround and a repro: {going_on}"
-        return f"{text}\n{_ALONE}" if answer.startswith("healthy") else text
+        return f"{text}\n{_ALONE}" if answer.startswith(("healthy", "fails without")) else text
 
 
 def _folder_name(test: str) -> str:

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from torchblame.probes.endings import CANNOT_TEST
+
 _RECORD_KEEPERS = ("lfplugin", "nfplugin", "stepwiseplugin")
 
 
@@ -26,6 +28,10 @@ class InProbe:
     def pytest_exception_interact(self, call: pytest.CallInfo[object]) -> None:
         if self._first_error is None and call.excinfo:
             self._first_error = call.excinfo.value
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if exitstatus in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.NO_TESTS_COLLECTED):
+            session.exitstatus = CANNOT_TEST
 
     def pytest_unconfigure(self) -> None:
         """An exit status of 1 would make all failures look alike."""

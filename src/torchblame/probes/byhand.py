@@ -4,7 +4,7 @@ import hashlib
 import math
 import shutil
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -15,12 +15,14 @@ from torchblame.model.errors import UsageError
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.outcome import Outcome
 from torchblame.model.probing import OnlyTheWorkloadError, Request, StoppedError, Variant
+from torchblame.probes.endings import processes_in
 from torchblame.probes.journal import Journal
 from torchblame.probes.order import BOOT_FOLDER, EVENTS, ORDER, Order, places_for
 from torchblame.probes.process import Exit
 from torchblame.probes.reading import outcome_of, read_events
 
 _BAD = Failure(Ending.JUDGED, "bad", message="the job was judged bad")
+_ENDINGS = (events.Raised, events.RankEnded, events.CompileError, events.Void)
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
 
 
@@ -70,7 +72,7 @@ class ByHand:
     def record(self, is_good: bool | None) -> None:
         """None means that the wanted plan cannot be tested."""
         assert self.wanted is not None
-        told = [each for each in read_events(self._step(self.wanted) / EVENTS) if not _is_the_persons_doing(each)]
+        told = list(_of_the_last_launch(read_events(self._step(self.wanted) / EVENTS)))
         outcome = outcome_of(told, Exit(0 if is_good else 1), fresh=True, ours=self._folder)
         if is_good is None:
             outcome = Outcome(void="it was skipped")
@@ -86,6 +88,18 @@ class ByHand:
 
     def _step(self, request: Request) -> Path:
         return self._folder / "steps" / hashlib.sha256(msgspec.json.encode(request)).hexdigest()[:12]
+
+
+def _of_the_last_launch(told: list[events.Event]) -> Iterator[events.Event]:
+    """A step may have been launched more than once, and only its last ending is the one that was judged."""
+    processes = processes_in(told)
+    for index, process in enumerate(processes):
+        later = [each for each in processes[index + 1 :] if (each.rank or 0) == (process.rank or 0)]
+        outdated = _ENDINGS if any(each.each(events.Hooked) for each in later) else ()
+        yield events.Speaker()
+        yield from (
+            event for event in process.told if not isinstance(event, outdated) and not _is_the_persons_doing(event)
+        )
 
 
 def _is_the_persons_doing(event: events.Event) -> bool:

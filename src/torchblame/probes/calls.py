@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 import torch
 
 from torchblame.compiler import pickling
-from torchblame.compiler.forking import obstacle_to_forking
+from torchblame.compiler.forking import obstacle_to_forking, unshare_tensors
 from torchblame.compiler.reference.trees import named_leaves
 from torchblame.compiler.warmup import warm_up_copy
 from torchblame.model.errors import UsageError
@@ -35,6 +35,10 @@ from torchblame.probes.warm import WarmParent
 _PICKLED = (
     "Probes were new processes, because {}. They had the call, torch's settings, and those statements and modules of "
     "yours that visibly change torch. A patch that was made in any other way was not in force."
+)
+_FORKED = (
+    "Probes were forks of your process, which lack its threads and workers. If the call passes when you make it "
+    "uncompiled yourself, put it into a script and use `torchblame run`."
 )
 _unflushed: list[object] = []
 """The user's streams. Freed in the copy, they would write what they hold a second time."""
@@ -61,7 +65,8 @@ class Call:
             len
         )  # The plan comes into force at this call, and the function may have been through it long ago.
         if self.kwargs is None:
-            sys.exit(0 if self.function() else f"{self.name} returned a false value")
+            answer = self.function()
+            sys.exit(0 if answer is None or answer else f"{self.name} returned {answer!r}")
         result = (torch.compile(self.function) if self.needs_compiling else self.function)(*self.args, **self.kwargs)
         tracked = [leaf for _, leaf in named_leaves(result) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
         draws = torch.Generator().manual_seed(0)
@@ -71,7 +76,7 @@ class Call:
     def host(self, scratch: Path, places: Places) -> Host:
         if obstacle := obstacle_to_forking():
             return Host(script=str(self._as_script(scratch)), note=_PICKLED.format(obstacle))
-        return Host(copy=_copy_of_this_process(self, places))
+        return Host(copy=_copy_of_this_process(self, places), caveat=_FORKED)
 
     def _as_script(self, scratch: Path) -> Path:
         stored, script = scratch / "call.pickle", scratch / "call.py"
@@ -113,6 +118,7 @@ def _serve(call: Call, places: Places, control: socket.socket, resume: Callable[
         with uncollected():
             gc.freeze()  # The user's garbage may have finalisers that delete files.
             _let_go_of_the_user()
+            unshare_tensors()
             os.environ[CACHE_VARIABLE] = places.kernels
             warm_up_copy(places)
             gc.freeze()

@@ -11,7 +11,7 @@ _CHUNK = 1 << 16
 
 
 class Feeder:
-    """Reads our own input only as fast as the hungriest probe does, since it may never end."""
+    """Our own input may never end, so it is read no more than a pipe's worth ahead of the probes. A file stays unread."""
 
     def __init__(self, source: int | None, spool: Path) -> None:
         self._source, self._spool = source, spool
@@ -49,7 +49,10 @@ class Feeder:
         with self._lock:
             if offset < self._size or self._ended or not select.select([source], [], [], 0.1)[0]:
                 return
-            chunk = os.read(source, _CHUNK)
+            try:
+                chunk = os.pread(source, _CHUNK, os.lseek(source, 0, os.SEEK_CUR) + offset)
+            except OSError:
+                chunk = os.read(source, _CHUNK)
             with self._spool.open("ab") as spool:
                 spool.write(chunk)
             self._size, self._ended = self._size + len(chunk), not chunk

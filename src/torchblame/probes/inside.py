@@ -4,7 +4,6 @@ import atexit
 import functools
 import gc
 import importlib
-import os
 import runpy
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -20,8 +19,6 @@ from torchblame.probes.imports import uncollected, when_imported
 from torchblame.probes.order import Order, read_order
 from torchblame.probes.telling import Emit
 
-BACKEND_VARIABLE = "TORCH_COMPILE_BACKEND"
-"""A script that was written for torch's bisector takes its backend from this."""
 _SLOW_TO_IMPORT = ("torch._dynamo", "torch._inductor.lowering")
 """Whatever is watched is imported with the collector off."""
 
@@ -34,7 +31,6 @@ def enter() -> None:
         order = read_order()
     except OSError:
         return  # This process has outlived its probe, or has inherited the variable on another machine.
-    os.environ.setdefault(BACKEND_VARIABLE, "inductor")
     emit = telling.appender(order.events)
     _for_life.callback(id, _for_life)  # A cycle, or else Python's shutdown would undo the hooks, and noisily fail to.
     atexit.register(gc.freeze)  # Python would spend a second on looking for garbage among torch's objects.

@@ -25,6 +25,7 @@ from torchblame.model.plan import Caches, Plan
 from torchblame.model.probing import Request, StoppedError, Variant
 from torchblame.model.program import Disguise
 from torchblame.model.workload import Form, Workload
+from torchblame.probes import bisector
 from torchblame.probes.feeding import Feeder
 from torchblame.probes.order import EVENTS, Capturing, Order, environment_for, places_for, users_cache
 from torchblame.probes.process import Child, Limit, spawn, supervise
@@ -41,6 +42,8 @@ class Host:
     copy: WarmParent | None = None
     script: str | None = None
     note: str | None = None
+    caveat: str | None = None
+    """What else could explain a failure with no compiler."""
 
 
 Hosting = Callable[[Path, Places], Host]
@@ -71,6 +74,7 @@ class Launcher:
         started = Workload(Form.SCRIPT, host.script, (), workload.cwd) if host.script else workload
         self._variants = {"": _Ready(started)}
         self.workload, self.scratch, self._mark = started, scratch, mark
+        self._for_the_script = bisector.variables_for(workload)
         self._feeder = Feeder(input, scratch / "input")
         self._standby: Standby | None = None
         self.trace = scratch / "trace.jsonl"
@@ -110,11 +114,11 @@ class Launcher:
                 places = places_for(Plan(), self.scratch, self.scratch)
                 self.warm = WarmParent.started(places, self._mark, self.scratch / "warm-up.log")
 
-    def stand_by(self) -> None:
+    def stand_by(self, *, watch_footprint: bool) -> None:
         """Starts the next fresh run of the workload now, and holds it at its first torch.compile."""
 
         def run(gate: Gate) -> Outcome:
-            with self.prepared(Plan(), gate=gate.path) as (order, environment):
+            with self.prepared(Plan(), gate=gate.path, watch_footprint=watch_footprint) as (order, environment):
                 return self._run(Request(Plan(), fresh=True), order, environment, gate.limit, gate.cancelled)
 
         if self._standby is None and self.workload.form is not Form.CALL:
@@ -136,7 +140,7 @@ class Launcher:
             return outcome
         if not request.fresh and _can_fork(self.workload_of(request.variant)):
             self.start_warming()
-        deadline = time.time() + max(limit - 2, 0.8 * limit)
+        deadline = time.time() + min(max(limit - 2, 0.8 * limit), threading.TIMEOUT_MAX)
         with self.prepared(
             request.plan, request.variant, watch_footprint=watch_footprint, capture=capture, deadline=deadline
         ) as (order, environment):
@@ -157,7 +161,7 @@ class Launcher:
             places = places_for(plan, self.scratch, self.scratch if shares else folder)
             more |= {"disguise": ready.disguise, "prelude": ready.prelude, "trace": str(self.trace)}
             order = Order(plan, places, str(folder / EVENTS), checks, **more)
-            yield order, environment_for(order, folder) | self._mark
+            yield order, environment_for(order, folder) | self._mark | self._for_the_script
 
     def close(self) -> None:
         for each in (self._standby, self.warm):

@@ -53,7 +53,9 @@ class Cluster(Protocol):
 
     def width(self, first: Outcome | None, variant: Variant) -> int: ...
 
-    def launch(self, request: Request, variant: Variant, limit: float, cancelled: threading.Event) -> Outcome: ...
+    def launch(
+        self, request: Request, variant: Variant, limit: float, cancelled: threading.Event, *, watch_footprint: bool
+    ) -> Outcome: ...
 
 
 class Pool:
@@ -103,7 +105,7 @@ class Pool:
         first = self._first
         is_harmless = first and not first.footprint.written and not first.footprint.ports and not first.gpus
         if first and is_harmless and self._width_for(first.devices) > 1:
-            self._launcher.stand_by()
+            self._launcher.stand_by(watch_footprint=not self._knows_footprint)
 
     def run(self, requests: Sequence[Request]) -> list[Outcome]:
         if missing := [request for request in dict.fromkeys(requests) if request not in self._journal]:
@@ -162,7 +164,8 @@ class Pool:
         try:
             if self.cluster and not request.fresh:
                 variant, limit = self._variants[request.variant], self._timeout(request)
-                outcome = self.cluster.launch(request, variant, limit, self._launcher.cancelled)
+                watch, cancelled = self._wants_footprint(request), self._launcher.cancelled
+                outcome = self.cluster.launch(request, variant, limit, cancelled, watch_footprint=watch)
             else:
                 share = shares.get()
                 try:
@@ -184,7 +187,7 @@ class Pool:
         outcome = self._launcher.launch(
             request,
             self._timeout(request),
-            watch_footprint=not request.variant and not self._knows_footprint,
+            watch_footprint=self._wants_footprint(request),
             capture=Capturing(str(draft), self._limits.capture) if may_capture else None,
             variables=variables,
         )
@@ -192,6 +195,9 @@ class Pool:
             outcome = structs.replace(outcome, capture=capture.load(draft))
             self._folder.keep_capture(draft)
         return outcome
+
+    def _wants_footprint(self, request: Request) -> bool:
+        return not request.variant and not self._knows_footprint
 
     def _was_starved(self, outcome: Outcome) -> bool:
         """Running out of memory may also be the very failure that is being chased."""

@@ -48,20 +48,28 @@ class Standby:
         self._run = self._thread.submit(run, self._gate)
 
     def passing_run(self, request: Request, limit: float, cancelled: threading.Event) -> Outcome | None:
-        """Only a pass is believed, since the wait itself may have upset the script."""
+        """Only a pass in which a switch fired is believed, since the wait itself may have upset the script."""
         plan = request.plan
         starts_alike = plan.caches is not Caches.USER and set(plan.watch) <= {Watch.EAGER, Watch.STRICT}
-        if not request.fresh or request.variant or not starts_alike or not self._unused.acquire(blocking=False):
+        if (
+            not request.fresh
+            or request.variant
+            or not plan.off
+            or not starts_alike
+            or not self._unused.acquire(blocking=False)
+        ):
             return None
         if self._run.done():
             return None
         self._gate.open(plan, limit)
+        opened = time.monotonic()
         while not wait([self._run], _TICK).done:
             if cancelled.is_set():
                 self._gate.cancelled.set()
                 raise CancelledError
-        outcome = self._run.result()
-        return outcome if outcome.passed and outcome.called_compile else None
+        outcome = msgspec.structs.replace(self._run.result(), seconds=round(time.monotonic() - opened, 2))
+        has_fired = not set(plan.off).isdisjoint(outcome.refused)
+        return outcome if outcome.passed and has_fired else None
 
     def close(self) -> None:
         self._gate.cancelled.set()

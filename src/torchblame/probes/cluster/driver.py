@@ -21,9 +21,9 @@ from torchblame.model.outcome import Footprint, Outcome
 from torchblame.model.probing import Progress, Request, StoppedError, Variant
 from torchblame.model.workload import Form, Workload
 from torchblame.probes import machine
+from torchblame.probes.bisector import BACKEND_VARIABLE
 from torchblame.probes.cluster.mirror import import_root
 from torchblame.probes.cluster.worker import Kit, Worker
-from torchblame.probes.inside import BACKEND_VARIABLE
 from torchblame.probes.pool import gpus_for
 from torchblame.probes.process import CancelledError
 
@@ -71,11 +71,13 @@ class RayCluster:
             )
         return self._width
 
-    def launch(self, request: Request, variant: Variant, limit: float, cancelled: threading.Event) -> Outcome:
+    def launch(
+        self, request: Request, variant: Variant, limit: float, cancelled: threading.Event, *, watch_footprint: bool
+    ) -> Outcome:
         for _ in range(MOST_LOSSES):
             worker = self._take(cancelled)
             try:
-                result = worker.launch.remote(request, variant, limit)
+                result = worker.launch.remote(request, variant, limit, watch_footprint)
                 while not ray.wait([result], timeout=_TICK)[0]:
                     if cancelled.is_set():
                         raise CancelledError

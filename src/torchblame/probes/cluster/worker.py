@@ -45,9 +45,10 @@ class Worker:
         (scratch := home / "scratch").mkdir()
         self._launcher = self._lifetime.enter_context(launching(mirror.inward(kit.workload), scratch, kit.checks))
 
-    def launch(self, request: Request, variant: Variant, limit: float) -> Outcome:
+    def launch(self, request: Request, variant: Variant, limit: float, watch_footprint: bool) -> Outcome:
         name = self._launcher.add(self._mirror.inward(variant)) if request.variant else ""
-        outcome = self._launcher.launch(structs.replace(self._mirror.inward(request), variant=name), limit)
+        request = structs.replace(self._mirror.inward(request), variant=name)
+        outcome = self._launcher.launch(request, limit, watch_footprint=watch_footprint)
         return structs.replace(self._mirror.outward(outcome), fresh=False)
 
     def close(self) -> None:
