@@ -5,14 +5,13 @@ It meets twenty lowerings, and fails when the one given as its first argument is
 
 import sys
 
-import msgspec
-
 from torchblame.model import events
 from torchblame.model.decision import Decision, Kind
 from torchblame.model.plan import Rung
 from torchblame.model.source import Source
 from torchblame.probes.order import read_order
 from torchblame.probes.standby import plan_behind
+from torchblame.probes.telling import appender
 
 
 def compile_and_run(guilty, device="cpu"):
@@ -29,8 +28,9 @@ def compile_and_run(guilty, device="cpu"):
             on.add(number)
             source = Source("model.py", number, "x = [bold]x\x1b[2J")
             told.append(events.Met(Decision(Kind.LOWERING, id, f"op{number}", source=(source,))))
-    with open(order.events, "ab") as file:
-        file.writelines(msgspec.json.encode(event) + b"\n" for event in told)
+    emit = appender(order.events)
+    for event in told:
+        emit(event)
     return guilty not in on
 
 

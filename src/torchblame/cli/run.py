@@ -140,7 +140,7 @@ def _remarks(launcher: Launcher, notebook: Notebook, diagnosis: Diagnosis) -> It
     """On how the probes differed from a run that the user would have started."""
     yield launcher.host.note
     yield launcher.host.caveat if diagnosis.verdict is Verdict.FAILS_WITHOUT_COMPILE else None
-    yield notebook.first and bisector.note_for(launcher.workload, notebook.first.footprint.imported)
+    yield bisector.note_for(launcher.workload, notebook.first.footprint.imported if notebook.first else ())
 
 
 def _tracing(launcher: Launcher, pool: Pool, notebook: Notebook, options: Options) -> Tracing | str:

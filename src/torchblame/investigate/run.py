@@ -221,7 +221,8 @@ def _with_conditions(lab: Lab, top: Scene, others_off: Plan, cause: Cause, scope
 
 def nothing_to_chase(lab: Lab, first: Outcome) -> InconclusiveError:
     if first.void:
-        return InconclusiveError(f"the first run proved nothing: {first.void}")
+        last_words = [f"Its output ends with: {line}" for line in first.output.strip().splitlines()[-1:]]
+        return InconclusiveError(f"the first run proved nothing: {first.void}", *last_words)
     if not first.backends:
         did = (
             "calls torch.compile, but no graph was ever compiled"

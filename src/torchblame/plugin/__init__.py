@@ -1,7 +1,7 @@
 """Internal. The pytest plugin. pytest loads it in every run, so it does nothing, and imports nothing, unless asked."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Generator
 
 import pytest
 
@@ -24,12 +24,14 @@ def pytest_addoption(parser: "pytest.Parser") -> None:
 
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)  # The older kind of wrapper, since any pytest may load this.
-def pytest_cmdline_main(config: "pytest.Config") -> Iterator[None]:
+def pytest_cmdline_main(config: "pytest.Config") -> Generator[None, object, None]:
     if order := os.environ.get("TORCHBLAME_PROBE"):
         from torchblame.plugin.probe import InProbe
 
-        config.pluginmanager.register(InProbe(config, os.path.dirname(order)))
-    elif config.getoption("torchblame"):
+        config.pluginmanager.register(probe := InProbe(config, os.path.dirname(order)))
+        probe.settle((yield))
+        return
+    if config.getoption("torchblame"):
         from torchblame.plugin.diagnosing import Diagnosing
 
         config.pluginmanager.register(Diagnosing(config))

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import Any
 
 import pytest
 
@@ -29,9 +30,15 @@ class InProbe:
         if self._first_error is None and call.excinfo:
             self._first_error = call.excinfo.value
 
-    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if exitstatus in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.NO_TESTS_COLLECTED):
-            session.exitstatus = CANNOT_TEST
+    def settle(self, outcome: Any) -> None:
+        """That a test was not found, or an option not understood, says nothing about the test."""
+        if outcome.excinfo:
+            is_misused = isinstance(outcome.excinfo[1], pytest.UsageError)
+            print(outcome.excinfo[1], file=sys.stderr)
+        else:
+            is_misused = outcome.get_result() in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.NO_TESTS_COLLECTED)
+        if is_misused:
+            outcome.force_result(CANNOT_TEST)
 
     def pytest_unconfigure(self) -> None:
         """An exit status of 1 would make all failures look alike."""

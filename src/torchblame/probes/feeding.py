@@ -11,7 +11,7 @@ _CHUNK = 1 << 16
 
 
 class Feeder:
-    """Our own input may never end, so it is read no more than a pipe's worth ahead of the probes. A file stays unread."""
+    """Our own input may never end, so it is read only a little ahead of the probes. A file keeps its position."""
 
     def __init__(self, source: int | None, spool: Path) -> None:
         self._source, self._spool = source, spool
