@@ -53,6 +53,9 @@ class Formula:
     def stand_by(self) -> None:
         """A formula has no start-up."""
 
+    def expect(self, plan: Plan) -> None:
+        """So nothing is gained by knowing its plan early."""
+
 
 def main() -> None:
     print("| Workers | Rounds, median | Rounds, most | Probes, median |\n|---|---|---|---|")

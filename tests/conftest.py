@@ -1,8 +1,11 @@
+import gc
 import os
 import subprocess
 import sys
 
 import pytest
+
+gc.set_threshold(100_000)  # torch has a million objects, and looking through them takes a fifth of the tests' time.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -74,6 +74,9 @@ class FakeCompiler:
     def stand_by(self):
         pass
 
+    def expect(self, plan):
+        pass
+
     def _outcome(self, request):
         plan, order = request.plan, list(Rung)
         off, on = set(plan.off), set(plan.on)

@@ -66,8 +66,10 @@ def _compile_something(places: Places) -> None:
 
     from torchblame.compiler.caches import borrowing_kernels
 
-    def refuse(*args: object, **kwargs: object) -> None:
-        raise RuntimeError("not built")
+    def refuse(build: Callable[..., None], lock: str, *args: object) -> None:
+        if "precompiled_headers" not in lock:
+            raise RuntimeError("not built")
+        build(lock, *args)
 
     layer = torch.nn.Linear(4, 4)
     with (

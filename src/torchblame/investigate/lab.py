@@ -68,6 +68,8 @@ class Lab:
         """Set when a short cut has been seen to change the result."""
         self.kernels: tuple[KernelError, ...] = ()
         """How far each was from right. That only orders the probes."""
+        self.announce_cure: Callable[[Plan], None] = lambda plan: None
+        """Is told of a plan that will probably turn out to be the whole cure."""
         self._known: dict[tuple[Plan, bool], Outcome] = {}
         self._attempts: Counter[tuple[Plan, bool]] = Counter()
         self.failures = 0

@@ -24,7 +24,7 @@ def descend(lab: Lab, top: Scene, notebook: Notebook) -> list[Scene]:
     waiting = _rungs_below(top.outcome)
     lab.progress.question("At which stage does it enter?")
     while waiting:
-        width = 1 if lab.divergence and len(failing) == 1 else lab.width  # A wrong kernel points at Inductor.
+        width = 1 if len(failing) == 1 and lab.width == 2 else lab.width  # Most failures are Inductor's.
         batch, waiting = waiting[:width], waiting[width:]
         outcomes = lab.run([top.plan.at(rung) for rung in batch])
         for rung, outcome in zip(batch, outcomes, strict=True):

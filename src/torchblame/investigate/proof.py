@@ -33,6 +33,8 @@ def remove(lab: Lab, top: Scene, cause: Cause) -> tuple[Cause, Scene | None] | N
     """
     lab.progress.question("Does the script pass with only that off?")
     plan = top.plan.without(cause.ids)
+    if not top.plan.off and not _alike(top, top.outcome, cause) and sum(kernel.wrong for kernel in lab.kernels) < 2:
+        lab.announce_cure(plan)
     lab.run_ahead(plan, _repeats(lab, [cause]))
     outcome = lab.run([plan])[0]
     answer = top.judge(plan, outcome)

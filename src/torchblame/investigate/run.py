@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from msgspec import structs
+
 from torchblame.investigate import (
     layers,
     proof,
@@ -104,6 +106,10 @@ def _search_replay(lab: Lab, capture: Capture, scope: Scope, notebook: Notebook)
     replay = lab.replaying(capture.program)
     script_follows = bool(notebook.first and replays.is_affordable(notebook.first, scope))
 
+    if notebook.first:
+        until = reproduce.far_enough(notebook.first)
+        replay.announce_cure = lambda plan: lab.prober.expect(structs.replace(plan, until=until))
+
     def search() -> tuple[list[Cause], Plan]:
         top = replays.reproduce(replay, capture, notebook)
         causes = _in_window(replay, top, capture, scope, notebook)
@@ -166,6 +172,7 @@ def _proven(
     """The causes, and the plan that passes with only those off."""
     causes = proof.necessary(lab, top, _causes(lab, top, scope, notebook))
     cure = proof.cured(top, causes)
+    lab.announce_cure(cure)
     proof.confirm(lab, top, causes, cure, in_fresh=in_fresh)
     notebook.top, notebook.causes = top, causes
 

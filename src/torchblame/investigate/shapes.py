@@ -5,7 +5,7 @@ from dataclasses import replace
 from torchblame.investigate.findings import Cause, Scope
 from torchblame.investigate.lab import Lab, Scene
 from torchblame.investigate.layers import search_layer
-from torchblame.model.decision import Kind
+from torchblame.model.decision import Kind, namesakes_id
 from torchblame.search.answer import Answer
 
 KINDS = (Kind.DUCK_SIZING, Kind.SHAPE)
@@ -25,5 +25,10 @@ def guilty_shapes(lab: Lab, scene: Scene, scope: Scope) -> Cause | None:
 
 
 def with_shapes_needed(lab: Lab, whole: Scene, cause: Cause, scope: Scope) -> Cause:
+    kinds = {decision.kind for decision in cause.decisions}
+    if kinds == {Kind.LOWERING} and whole.decisions(*KINDS):
+        # Each set of shapes makes new kernels, so no other op is lowered. Unlike an id, a name survives the change.
+        alone = whole.plan.only(kinds, map(namesakes_id, cause.decisions))
+        whole = lab.scene(alone) if lab.answer(whole, alone) is Answer.FAILS else whole
     found = guilty_shapes(lab, whole, scope)
     return replace(cause, conditions=(*cause.conditions, *found.decisions)) if found else cause

@@ -33,6 +33,7 @@ def in_the_whole(lab: Lab, top: Scene, causes: Sequence[Cause]) -> list[Cause] |
     found = [
         replace(cause, alike=tuple(dict.fromkeys([*cause.alike, *_also_wrong(lab, top, cause)]))) for cause in causes
     ]
+    lab.announce_cure(cured(top, found))
     cure, *witnesses = lab.answers(top, [cured(top, found), *(cause.witness.plan for cause in found)])
     if any(answer is not Answer.FAILS for answer in witnesses):
         return None

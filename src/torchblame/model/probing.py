@@ -70,6 +70,9 @@ class Prober(Protocol):
     def stand_by(self) -> None:
         """A hint that a fresh run of the workload will be asked for."""
 
+    def expect(self, plan: Plan) -> None:
+        """A hint that this will be its plan."""
+
 
 class Progress(Protocol):
     def question(self, text: str) -> None: ...

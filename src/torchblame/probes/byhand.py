@@ -14,6 +14,7 @@ from torchblame.model import events
 from torchblame.model.errors import UsageError
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.outcome import Outcome
+from torchblame.model.plan import Plan
 from torchblame.model.probing import OnlyTheWorkloadError, Request, StoppedError, Variant
 from torchblame.probes.endings import processes_in
 from torchblame.probes.journal import Journal
@@ -57,6 +58,9 @@ class ByHand:
 
     def stand_by(self) -> None:
         """There is nothing that could be started early."""
+
+    def expect(self, plan: Plan) -> None:
+        """Nor anything that could be sent ahead."""
 
     def offer(self) -> None:
         """From now on, a Python that has `boot` on its path follows the wanted plan, or none if none is wanted."""

@@ -124,6 +124,11 @@ class Launcher:
         if self._standby is None and self.workload.form is not Form.CALL:
             self._standby = Standby(self.scratch / "gate.json", run)
 
+    def expect(self, plan: Plan, limit: float) -> None:
+        """Lets the run that stands by go on under this plan, which will probably be asked for."""
+        if self._standby:
+            self._standby.release(plan, limit)
+
     def workload_of(self, variant: str) -> Workload:
         return self._variants[variant].workload
 
@@ -158,7 +163,7 @@ class Launcher:
                 )
             # A workaround must not be defeated by what the first run left in the graph caches.
             shares = plan.caches is Caches.USER and (ready.prelude is not None or more.get("watch_footprint"))
-            places = places_for(plan, self.scratch, self.scratch if shares else folder)
+            places = places_for(plan, self.scratch, self.scratch if shares else folder, is_cure="gate" in more)
             more |= {"disguise": ready.disguise, "prelude": ready.prelude, "trace": str(self.trace)}
             order = Order(plan, places, str(folder / EVENTS), checks, **more)
             yield order, environment_for(order, folder) | self._mark | self._for_the_script

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from torchblame.model.checks import CheckOptions
 from torchblame.model.places import CACHE_VARIABLE, Places
-from torchblame.model.plan import Caches, Plan
+from torchblame.model.plan import Caches, Plan, Watch
 from torchblame.model.program import Disguise
 from torchblame.probes.folder import STATE
 
@@ -74,9 +74,14 @@ def plain_environment(places: Places, *, as_it_is: bool = False) -> dict[str, st
     return environment | {CACHE_VARIABLE: places.kernels}
 
 
-def places_for(plan: Plan, shared: Path, own: Path) -> Places:
+def places_for(plan: Plan, shared: Path, own: Path, *, is_cure: bool = False) -> Places:
+    """The first run's folder links to the user's built kernels, one of which could be corrupt.
+
+    So it serves only probes that convict nobody by failing: a hint, and a cure, which must pass.
+    """
     first = shared / "first"
-    kernels = first if plan.caches is Caches.USER else shared / "kernels"
+    may_borrow = is_cure or Watch.KERNELS in plan.watch or (plan.off and not plan.closed and plan.caches is Caches.OFF)
+    kernels = first if plan.caches is Caches.USER or may_borrow else shared / "kernels"
     return Places(str(kernels), str(own / "graphs"), str(first), users_cache())
 
 

@@ -17,7 +17,7 @@ from msgspec import structs
 from torchblame.model import capture
 from torchblame.model.failure import Ending
 from torchblame.model.outcome import Footprint, Outcome
-from torchblame.model.plan import AS_IT_IS, COMPARED, Watch
+from torchblame.model.plan import AS_IT_IS, COMPARED, Plan, Watch
 from torchblame.model.probing import Progress, Request, StoppedError, Variant
 from torchblame.probes import machine
 from torchblame.probes.endings import KILLED, LOST
@@ -106,6 +106,9 @@ class Pool:
         is_harmless = first and not first.footprint.written and not first.footprint.ports and not first.gpus
         if first and is_harmless and self._width_for(first.devices) > 1:
             self._launcher.stand_by(watch_footprint=not self._knows_footprint)
+
+    def expect(self, plan: Plan) -> None:
+        self._launcher.expect(plan, self._usual_timeout())
 
     def run(self, requests: Sequence[Request]) -> list[Outcome]:
         if missing := [request for request in dict.fromkeys(requests) if request not in self._journal]:

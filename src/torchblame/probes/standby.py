@@ -43,31 +43,40 @@ class Standby:
     """It serves one request."""
 
     def __init__(self, path: Path, run: Callable[[Gate], Outcome]) -> None:
-        self._gate, self._unused = Gate(path), threading.Lock()
+        self._gate, self._lock = Gate(path), threading.Lock()
+        self._plan: Plan | None = None
+        self._is_taken = False
         self._thread = ThreadPoolExecutor(1)
         self._run = self._thread.submit(run, self._gate)
+
+    def release(self, plan: Plan, limit: float) -> None:
+        starts_alike = plan.caches is not Caches.USER and set(plan.watch) <= {Watch.EAGER, Watch.STRICT}
+        with self._lock:
+            if self._plan is None and plan.off and starts_alike and not self._run.done():
+                self._plan, self._released = plan, time.monotonic()
+                self._gate.open(plan, limit)
 
     def passing_run(self, request: Request, limit: float, cancelled: threading.Event) -> Outcome | None:
         """Only a pass in which a switch fired is believed, since the wait itself may have upset the script."""
         plan = request.plan
-        starts_alike = plan.caches is not Caches.USER and set(plan.watch) <= {Watch.EAGER, Watch.STRICT}
-        if (
-            not request.fresh
-            or request.variant
-            or not plan.off
-            or not starts_alike
-            or not self._unused.acquire(blocking=False)
-        ):
+        if request.variant:
             return None
-        if self._run.done():
+        if request.fresh:
+            self.release(plan, limit)
+        with self._lock:
+            is_ours = request.fresh and plan == self._plan and not self._is_taken
+            self._is_taken |= is_ours
+        if not is_ours:
+            if self._plan and not self._is_taken:  # The guess was wrong, and two runs of the script might collide.
+                self.close()
             return None
-        self._gate.open(plan, limit)
-        opened = time.monotonic()
         while not wait([self._run], _TICK).done:
             if cancelled.is_set():
                 self._gate.cancelled.set()
                 raise CancelledError
-        outcome = msgspec.structs.replace(self._run.result(), seconds=round(time.monotonic() - opened, 2))
+        if self._gate.cancelled.is_set():
+            return None
+        outcome = msgspec.structs.replace(self._run.result(), seconds=round(time.monotonic() - self._released, 2))
         has_fired = not set(plan.off).isdisjoint(outcome.refused)
         return outcome if outcome.passed and has_fired else None
 
