@@ -69,6 +69,7 @@ def test_the_whole_callable_shows_a_stale_graph(tmp_path):
     assert "failing-plan.json --whole-callable main.py" in printed
 
 
+@pytest.mark.slow
 def test_a_check_that_no_rounding_could_pass_is_too_strict(tmp_path):
     script = """
     import torch

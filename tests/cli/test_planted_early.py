@@ -21,6 +21,7 @@ def top(diagnosis):
     return diagnosis["stage"], culprit["kind"], culprit["name"]
 
 
+@pytest.mark.slow
 def test_a_side_effect_that_an_inlined_function_loses(tmp_path):
     script = """
     import torch
@@ -94,6 +95,7 @@ def test_an_op_that_cannot_be_traced_with_one_symbolic_dimension(tmp_path):
     assert "planted.pad" in diagnosis["culprits"][0]["ops"][0]
 
 
+@pytest.mark.slow
 def test_duck_sizing(tmp_path):
     script = """
     import torch
@@ -137,6 +139,7 @@ def test_a_wrong_gradient_from_capturing_the_backward(tmp_path):
     assert top(diagnosis) == ("compiled_autograd", "compiled_autograd", "capture of the backward, at SinBackward0")
 
 
+@pytest.mark.slow
 def test_a_failure_that_shows_only_in_the_compiled_backward_graph(tmp_path):
     script = """
     import torch

@@ -121,6 +121,7 @@ def test_the_report_of_a_run_in_the_browser(diagnosed, opened):
 
 
 @one_diagnosis
+@pytest.mark.slow
 def test_replay_writes_a_report(diagnosed, tmp_path):
     capture = diagnosed[0] / "torchblame-out" / "capture"
     result = debugging(tmp_path, "replay", "--stage", "dynamo", capture)  # The wrong stage, so the search is short.
@@ -129,6 +130,7 @@ def test_replay_writes_a_report(diagnosed, tmp_path):
     assert '<section id="explorer"' in report_in(tmp_path).read_text()
 
 
+@pytest.mark.slow
 def test_crossref_writes_a_report(tmp_path):
     write(tmp_path / "main.py", HEALTHY)
     result = debugging(tmp_path, "crossref", "--", sys.executable, "main.py")

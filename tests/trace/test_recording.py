@@ -91,7 +91,7 @@ def test_a_backward_graph_with_dynamic_shapes(traced):
         assert [size.strip()[0] for size in value.removeprefix("f32[").split(",")] == ["s", "s"]
 
 
-@pytest.mark.parametrize("count", [pytest.param(4, marks=pytest.mark.hooks), 200])
+@pytest.mark.parametrize("count", [pytest.param(4, marks=pytest.mark.hooks), pytest.param(200, marks=pytest.mark.slow)])
 def test_a_foreach_adam_step_folds_into_a_small_picture(traced, out, count):
     parameters = [nn.Parameter(torch.ones(2 + index % 3)) for index in range(count)]
     for parameter in parameters:
