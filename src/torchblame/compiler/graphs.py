@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from torchblame.compiler import disguise, ops, settings
-from torchblame.compiler.naming import as_written, definition, function_id, function_name
+from torchblame.compiler.naming import definition, function_id, graph_name
 from torchblame.compiler.origins import Graph, op_name, ops_of
 from torchblame.compiler.patching import resolve, wrapped
 from torchblame.compiler.rungs import backend_for
@@ -131,7 +131,7 @@ def identify(board: Switchboard, code: CodeType, gm: Any) -> Graph:
     content = " ".join(op_name(node) if node.op.startswith("call") else node.op for node in gm.graph.nodes)
     digest = hashlib.sha256(content.encode()).hexdigest()[:6]
     stack = tuple(frame for frame in live_frames() if owner(frame[0]) in (Owner.USER, Owner.LIBRARY))
-    name = function_name(code) + ("" if as_written(code) is code else ", resumed after a graph break")
+    name = graph_name(code)
     id = f"{function_id(code)}#{digest}"
     if identity := disguise.identity_of(code):
         id = identity.graph

@@ -1,10 +1,11 @@
 """Names for the functions that Dynamo traces."""
 
 import os
+from contextlib import suppress
 from types import CodeType
 
 from torchblame.compiler.disguise import identity_of
-from torchblame.compiler.patching import resolve
+from torchblame.compiler.patching import UnavailableError, resolve
 from torchblame.model.source import Source, live_frames, pick_sources
 
 
@@ -27,6 +28,17 @@ def function_name(code: CodeType) -> str:
     if is_generated(code) and resolve("torch._dynamo.compiled_autograd").in_compiled_autograd_region:
         return "the captured backward"
     return str(getattr(code, "co_qualname", code.co_name)).rpartition("<locals>.")[2]
+
+
+def graph_name(code: CodeType) -> str:
+    """For the function that is being traced. A decorator's `wrapper` goes by the module whose method it wraps."""
+    name = function_name(code)
+    if "<locals>" in getattr(as_written(code), "co_qualname", "") and "." not in name:
+        with suppress(AttributeError, UnavailableError):
+            tracer = resolve("torch._dynamo.symbolic_convert:InstructionTranslator").current_tx()
+            module = tracer.f_locals.get("self")
+            name = type(module).__name__ if isinstance(module, resolve("torch.nn:Module")) else name
+    return name + ("" if as_written(code) is code else ", resumed after a graph break")
 
 
 def function_id(code: CodeType) -> str:

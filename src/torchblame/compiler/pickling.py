@@ -61,6 +61,10 @@ class _Pickler(cloudpickle.Pickler):
             return resolve, (f"torch:ops.{value}",)
         if isinstance(value, types.CodeType):  # cloudpickle leaves out the file, and with it every source line.
             return marshal.loads, (marshal.dumps(value),)
+        # cloudpickle knows only plain modules, and `torch.ops` and some of `torch.backends` are of other classes.
+        if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:
+            path = value.__name__.partition(".")
+            return resolve, (f"torch:{path[2]}" if path[0] == "torch" else value.__name__,)
         if isinstance(value, torch.library.CustomOpDef):
             return _custom_op, (value._qualname,)
         if context := _context_of(value):
