@@ -4,7 +4,7 @@ EXTRA ?= dev
 PYTHON ?= python3
 VENV ?= .venv-$(TORCH)
 # The command that installs into $(VENV). With uv: INSTALL='uv pip install --python $(VENV)'
-INSTALL ?= $(VENV)/bin/python -m pip install --quiet
+INSTALL ?= $(VENV)/bin/python -m pip install --quiet --no-compile
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
@@ -33,6 +33,9 @@ corpus: $(VENV)/.ready
 
 benchmark: $(VENV)/.ready
 	$(BIN)/python benchmarks/bisector.py
+
+# Python compiles the few modules that are used as it goes, so it must be allowed to keep them.
+unexport PYTHONDONTWRITEBYTECODE
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,7 @@
 """Drives the real command line."""
 
 import json
+import signal
 import subprocess
 import sys
 import textwrap
@@ -16,8 +17,14 @@ def torchblame(*args, cwd, **options):
 
 
 def start(*args, cwd):
+    """A shell starts its background jobs deaf to Ctrl-C, and the command would inherit that."""
     return subprocess.Popen(
-        [*COMMAND, *map(str, args)], cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        [*COMMAND, *map(str, args)],
+        cwd=cwd,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
 
