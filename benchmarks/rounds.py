@@ -8,7 +8,7 @@ import random
 import statistics
 from collections.abc import Sequence
 
-from torchblame.investigate.findings import Scope
+from torchblame.investigate.findings import Notebook, Scope
 from torchblame.investigate.lab import Lab
 from torchblame.investigate.run import find_cause, investigate
 from torchblame.model.decision import Decision, Kind
@@ -62,7 +62,9 @@ def main() -> None:
     for width in (1, 2, 8, 64):
         formulas = [Formula(guilty, width) for guilty in random.Random(0).sample(DECISIONS, TRIALS)]
         for formula in formulas:
-            diagnosis = investigate(find_cause, Lab(formula, Silence()), Scope(culprit_only=True, compare=False))
+            diagnosis = investigate(
+                find_cause, Lab(formula, Silence()), Scope(culprit_only=True, compare=False), Notebook()
+            )
             assert [culprit.id for culprit in diagnosis.culprits] == [formula.guilty.id]
         rounds, probes = [each.rounds for each in formulas], [each.count for each in formulas]
         print(f"| {width} | {statistics.median(rounds):g} | {max(rounds)} | {statistics.median(probes):g} |")

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from torchblame.investigate.findings import Scope
+from torchblame.investigate.findings import Notebook, Scope
 from torchblame.investigate.lab import Lab
 from torchblame.investigate.run import find_cause, investigate
 from torchblame.model.capture import Capture
@@ -10,7 +10,7 @@ from torchblame.model.comparison import Aspect, Difference, Judgement, Role, Tal
 from torchblame.model.decision import Decision, Kind
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.outcome import Outcome
-from torchblame.model.plan import COMPARED, Caches, Rung, Watch
+from torchblame.model.plan import COMPARED, STORED_ENTRIES, Caches, Rung, Watch
 from torchblame.model.probing import Silence, StoppedError
 from torchblame.model.program import Identity, Program
 from torchblame.model.settings import SETTINGS
@@ -93,7 +93,7 @@ class FakeCompiler:
         return Outcome(
             failure=result if isinstance(result, Failure) else WRONG if result else None,
             decisions=tuple(allowed.values()),
-            refused=tuple(decision.id for decision in met if decision.id not in allowed),
+            refused=(*(decision.id for decision in met if decision.id not in allowed), *off & {STORED_ENTRIES}),
             called_compile=True,
             backends=("inductor",) if met else (),
             fresh=request.fresh,
@@ -101,7 +101,9 @@ class FakeCompiler:
         )
 
     def diagnose(self, repeat=1, **scope):
-        return investigate(find_cause, Lab(self, Silence(), repeat), Scope(**{"culprit_only": True, **scope}))
+        return investigate(
+            find_cause, Lab(self, Silence(), repeat), Scope(**{"culprit_only": True, **scope}), Notebook()
+        )
 
 
 def needs(*terms):

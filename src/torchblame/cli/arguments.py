@@ -13,6 +13,13 @@ from torchblame.model.decision import Kind, Stage
 from torchblame.model.errors import UsageError
 from torchblame.model.workload import Form, Workload
 
+
+def _timeout(context: click.Context, option: click.Parameter, seconds: float | None) -> float | None:
+    if seconds is not None and math.isnan(seconds):
+        raise click.BadParameter("nan is not a number of seconds.")
+    return 1e9 if seconds == math.inf else seconds
+
+
 out_option = click.option(
     "--out",
     type=click.Path(path_type=Path),
@@ -24,7 +31,7 @@ out_option = click.option(
 timeout_option = click.option(
     "--timeout",
     type=click.FloatRange(0, min_open=True),
-    callback=lambda context, option, seconds: seconds if seconds is None or math.isfinite(seconds) else 1e9,
+    callback=_timeout,
     metavar="SECONDS",
     help="End a probe that takes longer, and count it as a hang. [default: 1800]",
 )

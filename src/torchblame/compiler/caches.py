@@ -16,12 +16,12 @@ from unittest import mock
 from msgspec import Struct
 
 from torchblame.compiler.patching import UnavailableError, resolve, wrapped
-from torchblame.compiler.settings import forced
+from torchblame.compiler.settings import current, forced
 from torchblame.compiler.switchboard import Switchboard
 from torchblame.model.decision import Decision, Kind, decision_id
-from torchblame.model.events import Note
+from torchblame.model.events import Note, Refused
 from torchblame.model.places import CACHE_VARIABLE, Places
-from torchblame.model.plan import Caches
+from torchblame.model.plan import STORED_ENTRIES, Caches
 from torchblame.model.settings import Setting
 
 
@@ -65,14 +65,18 @@ def hook(board: Switchboard, places: Places) -> Iterator[None]:
         stack.enter_context(mock.patch.dict(os.environ, {CACHE_VARIABLE: places.kernels}))
         stack.enter_context(borrowing_kernels(theirs if as_it_is else Path(places.first_kernels), links=as_it_is))
         for setting in _SHARED_STORES:
+            # Even None for False would change torch's keys, and none of the user's entries would be found.
             with suppress(UnavailableError):
-                stack.enter_context(forced(setting))
+                if current(setting) or not as_it_is:
+                    stack.enter_context(forced(setting))
         for cache in _GRAPH_CACHES:
             stack.enter_context(_relocated(cache, Path(places.graphs), theirs if as_it_is else None))
             detail = cache.switch.decision().detail
             decision = Decision(Kind.CACHE, decision_id(Kind.CACHE, cache.name), cache.name, detail=detail)
             if board.plan.caches is Caches.OFF or not board.decide(decision):
                 stack.enter_context(forced(cache.switch))
+        if board.is_named_off(STORED_ENTRIES) and not as_it_is:
+            board.emit(Refused(STORED_ENTRIES))
         if as_it_is and (backend := resolve("torch._inductor.compiler_bisector:CompilerBisector").get_backend()):
             board.emit(Note(_STALE_BISECTOR.format(backend=backend, folder=theirs / "bisect")))
         yield
@@ -108,8 +112,8 @@ def users_cache(places: Places) -> Path:
 def borrowing_kernels(lender: Path, *, links: bool) -> Iterator[None]:
     """Links to kernels that another folder has already built, in place of building them again.
 
-    Without `links`, what the lender has itself borrowed is passed over. So only the first run ever loads a kernel
-    of the user's, and a corrupt one cannot be mistaken for a fault in the compiler.
+    Without `links`, what the lender has itself borrowed is passed over. So a corrupt kernel of the user's does not
+    reach the probes that convict a decision by failing.
     """
 
     def get_path(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

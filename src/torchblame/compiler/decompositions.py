@@ -20,6 +20,7 @@ from torchblame.model.decision import PYTHON_KERNEL, Decision, Kind, decision_id
 from torchblame.model.events import Traced
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_ABOVE_AUTOGRAD = {_COMPOSITE, *(key for name, key in _COMPOSITE.__members__.items() if name.startswith("Autograd"))}
 
 
 class _Tracing(threading.local):
@@ -141,7 +142,7 @@ def _python_kernels() -> Iterator[tuple[Any, Any, Any]]:
         for packet in list(vars(getattr(torch.ops, namespace)).values()):
             overloads = vars(packet).values() if isinstance(packet, torch._ops.OpOverloadPacket) else ()
             for op in [op for op in overloads if isinstance(op, torch._ops.OpOverload)]:
-                for key in [key for key in op.py_kernels if key == _COMPOSITE or key.name.startswith("Autograd")]:
+                for key in [key for key in op.py_kernels if key in _ABOVE_AUTOGRAD]:
                     if not torch._C._dispatch_has_kernel(op.name()):
                         continue
                     candidates = (key, torch._C.DispatchKey.Autograd, _COMPOSITE)

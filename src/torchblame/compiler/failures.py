@@ -39,7 +39,13 @@ def describe(error: BaseException, *, compiling: bool = False) -> Failure:
         _sources([*(stack[:entered] if compiling else stack), *traced]),
         compiling,
         _sources(traced),
+        in_generated_code=not compiling and any(_is_generated(frame.filename) for frame in stack),
     )
+
+
+def _is_generated(file: str) -> bool:
+    """Inductor's code, or a graph's. Other names in angle brackets come from any library's `exec`."""
+    return owner(file) is Owner.GENERATED and (not file.startswith("<") or file.startswith("<eval_with_key>"))
 
 
 def _sources(stack: Sequence[traceback.FrameSummary]) -> tuple[Source, ...]:

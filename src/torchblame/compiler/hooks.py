@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
 
 import torch
-from msgspec import structs
 
 from torchblame.compiler import (
+    algebra,
     caches,
     decompositions,
     directions,
@@ -31,7 +32,7 @@ from torchblame.compiler.patching import UnavailableError
 from torchblame.compiler.switchboard import Adapt, Switchboard
 from torchblame.model.events import Event, Hooked, Unavailable, Void
 from torchblame.model.places import Places
-from torchblame.model.plan import AS_IT_IS, COMPARED, TRACED, Plan
+from torchblame.model.plan import Plan
 
 Hook = Callable[[Switchboard], AbstractContextManager[None]]
 
@@ -65,8 +66,8 @@ def in_force(plan: Plan, places: Places, emit: Callable[[Event], None], adapt: A
                 stack.enter_context(essential(board))
         except UnavailableError as error:
             emit(Void(f"torchblame cannot steer this torch: {error}"))
-        # The first run is the reference for all others, so it is disturbed as little as can be.
-        if structs.replace(plan, until=None) not in (AS_IT_IS, COMPARED, TRACED):
+        if not plan.is_undisturbed:
+            stack.enter_context(algebra.shared_in(Path(places.first_kernels, "algebra")))
             stack.enter_context(deciding(board))
         yield
 

@@ -58,4 +58,6 @@ def _name(entry: Any, own_check: Callable[..., Any]) -> str:
     while isinstance(function, functools.partial):
         function = function.func
     # Many handlers are closures called `fn`, so the function around them is part of the name.
-    return str(getattr(function, "__qualname__", type(entry).__name__)).replace(".<locals>", "")
+    whole = str(getattr(function, "__qualname__", type(entry).__name__)).replace(".<locals>", "")
+    own = str(getattr(function, "__name__", whole))
+    return whole if whole.endswith(own) else own  # A wrapper has taken the name of what it wraps.

@@ -27,27 +27,27 @@ def hook(board: Switchboard) -> Iterator[None]:
 def forced(setting: Setting) -> Iterator[None]:
     """Assigning to a setting loses to the script's `options=` and is not seen by other threads. This is not."""
     entry = _entry(setting)
-    before, own = entry.env_value_force, _value(setting)
+    before, own = entry.env_value_force, current(setting)
     entry.env_value_force = setting.value
     try:
         yield
     finally:
         entry.env_value_force = before
         # A patch that ended meanwhile has put back the forced value, taking it for the script's own.
-        if _value(setting) != own:
+        if current(setting) != own:
             setattr(_module(setting), setting.entry, own)
 
 
 def offer(board: Switchboard, options: Mapping[str, Any], devices: tuple[str, ...]) -> None:
     """Reports the settings that flipping would change for the graph at hand, and that the flips have held."""
     for setting in settings_in(board.plan.off):
-        if _exists(setting) and _value(setting) == setting.value:
+        if _exists(setting) and current(setting) == setting.value:
             board.allows(Kind.SETTING, [setting.id])
     for setting in SETTINGS:
         if not _exists(setting):
             board.emit(Unavailable(f"the setting {setting.name}"))
             continue
-        own = options.get(setting.entry, _value(setting)) if setting.namespace == "inductor" else _value(setting)
+        own = options.get(setting.entry, current(setting)) if setting.namespace == "inductor" else current(setting)
         # Triton's settings mean nothing on the CPU, but a script that sets one there shows that it cares.
         idle = setting.entry.startswith("triton.") and set(devices) == {"cpu"} and setting.entry not in options
         if own != setting.value and not idle and setting.id not in board.plan.off:
@@ -75,8 +75,8 @@ def _exists(setting: Setting) -> bool:
     return setting.entry in _module(setting)._config
 
 
-def _value(setting: Setting) -> object:
-    return getattr(_module(setting), setting.entry)
+def current(setting: Setting) -> object:
+    return getattr(_module(setting), setting.entry, None)
 
 
 def _entry(setting: Setting) -> Any:

@@ -9,10 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 from torchblame.compiler.patching import resolve, wrapped
-from torchblame.model.places import Places
-
-_ONCE_ONLY = ("torch._inductor.codecache:torch_key", "torch._inductor.cpu_vec_isa:valid_vec_isa_list")
-"""Slow, remembered, and the same under every plan."""
+from torchblame.model.places import CACHE_VARIABLE, Places
 
 
 def warm_up(places: Places) -> Callable[[], None]:
@@ -23,12 +20,15 @@ def warm_up(places: Places) -> Callable[[], None]:
 
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # A thread pool that has been used does not survive a fork either.
-        prepare(places.users_cache)
+        prepare(places)
         # With a GPU present, Dynamo initialises CUDA even for a CPU graph.
         if not torch.cuda.is_available() and not torch.xpu._is_compiled():
             with suppress(Exception):
                 _compile_something(places)
             _forget()
+        else:
+            with suppress(Exception):
+                resolve("torch._inductor.codecache:torch_key")()  # Triton's kernels are filed under it.
     if torch.cuda.is_initialized():
         raise RuntimeError("CUDA was initialised while torch was imported")
 
@@ -43,21 +43,24 @@ def warm_up(places: Places) -> Callable[[], None]:
 
 def warm_up_copy(places: Places) -> None:
     """For a fork of the user's process. It compiles nothing, since the user's patches may make any compile crash."""
-    prepare(places.users_cache)
+    prepare(places)
     _forget()
     resolve("torch._inductor.async_compile:AsyncCompile.pool").cache_clear()  # Its threads have stayed behind.
 
 
-def prepare(lender: str) -> None:
-    """Does what any compile would do first. `lender` is a cache folder that may have the kernels for that."""
+def prepare(places: Places) -> None:
+    """Does what any compile would do first."""
     for module in ("torchblame.compiler.hooks", "torch._inductor.compile_fx", "torch._inductor.codegen.cpp"):
         importlib.import_module(module)
     from torchblame.compiler.caches import borrowing_kernels
 
-    with borrowing_kernels(Path(lender), links=True):
-        for once_only in _ONCE_ONLY:
-            with suppress(Exception):
-                resolve(once_only)()
+    # Learning what the CPU can do takes kernels. In the first run's folder, only one process builds each.
+    with (
+        mock.patch.dict(os.environ, {CACHE_VARIABLE: places.first_kernels}),
+        borrowing_kernels(Path(places.users_cache), links=True),
+        suppress(Exception),
+    ):
+        resolve("torch._inductor.cpu_vec_isa:valid_vec_isa_list")()
 
 
 def _compile_something(places: Places) -> None:

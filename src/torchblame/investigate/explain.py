@@ -17,6 +17,10 @@ from torchblame.model.plan import Caches, Rung
 from torchblame.search.answer import Answer
 
 
+class OtherStageError(InconclusiveError):
+    """The failure enters at a stage that the user has ruled out."""
+
+
 def candidates(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> Iterator[Cause]:
     """Causes that are proven in their own scene, the most specific first. Each costs probes only when asked for."""
     if top.plan.caches is not Caches.OFF:
@@ -25,7 +29,7 @@ def candidates(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> Iterat
             yield cause
         return
 
-    if scope.includes(Kind.FAKE_KERNEL) and scope.stage in (None, Stage.FAKE_TENSOR):
+    if fakes.wants_survey(scope):
         fakes.survey(lab, notebook)
         if cause := fakes.guilty_fakes(lab, top, list(notebook.mismatches.values())):
             yield cause
@@ -80,7 +84,7 @@ def _in_backend(lab: Lab, whole: Scene, scope: Scope, notebook: Notebook) -> Ite
         if graph:
             notebook.learned.append(f"It fails with nothing compiled but {graph}.")
 
-    cause, bare = layers.peel(lab, scene, _layers(scene, scope))
+    cause, bare = layers.peel(lab, scene, _layers(scene, scope, notebook))
     if cause:
         yield cause
         bare = scene
@@ -105,11 +109,11 @@ def _in_backend(lab: Lab, whole: Scene, scope: Scope, notebook: Notebook) -> Ite
             yield replace(graph, stage=stage_of(whole))
 
 
-def _layers(scene: Scene, scope: Scope) -> list[layers.Layer]:
+def _layers(scene: Scene, scope: Scope, notebook: Notebook) -> list[layers.Layer]:
     """The kinds of decision that this rung adds to the one below. A custom backend may have its own of any kind."""
     found = layers.AOT_AUTOGRAD
     if scene.plan.rung is Rung.FULL:
-        everything = has_custom_backend(scene.outcome) or scope.kinds
+        everything = has_custom_backend(scene.outcome) or scope.kinds or Rung.DECOMPOSITION not in notebook.ladder
         found = layers.INDUCTOR + (found if everything else ())
     return [wanted for layer in found if (wanted := tuple(filter(scope.includes, layer)))]
 
@@ -133,7 +137,7 @@ def _in_scope(stage: Stage | None, scope: Scope) -> bool:
 
 def _require_stage(entry: Stage | None, scope: Scope) -> None:
     if scope.stage and not _in_scope(entry, scope):
-        raise InconclusiveError(
+        raise OtherStageError(
             f"the failure enters at {entry.value if entry else 'the custom backend'}, not at {scope.stage.value}",
             "Run again without --stage.",
         )

@@ -5,7 +5,7 @@ A mismatch is only a lead until a probe ties it to the failure: torch has some t
 
 from collections.abc import Sequence
 
-from torchblame.investigate.findings import Cause, Notebook
+from torchblame.investigate.findings import Cause, Notebook, Scope
 from torchblame.investigate.lab import Lab, Scene
 from torchblame.model.decision import Decision, Kind, Stage
 from torchblame.model.mismatch import Aspect, Coverage, Mismatch
@@ -18,15 +18,20 @@ from torchblame.search.minimise import smallest_cure
 
 IN_EAGER = UNCOMPILED.watching(Watch.FAKES)
 IN_DECOMPOSED_GRAPHS = Plan(Rung.DECOMPOSITION).watching(Watch.FAKES)
+SURVEY = (IN_EAGER, IN_DECOMPOSED_GRAPHS)
 
 _OF_MEMORY = {Aspect.STRIDES, Aspect.STORAGE_OFFSET, Aspect.ALIASING, Aspect.UNDECLARED_ALIAS}
 _OF_SCHEMA = {Aspect.UNDECLARED_MUTATION, Aspect.UNDECLARED_ALIAS}
 
 
+def wants_survey(scope: Scope) -> bool:
+    return scope.includes(Kind.FAKE_KERNEL) and scope.stage in (None, Stage.FAKE_TENSOR)
+
+
 def survey(lab: Lab, notebook: Notebook) -> list[Outcome]:
     """Checks the eager run, which works even when tracing dies, and the graphs whose ops eager never calls."""
     lab.progress.question("Does a fake kernel disagree with the real one?")
-    outcomes = lab.once([IN_EAGER, IN_DECOMPOSED_GRAPHS])
+    outcomes = lab.once(SURVEY)
     for outcome in reversed(outcomes):
         notebook.mismatches |= {mismatch.site: mismatch for mismatch in outcome.mismatches}
     notebook.coverage = sum((outcome.coverage for outcome in outcomes if outcome.coverage), Coverage())

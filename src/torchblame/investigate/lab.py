@@ -114,12 +114,15 @@ class Lab:
         self._known.update(zip(new, self._repeat(new, [self.repeat] * len(new)), strict=True))
         return [self._known[key] for key in keys]
 
-    def run_ahead(self, plan: Plan, repeats: Sequence[Plan]) -> None:
-        """Runs `plan`, and gives workers that would be idle meanwhile the repeats that the proof will probably want."""
-        if self.repeat > 1 or self.width == 1 or self._key(plan, False) in self._known:
+    def knows(self, plan: Plan) -> bool:
+        return self._key(plan, False) in self._known
+
+    def run_ahead(self, plan: Plan, later: Sequence[Plan]) -> None:
+        """Runs `plan`, and gives workers that would be idle meanwhile the runs that will probably be wanted next."""
+        if self.repeat > 1 or self.width == 1 or self.knows(plan):
             return
         attempts = self._attempts.copy()
-        requests = [self._next(self._key(each, False)) for each in (plan, *repeats)]
+        requests = [self._next(self._key(each, False)) for each in (plan, *later)]
         self._attempts = attempts
         self.prober.run(requests)
 

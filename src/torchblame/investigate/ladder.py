@@ -1,5 +1,7 @@
 """At which stage does the failure enter?"""
 
+from itertools import takewhile
+
 from torchblame.investigate.findings import Notebook
 from torchblame.investigate.lab import Lab, Scene
 from torchblame.model.decision import Kind, Stage
@@ -24,15 +26,22 @@ def descend(lab: Lab, top: Scene, notebook: Notebook) -> list[Scene]:
     waiting = _rungs_below(top.outcome)
     lab.progress.question("At which stage does it enter?")
     while waiting:
-        width = 1 if len(failing) == 1 and lab.width == 2 else lab.width  # Most failures are Inductor's.
-        batch, waiting = waiting[:width], waiting[width:]
+        known = list(takewhile(lambda rung: lab.knows(top.plan.at(rung)), waiting))
+        batch = known or waiting[: lab.width]
+        waiting = waiting[len(batch) :]
         outcomes = lab.run([top.plan.at(rung) for rung in batch])
         for rung, outcome in zip(batch, outcomes, strict=True):
             notebook.step(rung, outcome)
         for rung, outcome in zip(batch, outcomes, strict=True):
-            if outcome.failure is None:
+            if outcome.passed:
                 return failing
-            failing.insert(0, Scene(top.plan.at(rung), outcome))
+            if outcome.failure:
+                failing.insert(0, Scene(top.plan.at(rung), outcome))
+            else:
+                notebook.notes.append(
+                    f"The run up to {_STAGES[rung].value} proved nothing ({outcome.void}), "
+                    "so the failure may enter there."
+                )
     return failing
 
 

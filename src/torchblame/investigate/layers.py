@@ -70,6 +70,7 @@ def search_layer(lab: Lab, scene: Scene, layer: Layer) -> tuple[Cause | None, Sc
         lab.asker(scene, lambda ids: scene.plan.only(layer, ids)),
         width=lab.width,
         likely=behind(lab.divergence, suspects.values()) or likely(scene, list(suspects.values())),
+        favourite=_loop_of(lab.divergence, suspects.values()),
         narrowed=lab.progress.suspects,
     )
     if found is None:
@@ -110,6 +111,12 @@ def behind(kernel: KernelError | None, suspects: Iterable[Decision]) -> set[str]
         return set()
     loops, lines = (Kind.FUSION, Kind.VECTORIZATION, Kind.INPLACE), set(kernel.sources)
     return {d.id for d in suspects if d.id in kernel.lowerings or (d.kind in loops and not lines.isdisjoint(d.source))}
+
+
+def _loop_of(kernel: KernelError | None, suspects: Iterable[Decision]) -> str | None:
+    """The vectorization of the very loop whose result is wrong."""
+    main = kernel and (kernel.ops[:1], kernel.sources[:1])
+    return next((d.id for d in suspects if d.kind is Kind.VECTORIZATION and (d.ops[:1], d.source[:1]) == main), None)
 
 
 def _with_hinted_lowerings(lab: Lab, scene: Scene, layers: Sequence[Layer]) -> Scene | None:

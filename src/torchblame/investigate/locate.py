@@ -88,11 +88,13 @@ def _narrowed_by_lowerings(lab: Lab, cause: Cause) -> Cause:
     # A loop is named after what is in it, so its kind must stay open while that changes.
     base = scene.plan.reopened([loop.kind])
     lab.progress.question("Which op in that loop?")
+    main = loop.ops[:1], loop.source[:1]
     found = isolate(
         list(lowerings),
         lab.asker(scene, lambda ids: base.only([Kind.LOWERING], ids)),
         width=lab.width,
         likely={id for id, lowering in lowerings.items() if lowering.ops[0] in loop.ops},
+        favourite=next((id for id, d in lowerings.items() if (d.ops[:1], d.source[:1]) == main), None),
         narrowed=lab.progress.suspects,
     )
     if found is None or not found.needed:

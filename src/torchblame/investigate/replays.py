@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
+from torchblame.investigate.fakes import SURVEY, wants_survey
 from torchblame.investigate.findings import Cause, Notebook, Scope
 from torchblame.investigate.lab import InconclusiveError, Lab, Scene
 from torchblame.investigate.proof import cured, namesakes
@@ -22,12 +23,20 @@ _PARTICULARS = re.compile(r"[^'\"(]*/[^'\"]*\.py\b|\d+")
 """The paths and the figures in a message."""
 
 
-def reproduce(lab: Lab, capture: Capture, notebook: Notebook) -> Scene:
+class TooLongError(Exception):
+    """The cured script ran past its time. That shows nothing against the cause, and no search on it would end."""
+
+    def __str__(self) -> str:
+        return f"With the culprit off, the script had {self.args[0]}, so the proof is of the replay alone."
+
+
+def reproduce(lab: Lab, capture: Capture, scope: Scope, notebook: Notebook) -> Scene:
     """`lab` runs the replay."""
     lab.progress.question(f"Does a replay of {capture} fail in the same way?")
     plan = baseline_for(capture.failure)
     tapped = plan.watching(Watch.KERNELS) if capture.failure.ending is Ending.WRONG else plan
-    outcome, traced = lab.run([tapped, plan.at(Rung.DYNAMO)])
+    lab.run_ahead(tapped, [plan.at(Rung.DECOMPOSITION), *(SURVEY if wants_survey(scope) else ())])
+    outcome, decomposed = lab.run([tapped, plan.at(Rung.DECOMPOSITION)])
     if outcome.failure and outcome.failure.same_as(capture.failure):
         lab.take_for(plan, outcome)
         notebook.kernels = lab.kernels = outcome.kernels
@@ -35,14 +44,14 @@ def reproduce(lab: Lab, capture: Capture, notebook: Notebook) -> Scene:
     if outcome.passed and any("environ" in statement.text for statement in capture.program.setup):
         lab.fresh_only = True  # A fork has imported torch before the variable was set.
         outcome = lab.run([plan])[0]
-    if not traced.passed:
+    # A replay that passes on no rung may itself be at fault.
+    if not decomposed.passed and not (traced := lab.run([plan.at(Rung.DYNAMO)])[0]).passed:
         raise InconclusiveError(f"the captured call cannot be replayed ({traced.void or traced.failure})")
     if outcome.failure is None or not is_same(outcome.failure, capture.failure):
         ending = "passes" if outcome.passed else f"ends in another way ({outcome.void or outcome.failure})"
         lacking = "".join(f", perhaps for lack of {what}" for what in capture.left_behind[:1])
         raise InconclusiveError(f"a replay of the captured call {ending}{lacking}")
     notebook.baseline, notebook.replay = outcome, Replay(str(capture))
-    notebook.step(Rung.DYNAMO, traced)
     notebook.step(Rung.FULL, outcome)
     return Scene(plan, outcome)
 
@@ -64,6 +73,8 @@ def confirm_on_script(lab: Lab, first: Outcome, capture: Capture, causes: list[C
         outcome = lab.run([plan], fresh=True)[0]
         if top.judge(plan, outcome) is Answer.PASSES:
             return attempt, plan
+        if outcome.failure and outcome.failure.ending is Ending.TIMEOUT:
+            raise TooLongError(outcome.failure)
         if outcome.failure is None or not outcome.failure.same_as(top.failure):
             break
     still = f"still fails ({outcome.failure})" if outcome.failure else "was not shown to pass"

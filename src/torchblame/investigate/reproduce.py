@@ -5,18 +5,18 @@ from msgspec import structs
 from torchblame.investigate import verdicts
 from torchblame.investigate.findings import Cause, Notebook
 from torchblame.investigate.lab import InconclusiveError, Lab, Scene
-from torchblame.model.decision import Decision, Kind, Stage, decision_id
+from torchblame.model.decision import Decision, Kind, Stage
 from torchblame.model.diagnosis import Diagnosis
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.outcome import Outcome
-from torchblame.model.plan import AS_IT_IS, UNCOMPILED, Caches, Plan, Rung, Watch
+from torchblame.model.plan import AS_IT_IS, STORED_ENTRIES, UNCOMPILED, Caches, Plan, Rung, Watch
 from torchblame.search.answer import Answer
 from torchblame.search.minimise import smallest_cure
 
 BASELINE = Plan()
-STORED_ENTRIES = Decision(
+_STALE_ENTRY = Decision(
     Kind.CACHE,
-    decision_id(Kind.CACHE, "stored"),
+    STORED_ENTRIES,
     "stale entry in the compile cache",
     detail="delete the Inductor cache folder, or point TORCHINDUCTOR_CACHE_DIR at an empty one",
 )
@@ -28,9 +28,10 @@ def baseline_for(failure: Failure) -> Plan:
 
 
 def far_enough(first: Outcome) -> tuple[str, int] | None:
-    """The call that a run must get past, if the first was stopped at one."""
-    fault = first.tally.fault if first.tally else None
-    return (fault.function, fault.call) if fault else None
+    """The call that a run must get past, if the first ended at one."""
+    if fault := first.tally and first.tally.fault:
+        return fault.function, fault.call
+    return (first.capture.program.identity.name, first.capture.call) if first.capture else None
 
 
 def own_fault(lab: Lab, first: Outcome, notebook: Notebook) -> Diagnosis | None:
@@ -82,7 +83,7 @@ def reproduce(lab: Lab, first: Scene, notebook: Notebook) -> Scene:
     again = lab.rerun([first.plan])[0]
     if first.judge(first.plan, again) is not Answer.FAILS:
         raise lab.flaky(f"the script failed once, and then {'passed' if again.passed else 'ended in another way'}")
-    compared_in_vain = Watch.EAGER in first.plan.watch and baseline == BASELINE
+    compared_in_vain = Watch.EAGER in first.plan.watch and not baseline.watch
     if compared_in_vain and lab.answer(first, AS_IT_IS) is not Answer.FAILS:
         raise InconclusiveError(
             "the script fails only while its calls are compared with eager, which takes more time and memory",
@@ -95,11 +96,21 @@ def reproduce(lab: Lab, first: Scene, notebook: Notebook) -> Scene:
             "Clear the Inductor cache, see how the script fails then, and run torchblame again.",
             "If it fails as it did before, the hooks are at fault: please report that to torchblame.",
         )
+    if lab.answer(first, _cleared(first)) is not Answer.PASSES:
+        raise InconclusiveError(
+            "the failure goes away when torchblame's hooks are in place, though no decision is switched off",
+            "The hooks make Inductor compile in the script's own process. Try without TORCHINDUCTOR_FX_COMPILE_MODE.",
+            "A fault in the use of memory may also come and go in this way.",
+        )
     return first
 
 
 def stale_entry(first: Scene) -> Cause:
-    return Cause((STORED_ENTRIES,), Stage.INDUCTOR, first, (first.plan.using(Caches.EMPTY),))
+    return Cause((_STALE_ENTRY,), Stage.INDUCTOR, first, (_cleared(first),))
+
+
+def _cleared(first: Scene) -> Plan:
+    return structs.replace(first.plan.cleared(), until=far_enough(first.outcome))
 
 
 def guilty_cache(lab: Lab, scene: Scene) -> Cause | None:

@@ -17,7 +17,7 @@ from torchblame.investigate import (
     verdicts,
     windows,
 )
-from torchblame.investigate.explain import candidates
+from torchblame.investigate.explain import OtherStageError, candidates
 from torchblame.investigate.findings import Cause, Notebook, Scope
 from torchblame.investigate.lab import InconclusiveError, Lab, Scene
 from torchblame.investigate.locate import with_lines
@@ -38,9 +38,8 @@ T = TypeVar("T")
 Inquiry = Callable[[Lab, Scope, Notebook], Diagnosis]
 
 
-def investigate(inquiry: Inquiry, lab: Lab, scope: Scope, notebook: Notebook | None = None) -> Diagnosis:
+def investigate(inquiry: Inquiry, lab: Lab, scope: Scope, notebook: Notebook) -> Diagnosis:
     """Always ends in a diagnosis, however the inquiry ends."""
-    notebook = notebook or Notebook()
     try:
         diagnosis = inquiry(lab, scope, notebook)
     except InconclusiveError as stop:
@@ -68,6 +67,8 @@ def find_cause(lab: Lab, scope: Scope, notebook: Notebook) -> Diagnosis:
     if first.capture:
         try:
             return _in_capture(lab, first, first.capture, scope, notebook)
+        except OtherStageError:
+            raise
         except (InconclusiveError, proof.ForkDisagreesError) as stop:
             notebook.forget_the_replay(str(stop))
             lab.progress.tell(notebook.notes[-1])
@@ -96,6 +97,8 @@ def _in_capture(lab: Lab, first: Outcome, capture: Capture, scope: Scope, notebo
         try:
             causes, cure = replays.confirm_on_script(lab, first, capture, causes)
             notebook.causes, notebook.replay = causes, Replay(str(capture), confirmed=True)
+        except replays.TooLongError as stop:
+            notebook.notes.append(str(stop))
         except (StoppedError, KeyboardInterrupt) as stop:
             notebook.interrupted = isinstance(stop, KeyboardInterrupt)
     return verdicts.fault(causes, cure)
@@ -111,7 +114,7 @@ def _search_replay(lab: Lab, capture: Capture, scope: Scope, notebook: Notebook)
         replay.announce_cure = lambda plan: lab.prober.expect(structs.replace(plan, until=until))
 
     def search() -> tuple[list[Cause], Plan]:
-        top = replays.reproduce(replay, capture, notebook)
+        top = replays.reproduce(replay, capture, scope, notebook)
         causes = _in_window(replay, top, capture, scope, notebook)
         if causes is None:
             return _proven(replay, top, scope, notebook, in_fresh=not script_follows)

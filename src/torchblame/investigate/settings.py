@@ -18,8 +18,6 @@ _HARMLESS = {setting.id: setting for setting in SETTINGS if setting.explains}
 
 def harmless_difference(lab: Lab, scene: Scene) -> Cause | None:
     """Settings that make the script's own check pass by rounding, or drawing numbers, as eager does."""
-    if not scene.failure.could_be_a_check:
-        return None
     lab.progress.question("Is it only rounding, or another random stream?")
     return _cure(lab, scene, [_HARMLESS[d.id] for d in scene.decisions(Kind.SETTING) if d.id in _HARMLESS])
 

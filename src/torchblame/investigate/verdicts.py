@@ -154,7 +154,7 @@ def _symptom(failure: Failure) -> str:
     if failure.compiling:
         return "compile error"
     is_check = failure.ending in (Ending.STATUS, Ending.JUDGED) or failure.what == "AssertionError"
-    return "failed check" if is_check else "error at run time"
+    return "failed check" if is_check and failure.could_be_a_check else "error at run time"
 
 
 def _statement(cause: Cause) -> str:

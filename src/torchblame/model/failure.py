@@ -33,6 +33,7 @@ class Failure(Struct, frozen=True):
     """For an error from Dynamo, the line that it was tracing."""
     ranks: tuple[int, ...] = ()
     """In a job of several processes, those that were seen to go wrong. The others are ended as soon as one does."""
+    in_generated_code: bool = False
 
     @classmethod
     def of(cls, difference: Difference) -> "Failure":
@@ -48,7 +49,8 @@ class Failure(Struct, frozen=True):
     @property
     def could_be_a_check(self) -> bool:
         """Whether the script may have ended itself because it did not like a result."""
-        return self.ending in (Ending.EXCEPTION, Ending.STATUS, Ending.JUDGED) and not self.compiling
+        is_compilers = self.compiling or self.in_generated_code
+        return self.ending in (Ending.EXCEPTION, Ending.STATUS, Ending.JUDGED) and not is_compilers
 
     def __str__(self) -> str:
         ranks = f"on rank{'s' * (len(self.ranks) > 1)} {', '.join(map(str, self.ranks))}, " if self.ranks else ""

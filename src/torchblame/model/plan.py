@@ -9,9 +9,11 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from torchblame.model.decision import Kind
+from torchblame.model.decision import Kind, decision_id
 from torchblame.model.errors import UsageError
 from torchblame.model.settings import settings_in
+
+STORED_ENTRIES = decision_id(Kind.CACHE, "stored")
 
 
 class Rung(str, Enum):
@@ -66,9 +68,18 @@ class Plan(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     on: tuple[str, ...] = ()
     watch: tuple[Watch, ...] = ()
     until: tuple[str, int] | None = None
-    """With Watch.EAGER: a function and the number of a call. The run passes if it goes on for a while after that."""
+    """A function and the number of a call. The run passes if it goes on for a while after that."""
     jitter: float = 0.0
     """Noise of this size, relative to each tensor's scale, is added to results and gradients. It imitates rounding."""
+
+    @property
+    def is_undisturbed(self) -> bool:
+        """Whether it runs with no hook on any decision: the first run, and the same with the user's cache cleared."""
+        plain = replace(self, until=None, watch=tuple(w for w in self.watch if w not in (Watch.EAGER, Watch.TRACE)))
+        return plain in (AS_IT_IS, AS_IT_IS.cleared())
+
+    def cleared(self) -> "Plan":
+        return self.using(Caches.EMPTY).without([STORED_ENTRIES])
 
     def watching(self, what: Watch) -> "Plan":
         return replace(self, watch=tuple(sorted({*self.watch, what})))

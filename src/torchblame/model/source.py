@@ -13,6 +13,11 @@ from types import FrameType
 
 from msgspec import Struct
 
+from torchblame.model.places import CACHE_VARIABLE
+
+_OURS = Path(__file__).resolve().parents[1]
+_LONGEST_PLAIN_NAME = 40
+
 Frame = tuple[str, int]
 """A file name and a line number."""
 
@@ -40,25 +45,32 @@ def owner(file: str) -> Owner:
         if file in ("<stdin>", "<string>") or file.startswith("<ipython"):
             return Owner.USER
         return Owner.PYTHON if file.startswith("<frozen") else Owner.GENERATED
-    path = Path(os.path.realpath(file))
-    ours = Path(__file__).resolve().parents[1]
-    if path.is_relative_to(ours):
-        return Owner.TORCHBLAME
-    if any(path.is_relative_to(folder) for folder in _torch_folders()):
-        return Owner.TORCH
-    kernels = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
-    if _is_cache_entry(path) or (kernels and path.is_relative_to(kernels) and len(path.stem) > 40):
-        return Owner.GENERATED
+    is_direct = os.path.isabs(file) and not os.path.islink(file)
+    folder, name = os.path.split(file if is_direct else os.path.realpath(file))
+    folder, whose = _place_of(folder)
+    stem = os.path.splitext(name)[0]
+    is_hashed = len(stem) > _LONGEST_PLAIN_NAME and whose not in (Owner.TORCHBLAME, Owner.TORCH)
+    return Owner.GENERATED if is_hashed and _is_in_the_cache(Path(folder), stem) else whose
+
+
+@cache
+def _place_of(folder: str) -> tuple[str, Owner]:
+    """Its real path, and whose files it holds."""
+    path = Path(os.path.realpath(folder))
+    if path.is_relative_to(_OURS):
+        return str(path), Owner.TORCHBLAME
+    if any(path.is_relative_to(torchs) for torchs in _torch_folders()):
+        return str(path), Owner.TORCH
     if "site-packages" in path.parts or "dist-packages" in path.parts:
-        return Owner.LIBRARY
-    if path.is_relative_to(os.path.realpath(sysconfig.get_path("stdlib"))):
-        return Owner.PYTHON
-    return Owner.USER
+        return str(path), Owner.LIBRARY
+    is_pythons = path.is_relative_to(os.path.realpath(sysconfig.get_path("stdlib")))
+    return str(path), Owner.PYTHON if is_pythons else Owner.USER
 
 
-def _is_cache_entry(path: Path) -> bool:
+def _is_in_the_cache(folder: Path, stem: str) -> bool:
     """Inductor names a generated file by its hash, in a folder named after two letters of that hash."""
-    return len(path.stem) > 40 and path.parent.name == path.stem[1:3]
+    kernels = os.environ.get(CACHE_VARIABLE)
+    return folder.name == stem[1:3] or bool(kernels and folder.is_relative_to(kernels))
 
 
 @cache

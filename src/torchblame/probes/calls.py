@@ -4,7 +4,6 @@ Where the process can be forked, probes are copies of it, and so have all its pa
 """
 
 import atexit
-import gc
 import os
 import random
 import signal
@@ -27,7 +26,7 @@ from torchblame.model.errors import UsageError
 from torchblame.model.places import CACHE_VARIABLE, Places
 from torchblame.model.source import live_frames
 from torchblame.probes.forkserver import serve
-from torchblame.probes.imports import uncollected
+from torchblame.probes.imports import freeze, uncollected
 from torchblame.probes.launcher import Host
 from torchblame.probes.setups import setup_of
 from torchblame.probes.warm import WarmParent
@@ -116,12 +115,12 @@ def _copy_of_this_process(call: Call, places: Places) -> WarmParent:
 def _serve(call: Call, places: Places, control: socket.socket, resume: Callable[[], None]) -> NoReturn:
     try:
         with uncollected():
-            gc.freeze()  # The user's garbage may have finalisers that delete files.
+            freeze()  # The user's garbage may have finalisers that delete files.
             _let_go_of_the_user()
             unshare_tensors()
             os.environ[CACHE_VARIABLE] = places.kernels
             warm_up_copy(places)
-            gc.freeze()
+            freeze()
         serve(control, resume, lambda workload: call.make())
     finally:
         os._exit(0)

@@ -5,7 +5,6 @@ exit status, and the script's input and output.
 """
 
 import atexit
-import gc
 import importlib
 import os
 import runpy
@@ -13,6 +12,7 @@ import signal
 import socket
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
@@ -23,7 +23,7 @@ from torchblame.compiler.warmup import warm_up
 from torchblame.model.places import Places
 from torchblame.model.workload import Form, Workload
 from torchblame.probes import inside
-from torchblame.probes.imports import uncollected
+from torchblame.probes.imports import freeze, uncollected
 
 READY = b"R"
 _USED_BY_MOST_PROBES = ("torchblame.probes.comparing", "torchblame.checks.crossref")
@@ -39,7 +39,9 @@ def main(descriptor: str, places: str) -> None:
         resume = warm_up(msgspec.json.decode(places, type=Places))
         for module in _USED_BY_MOST_PROBES:
             importlib.import_module(module)
-        gc.freeze()  # Or else each child's collector would touch, and so copy, every page.
+        freeze()  # Or else each child's collector would touch, and so copy, every page.
+    for finaliser in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finaliser.atexit = False  # Or else each child would take torch's libraries apart as it ends.
     serve(socket.socket(fileno=int(descriptor)), resume, _start)
 
 

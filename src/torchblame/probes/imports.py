@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+_frozen = False
+
 
 def when_imported(name: str, action: Callable[[], None]) -> None:
     if name in sys.modules:
@@ -24,11 +26,22 @@ def uncollected() -> Iterator[None]:
     try:
         yield
     finally:
-        if was_on and not gc.get_freeze_count():
+        if was_on and not _is_frozen():
             gc.freeze()  # This moves them straight to the oldest generation.
             gc.unfreeze()
         if was_on:
             gc.enable()
+
+
+def freeze() -> None:
+    """Puts every object out of the collector's reach for good, here and in each fork."""
+    global _frozen
+    gc.freeze()
+    _frozen = True
+
+
+def _is_frozen() -> bool:
+    return _frozen or gc.get_freeze_count() > 0  # Counting them takes a tenth of a probe's time.
 
 
 class _Watcher:

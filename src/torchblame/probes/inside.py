@@ -75,7 +75,7 @@ def _when_known(order: Order) -> Order:
 
     assert order.gate
     importlib.import_module("torchblame.probes.comparing")
-    prepare(order.places.first_kernels)
+    prepare(order.places)
     return structs.replace(order, plan=plan_behind(order.gate))
 
 

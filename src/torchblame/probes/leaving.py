@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
@@ -23,3 +24,12 @@ def at_exit(action: Callable[[], object]) -> None:
 
     atexit.register(act)
     os._exit = act_and_leave
+
+
+def leave_at_once(status: int) -> NoReturn:
+    """An exception could be caught, and exit handlers might save a checkpoint that the fault has spoilt."""
+    vars(sys).pop("last_value", None)
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    os._exit(status)

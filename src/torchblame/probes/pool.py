@@ -31,7 +31,7 @@ FIRST_TIMEOUT = 1800.0
 _FIRST = Request(AS_IT_IS, fresh=True), Request(COMPARED, fresh=True)
 _TORCH_ALONE = 1 << 30
 _SURVEY_GRACE = 60
-_MOST_TRIES = 3
+_MOST_TRIES, _MOST_NAMED = 3, 5
 _LEAST_ROOM = 64 << 10
 _OUT_OF_MEMORY = re.compile("MemoryError|out of memory|(Cannot|can't) allocate memory|Killed signal terminated")
 _DISK_FULL = re.compile("No space left on device|Disk quota exceeded")
@@ -133,12 +133,12 @@ class Pool:
         if self._first is None and request in _FIRST:
             self._first = outcome
             check_first_run(outcome)
-        # A run that was stopped at a wrong call has not shown what the rest of the script does.
-        cut_short = outcome.failure is not None and outcome.failure.ending is Ending.WRONG
-        if self._first and not self._knows_footprint and not cut_short:
-            self._knows_footprint, self._may_overlap = True, not (shared := _shared(outcome.footprint))
-            if shared:
-                self._progress.tell(f"The script {shared}, so probes will run one at a time.")
+        if self._first is None or self._knows_footprint:
+            return
+        if shared := _shared(outcome.footprint):
+            self._progress.tell(f"The script {shared}, so probes will run one at a time.")
+        # A run that failed has not shown what the rest of the script does.
+        self._knows_footprint, self._may_overlap = bool(shared) or outcome.passed, outcome.passed and not shared
 
     def _run_all(self, requests: list[Request], *, last_try: bool) -> list[Request]:
         """Returns those that the machine spoilt, which are not recorded unless this is the last try."""
@@ -258,6 +258,6 @@ def _shared(footprint: Footprint) -> str:
     return " and ".join(shared)
 
 
-def _some(things: Sequence[object], most: int = 5) -> str:
-    more = f" and {len(things) - most} more" if len(things) > most else ""
-    return ", ".join(map(str, things[:most])) + more
+def _some(things: Sequence[object]) -> str:
+    more = f" and {len(things) - _MOST_NAMED} more" if len(things) > _MOST_NAMED else ""
+    return ", ".join(map(str, things[:_MOST_NAMED])) + more

@@ -65,4 +65,8 @@ def around_backends(order: Order, emit: Emit, lifetime: ExitStack) -> Adapt | No
         from torchblame.probes.comparing import Comparing
 
         return Comparing(order, emit, lifetime).adapt
+    if order.plan.until:
+        from torchblame.probes.sufficing import Finish, counting_calls
+
+        return counting_calls(Finish(order.plan.until, emit))
     return None

@@ -32,14 +32,17 @@ def isolate(
     *,
     width: int = 1,
     likely: Collection[T] = (),
+    favourite: T | None = None,
     narrowed: Narrowed | None = None,
 ) -> Isolation[T] | None:
     """A smallest set of items that fails with all the others off, or None if none can be shown.
 
     `ask` is given the items to leave on. The result rests on answers alone: the set was seen to fail, and the set
-    less each needed member was seen to pass.
+    less each needed member was seen to pass. The favourite is first tried alone.
     """
-    found = _smallest(items, _answers(ask, Answer.FAILS), width, likely, narrowed)
+    fails = _answers(ask, Answer.FAILS)
+    alone = [item for item in items if item == favourite]
+    found = alone if alone and fails([frozenset(alone)])[0] else _smallest(items, fails, width, likely, narrowed)
     found, without = _pruned(found, ask, Answer.FAILS)
     needed = tuple(item for item in found if without[item] is Answer.PASSES)
     return Isolation(needed, tuple(item for item in found if item not in needed)) if found else None
