@@ -43,6 +43,18 @@ class Cost:
         )
 
 
+@dataclass(frozen=True)
+class Ratios:
+    plain_runs: float
+    faster: float | None = None
+    """Than the bisector."""
+    finished: bool = True
+
+    def __str__(self) -> str:
+        faster = "" if self.faster is None else f"{'' if self.finished else 'over '}{self.faster:.1f}"
+        return f"{faster} | {self.plain_runs:.1f}"
+
+
 def measure(command: list[str], folder: Path, cache: Path, limit: float = float("inf")) -> Cost:
     """CPU time is the whole machine's, less our own, because forked probes are nobody's waited-for children."""
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(cache), "PYTHONUNBUFFERED": "1"}
@@ -76,8 +88,8 @@ def _busy_seconds() -> float:
     return times.user + times.nice + times.system - time.process_time()
 
 
-def compare(case: Path, options: argparse.Namespace, work: Path) -> tuple[float, float]:
-    """Prints the rows of one script. Returns how many times faster torchblame is, and how many plain runs it takes."""
+def compare(case: Path, options: argparse.Namespace, work: Path) -> Ratios:
+    """Prints the rows of one script."""
     plain = [sys.executable, case.name]
     shutil.copy(case, work)
     cache, left = work / "cache", work / "left"
@@ -97,7 +109,7 @@ def compare(case: Path, options: argparse.Namespace, work: Path) -> tuple[float,
     answer = "; ".join(corpus["misses"](case, diagnosis)) or "right, with its line"
     print(f"| | torchblame | {answer} | {diagnosis['probes']} | {ours} |", flush=True)
     if options.only_torchblame:
-        return float("nan"), ours.wall / alone.wall
+        return Ratios(ours.wall / alone.wall)
 
     counted = ["sh", "-c", 'echo "a run starts"; exec "$@"', "sh", *plain]
     theirs = from_that_cache(
@@ -107,7 +119,7 @@ def compare(case: Path, options: argparse.Namespace, work: Path) -> tuple[float,
         f"| | bisector | {_bisectors_answer(case, theirs)} | {theirs.output.count('a run starts')} | {theirs} |",
         flush=True,
     )
-    return theirs.wall / ours.wall, ours.wall / alone.wall
+    return Ratios(ours.wall / alone.wall, theirs.wall / ours.wall, theirs.finished)
 
 
 def _bisectors_answer(case: Path, cost: Cost) -> str:
@@ -123,17 +135,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=USUAL)
     parser.add_argument(
-        "--patience", type=float, default=float("inf"), metavar="X", help="stop the bisector at X times our time"
+        "--patience", type=float, default=10, metavar="X", help="stop the bisector at X times our time [10]"
     )
     parser.add_argument("--only-torchblame", action="store_true")
     options = parser.parse_args()
     print("| Script | Tool | Answer | Runs | Wall time | CPU time | Peak memory |\n|---|---|---|---|---|---|---|")
-    ratios = []
+    ratios = {}
     for name in options.names:
         with tempfile.TemporaryDirectory() as work:
-            ratios.append(compare(next(CORPUS.glob(f"*/{name}.py")), options, Path(work)))
-    faster, plain_runs = map(statistics.geometric_mean, zip(*ratios, strict=True))
-    print(f"\nGeometric means: {faster:.1f} times faster than the bisector, and {plain_runs:.1f} plain runs.")
+            ratios[name] = compare(next(CORPUS.glob(f"*/{name}.py")), options, Path(work))
+    each = list(ratios.values())
+    ratios["geometric mean"] = Ratios(
+        statistics.geometric_mean(one.plain_runs for one in each),
+        None if options.only_torchblame else statistics.geometric_mean(one.faster for one in each),
+        all(one.finished for one in each),
+    )
+    print("\n| Script | Times faster than the bisector | Plain runs |\n|---|---|---|")
+    for name, one in ratios.items():
+        print(f"| {name} | {one} |")
 
 
 if __name__ == "__main__":
