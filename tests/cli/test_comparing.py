@@ -84,3 +84,26 @@ def test_a_check_that_no_rounding_could_pass_is_too_strict(tmp_path):
     diagnosis, printed = diagnose(tmp_path, script)
     assert diagnosis["summary"] == "the script's check is stricter than rounding allows", printed
     assert "error against float64" in printed
+
+
+@pytest.mark.parametrize("closed", ["[]", '["graph"]'])
+def test_an_endless_job_ends_soon_after_the_call_that_its_plan_names(tmp_path, closed):
+    script = """
+    import itertools, torch
+    from torchblame.probes import sufficing
+
+    def flip(x):
+        return x.neg()
+
+    sufficing.GRACE = 0
+    compiled = torch.compile(flip, backend="eager")
+    for step in itertools.count(1):
+        print(step)
+        compiled(torch.ones(1))
+        assert step < 50
+    """
+    write(tmp_path / "main.py", script)
+    write(tmp_path / "plan.json", f'{{"format": 1, "plan": {{"until": ["flip", 3], "closed": {closed}}}}}')
+    result = torchblame("probe", "--plan", "plan.json", "main.py", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.split()[-1] in ("4", "5")

@@ -206,3 +206,21 @@ def test_the_users_own_sitecustomize_still_runs(folder):
     write(folder / "job.py", "MARK")
     result = torchblame(*RUN, *PYTHON, "job.py", cwd=folder, env=os.environ | {"PYTHONPATH": str(folder)})
     assert "never calls torch.compile" in result.stdout
+
+
+def test_a_file_that_is_written_only_after_the_failure_makes_probes_take_turns(folder):
+    script = """
+        import os, sys, time
+        from stand_in import compile_and_run
+
+        if not compile_and_run(3):
+            sys.exit(1)
+        os.mkdir("busy")
+        open("checkpoint.pt", "w").close()
+        time.sleep(0.05)
+        os.rmdir("busy")
+    """
+    write(folder / "job.py", script)
+    result = torchblame(*RUN, "--jobs", 4, *PYTHON, "job.py", cwd=folder)
+    assert "checkpoint.pt, so probes will run one at a time" in result.stderr
+    assert blamed(folder) == ["op3"]

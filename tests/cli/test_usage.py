@@ -33,6 +33,7 @@ def script(tmp_path):
         (["run", "--", "no-such-command"], "there is no command"),
         (["run", "--colour", "script.py"], "No such option"),
         (["run", "--jobs", "0", "script.py"], "--jobs"),
+        (["run", "--timeout", "nan", "script.py"], "--timeout"),
         (["run", "--only", "luck", "script.py"], "--only"),
         (["run", "--try", "split_reductions", "script.py"], "NAMESPACE.NAME=VALUE"),
         (["run", "--try", "inductor.x=[1]", "script.py"], "must be True, False"),

@@ -96,8 +96,3 @@ def test_a_whole_callable_keeps_pythons_random_stream_and_its_arguments(bench_wi
     expected = random.Random(0)
     assert [*log, random.random()] == [expected.random(), expected.random()]
     bench.assert_clean()
-
-
-def test_callables_are_left_alone_unless_asked(bench):
-    compiled = torch.compile(squash)
-    assert bench.checker.callable(squash, compiled, "squash") is compiled

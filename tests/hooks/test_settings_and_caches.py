@@ -122,3 +122,13 @@ def test_replacing_an_inherited_method_leaves_no_trace():
     with replaced("collections:UserList.__iter__", None):
         assert collections.UserList.__iter__ is None
     assert "__iter__" not in vars(collections.UserList)
+
+
+@pytest.mark.parametrize(("plan", "hits"), [(AS_IT_IS, 2), (AS_IT_IS.cleared(), 1)])
+def test_the_first_run_has_the_keys_of_a_plain_run(under, places, monkeypatch, plan, hits):
+    with monkeypatch.context() as plain:
+        plain.setenv("TORCHINDUCTOR_CACHE_DIR", places.users_cache)
+        twice()
+    (from_autograd, _), outcome = under(plan, twice)
+    assert (from_autograd, outcome.refused) == (hits, plan.off)
+    assert not outcome.of(Kind.PASS)

@@ -14,6 +14,7 @@ from torchblame.model.failure import Ending, Failure
 from torchblame.model.outcome import Outcome
 from torchblame.model.plan import Caches, Rung
 from torchblame.model.settings import SETTINGS, Setting
+from torchblame.model.source import Source
 
 PRECISION = "setting:inductor.emulate_precision_casts=True"
 RANDOM = "setting:inductor.fallback_random=True"
@@ -259,3 +260,42 @@ def test_the_wrong_stage_is_told_where_the_failure_enters():
     diagnosis = FakeCompiler(needs("decomposition:1")).diagnose(stage=Stage.INDUCTOR)
     assert diagnosis.verdict is Verdict.INCONCLUSIVE
     assert "enters at decomposition" in diagnosis.summary
+
+
+def test_a_failure_that_hooks_or_forks_hide_is_not_blamed_on_the_cache():
+    diagnosis = FakeCompiler(lambda on, request: request.plan.is_undisturbed and request.fresh).diagnose()
+    assert (diagnosis.verdict, diagnosis.culprits) == (Verdict.INCONCLUSIVE, ())
+    assert "hooks" in diagnosis.summary
+
+
+def test_a_rung_that_cannot_be_tested_clears_no_stage():
+    def bug(on, request):
+        return Outcome(void="cannot test") if request.plan.rung is Rung.DECOMPOSITION else "decomposition:9" in on
+
+    diagnosis = FakeCompiler(bug).diagnose()
+    assert (diagnosis.stage, blamed(diagnosis)) == (Stage.DECOMPOSITION, {"decomposition:9"})
+    assert any("proved nothing (cannot test)" in note for note in diagnosis.notes)
+    assert "enters at" not in FakeCompiler(bug).diagnose(stage=Stage.DECOMPOSITION).summary
+
+
+def test_an_error_from_generated_code_is_a_fault_even_if_another_random_stream_cures_it():
+    error = replace(WRONG, in_generated_code=True)
+    diagnosis = FakeCompiler(at_inductor(lambda on, _: RANDOM in on and error)).diagnose()
+    assert (diagnosis.summary, blamed(diagnosis)) == ("error at run time, in Inductor", {RANDOM})
+
+
+@pytest.mark.parametrize(
+    ("second", "summary"),
+    [
+        ("pass:5", "failed check, in Inductor, from any of 2 decisions on one line"),
+        ("pass:6", "2 separate causes, the first in Inductor"),
+    ],
+)
+def test_causes_on_one_line_are_not_called_separate(second, summary):
+    def in_a_library(decision):
+        lines = [replace(source, file="/site-packages/model.py") for source in decision.source]
+        return replace(decision, source=(*lines, Source("main.py", 1)))
+
+    known = list(map(in_a_library, TYPICAL))
+    diagnosis = FakeCompiler(needs("lowering:5", second), known).diagnose()
+    assert (diagnosis.summary, blamed(diagnosis)) == (summary, {"lowering:5", second})

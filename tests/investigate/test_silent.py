@@ -1,15 +1,15 @@
 """The investigation of wrong results that only a comparison with eager shows, against formulas."""
 
 import pytest
-from fake_compiler import FAULT, ROUNDING, TYPICAL, ComparingCompiler, decisions, needs
+from fake_compiler import CAPTURE, FAULT, ROUNDING, TYPICAL, ComparingCompiler, decisions, needs
 from msgspec.structs import replace
 
 from torchblame.investigate.replays import is_same
 from torchblame.model.comparison import Judgement, Skip, Tally
-from torchblame.model.decision import Kind
+from torchblame.model.decision import Kind, Stage
 from torchblame.model.diagnosis import Verdict
 from torchblame.model.failure import Ending, Failure
-from torchblame.model.plan import Rung, Watch
+from torchblame.model.plan import COMPARED, Rung, Watch
 
 PRECISION = "setting:inductor.emulate_precision_casts=True"
 
@@ -146,3 +146,35 @@ def test_an_error_is_the_same_whichever_file_and_figures_it_names():
     original = error(21, "Recompiled '/my files/job.py' for size 32")
     assert is_same(error(9, "Recompiled '/out/a1b/repro.py' for size 4"), original)
     assert not is_same(error(9, "Cannot open '/out/a1b/repro.py' for size 4"), original)
+
+
+class LongJob(ComparingCompiler):
+    """Its captured call raises. Once cured it runs for days, unless its plan ends it and `heeds_plan`."""
+
+    ERROR = Failure(Ending.EXCEPTION, "LoweringException", compiling=True)
+
+    def __init__(self, heeds_plan):
+        super().__init__(never, lambda on, request: "lowering:17" in on and self.ERROR)
+        self.heeds_plan = heeds_plan
+
+    def _outcome(self, request):
+        outcome = super()._outcome(request)
+        if request.plan == COMPARED:
+            return replace(outcome, capture=replace(CAPTURE, failure=self.ERROR))
+        ends = request.variant or outcome.failure or (self.heeds_plan and request.plan.until == ("model", 151))
+        return outcome if ends else replace(outcome, failure=Failure(Ending.TIMEOUT, "1800 s"))
+
+
+@pytest.mark.parametrize("heeds_plan", [True, False])
+def test_a_long_job_whose_call_raises_keeps_its_culprit(heeds_plan):
+    compiler = LongJob(heeds_plan)
+    diagnosis = compiler.diagnose()
+    assert (blamed(diagnosis), diagnosis.replay.confirmed) == (["lowering:17"], heeds_plan)
+    assert compiler.runs_of_the_script == 2
+    assert any(request.fresh and outcome.passed for request, outcome in compiler.outcomes.items())
+
+
+def test_the_wrong_stage_is_no_reason_to_search_the_whole_script():
+    compiler = ComparingCompiler(needs("decomposition:1"))
+    assert "enters at decomposition" in compiler.diagnose(stage=Stage.INDUCTOR).summary
+    assert compiler.runs_of_the_script == 1

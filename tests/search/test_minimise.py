@@ -156,3 +156,15 @@ def test_enough_passes_make_luck_unlikely(failures, runs):
 
 def test_a_rarer_failure_needs_more_passes():
     assert passes_needed(20, 20) < passes_needed(12, 20) < passes_needed(2, 20)
+
+
+@seeded
+@given(formulas(), st.integers(0, 250))
+def test_a_favourite_changes_only_the_number_of_questions(formula, favourite):
+    items, terms = formula
+    assert frozenset(isolate(items, fails_with(*terms), favourite=favourite).needed) in terms
+
+
+def test_a_guilty_favourite_takes_two_questions():
+    oracle = fails_with([7])
+    assert (isolate(range(1000), oracle, favourite=7).needed, len(oracle.seen)) == ((7,), 2)

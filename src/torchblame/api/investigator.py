@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from torchblame.api.result import Diagnosis
+from torchblame.model.results import DEFAULT_FOLDER
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +18,7 @@ class Investigator:
     Each probe is another process, so this one's torch is left as it was. Wrong usage raises ValueError.
     """
 
-    out: str | os.PathLike[str] = "torchblame-out"
+    out: str | os.PathLike[str] = DEFAULT_FOLDER
     culprit_only: bool = True
     """If false, it goes on to a workaround, a repro and a trace."""
     timeout: float | None = None

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import structs
 
 from torchblame.model import diagnosis
+from torchblame.model.results import REPORT
 
 
 class Diagnosis(diagnosis.Diagnosis, frozen=True, kw_only=True):
@@ -41,7 +42,6 @@ class Diagnosis(diagnosis.Diagnosis, frozen=True, kw_only=True):
 
     @property
     def _rows(self) -> list[tuple[str, str]]:
-        from torchblame.probes.folder import REPORT
         from torchblame.report.text import rows, sequel_rows, short
 
         out = Path(self.out)

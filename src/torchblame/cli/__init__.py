@@ -102,9 +102,9 @@ def replay(folder: Path, once: bool, plan: Path | None, show: bool, **options: A
             printable(replay_script(capture.load(folder).program, [str(folder / capture.TENSORS)]).text), nl=False
         )
     elif once or plan:
-        from torchblame.cli.probe import replay_by_hand
+        from torchblame.cli.probe import replay_once
 
-        sys.exit(replay_by_hand(workload, options["out"], plan, checks))
+        sys.exit(replay_once(workload, options["out"], plan, checks))
     else:
         if (options["out"] / capture.FOLDER).exists():  # The results there are those of the script, and say more.
             options["out"] /= "replay"
@@ -190,9 +190,9 @@ def decisions(workload: Workload, out: Path, timeout: float | None, only: tuple[
 @click.option("--off", multiple=True, metavar="ID", help="Also switch off this decision, as `decisions` lists it.")
 def probe(workload: Workload, out: Path, plan: Path | None, off: tuple[str, ...], **checking: Any) -> None:
     """Run a script once under a plan, with its own output and exit status."""
-    from torchblame.cli.probe import run_by_hand
+    from torchblame.cli.probe import run_once
 
-    sys.exit(run_by_hand(workload, out, plan, off, _checks(checking)))
+    sys.exit(run_once(workload, out, plan, off, _checks(checking)))
 
 
 @main.command()

@@ -11,6 +11,7 @@ import click
 
 from torchblame.model.decision import Kind, Stage
 from torchblame.model.errors import UsageError
+from torchblame.model.results import DEFAULT_FOLDER
 from torchblame.model.workload import Form, Workload
 
 
@@ -23,7 +24,7 @@ def _timeout(context: click.Context, option: click.Parameter, seconds: float | N
 out_option = click.option(
     "--out",
     type=click.Path(path_type=Path),
-    default="torchblame-out",
+    default=DEFAULT_FOLDER,
     show_default=True,
     metavar="DIR",
     help="The folder for results and all other state.",

@@ -21,11 +21,12 @@ from torchblame.model.diagnosis import Diagnosis
 from torchblame.model.errors import UsageError
 from torchblame.model.plan import Watch
 from torchblame.model.probing import Silence
+from torchblame.model.results import DEFAULT_FOLDER
 from torchblame.model.workload import Form, Workload
 from torchblame.probes import journal, preflight
 from torchblame.probes.byhand import ByHand
+from torchblame.probes.commands import is_plain
 from torchblame.probes.folder import Folder, claimed
-from torchblame.probes.reaper import is_plain
 from torchblame.report.html.proof import plan_words
 from torchblame.report.text import diagnosis_text, phrase_of, printable, short
 
@@ -119,7 +120,7 @@ def _go_on(search: _Search) -> int:
         lines.append("This run is slow, and only records. A few steps of the job will do, and either verdict.")
     setting = f"PYTHONPATH={shlex.quote(str(search.prober.boot))}${{PYTHONPATH:+:$PYTHONPATH}}"
     out = short(search.folder.path)
-    option = "" if out == "torchblame-out" else f", with --out {shlex.quote(out)}"
+    option = "" if out == DEFAULT_FOLDER else f", with --out {shlex.quote(out)}"
     lines += ["Launch the job with this setting:", "", f"    {setting}", ""]
     click.echo(printable("\n".join([*lines, f"Then run `torchblame good`, `bad` or `skip`{option}."])))
     return 0

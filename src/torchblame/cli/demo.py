@@ -7,8 +7,9 @@ from pathlib import Path
 from torchblame.cli.run import Options, diagnose
 from torchblame.investigate.findings import Scope
 from torchblame.model.diagnosis import Verdict
+from torchblame.model.results import EXAMPLE
 from torchblame.model.workload import Form, Workload
-from torchblame.probes.folder import EXAMPLE, claimed
+from torchblame.probes.folder import claimed
 
 
 def solve_example(out: Path) -> bool:

@@ -18,12 +18,10 @@ from torchblame.probes import preflight
 from torchblame.probes.folder import claimed
 from torchblame.probes.launcher import Launcher, launching
 from torchblame.probes.reading import read_events
-from torchblame.programs.script import replay_script
+from torchblame.programs.script import replay_variant
 
 
-def run_by_hand(
-    workload: Workload, out: Path, plan_file: Path | None, off: tuple[str, ...], checks: CheckOptions
-) -> int:
+def run_once(workload: Workload, out: Path, plan_file: Path | None, off: tuple[str, ...], checks: CheckOptions) -> int:
     plans.check_ids(off)
     plan = (plans.load(plan_file) if plan_file else Plan()).without(off)
     preflight.check_workload(workload)
@@ -33,14 +31,14 @@ def run_by_hand(
         return _run(launcher, plan, "")
 
 
-def replay_by_hand(workload: Workload, out: Path, plan_file: Path | None, checks: CheckOptions) -> int:
+def replay_once(workload: Workload, out: Path, plan_file: Path | None, checks: CheckOptions) -> int:
     saved = Path(workload.target).absolute()
     call = capture.load(saved)
     plan = plans.load(plan_file) if plan_file else baseline_for(call.failure)
     preflight.torch_version()
     click.echo(CAPTURE_IS_CODE.format(workload.target), err=True)
     with claimed(out, replacing=()) as folder, launching(workload, folder.scratch, checks, warm=False) as launcher:
-        variant = replay_script(call.program, [str(saved / capture.TENSORS)]).variant(call.program)
+        variant = replay_variant(call.program, [str(saved / capture.TENSORS)])
         status = _run(launcher, plan, launcher.add(variant))
     click.echo(f"The replay of {call} {'fails' if status else 'passes'}.")
     return status

@@ -13,14 +13,15 @@ from torchblame.model import plan as plan_files
 from torchblame.model.diagnosis import Diagnosis, Verdict
 from torchblame.model.errors import UsageError
 from torchblame.model.plan import Plan
+from torchblame.model.results import DIAGNOSIS, FAILING_PLAN, PASSING_PLAN, REPORT, REPRO, TRACE, WORKAROUND
 from torchblame.model.trace import Trace, stored
 from torchblame.probes import journal
-from torchblame.probes.folder import DIAGNOSIS, REPORT, TRACE, Folder
+from torchblame.probes.folder import Folder
 from torchblame.probes.launcher import Launcher
 from torchblame.probes.tracing import traced
 from torchblame.report.html import Findings, page
 from torchblame.report.html.proof import Probe
-from torchblame.report.text import FAILING_PLAN, PASSING_PLAN, REPRO, WORKAROUND, labelled, printable, short
+from torchblame.report.text import labelled, printable, short
 from torchblame.report.tracefiles import files_of
 
 _PASSED = "The traced run passed. The failure may come and go, or may need the graph caches, which tracing bypasses."

@@ -6,9 +6,9 @@ from torchblame.investigate.findings import Notebook
 from torchblame.investigate.lab import Lab
 from torchblame.model.diagnosis import Diagnosis
 from torchblame.model.probing import StoppedError
+from torchblame.model.results import ISSUE, REPRO, WORKAROUND
 from torchblame.probes.folder import Folder
 from torchblame.report.issue import issue_text
-from torchblame.report.text import ISSUE, REPRO, WORKAROUND
 from torchblame.repro.reduce import reduce
 from torchblame.repro.shrinking import NoReproError
 from torchblame.workarounds.trials import verified_cures, workaround_file

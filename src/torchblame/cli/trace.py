@@ -15,11 +15,12 @@ from torchblame.cli.reporting import store_trace
 from torchblame.model.diagnosis import Verdict
 from torchblame.model.errors import UsageError
 from torchblame.model.plan import TRACED
+from torchblame.model.results import REPORT, TRACE
 from torchblame.model.trace import Trace, assembled
 from torchblame.model.workload import Workload
 from torchblame.probes import preflight
 from torchblame.probes.feeding import repeatable_input
-from torchblame.probes.folder import REPORT, TRACE, Folder, claimed
+from torchblame.probes.folder import Folder, claimed
 from torchblame.probes.launcher import launching
 from torchblame.probes.order import ORDER_VARIABLE
 from torchblame.probes.tracing import traced

@@ -1,1 +1,1 @@
-"""Internal. The only code that touches torch's private API: one file for each kind of decision."""
+"""Internal. The only code that touches torch's private API. Start at `hooks`."""

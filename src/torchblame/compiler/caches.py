@@ -47,10 +47,12 @@ _GRAPH_CACHES = (
         Setting("inductor.fx_graph_cache", False),
     ),
 )
+_IN_THE_KEYS = Setting("functorch.enable_remote_autograd_cache", False)
+"""Even turning its None into False would change torch's keys, and none of the user's entries would be found."""
 # These would write outside the output folder.
 _SHARED_STORES = (
     Setting("inductor.fx_graph_remote_cache", False),
-    Setting("functorch.enable_remote_autograd_cache", False),
+    _IN_THE_KEYS,
     Setting("dynamo.caching_precompile", False),
     Setting("dynamo.automatic_dynamic_local_pgo", False),
     Setting("dynamo.automatic_dynamic_remote_pgo", False),
@@ -65,9 +67,8 @@ def hook(board: Switchboard, places: Places) -> Iterator[None]:
         stack.enter_context(mock.patch.dict(os.environ, {CACHE_VARIABLE: places.kernels}))
         stack.enter_context(borrowing_kernels(theirs if as_it_is else Path(places.first_kernels), links=as_it_is))
         for setting in _SHARED_STORES:
-            # Even None for False would change torch's keys, and none of the user's entries would be found.
             with suppress(UnavailableError):
-                if current(setting) or not as_it_is:
+                if setting != _IN_THE_KEYS or current(setting) or not as_it_is:
                     stack.enter_context(forced(setting))
         for cache in _GRAPH_CACHES:
             stack.enter_context(_relocated(cache, Path(places.graphs), theirs if as_it_is else None))

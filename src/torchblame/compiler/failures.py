@@ -39,13 +39,15 @@ def describe(error: BaseException, *, compiling: bool = False) -> Failure:
         _sources([*(stack[:entered] if compiling else stack), *traced]),
         compiling,
         _sources(traced),
-        in_generated_code=not compiling and any(_is_generated(frame.filename) for frame in stack),
+        in_generated_code=not compiling and any(map(_is_generated, stack)),
     )
 
 
-def _is_generated(file: str) -> bool:
-    """Inductor's code, or a graph's. Other names in angle brackets come from any library's `exec`."""
-    return owner(file) is Owner.GENERATED and (not file.startswith("<") or file.startswith("<eval_with_key>"))
+def _is_generated(frame: traceback.FrameSummary) -> bool:
+    """Inductor's code, or a graph's, other than what Dynamo has made of the script's own `assert`."""
+    file = frame.filename
+    is_graphs = not file.startswith("<") or file.startswith("<eval_with_key>")  # Any library may use `exec`.
+    return owner(file) is Owner.GENERATED and is_graphs and "assert_async" not in (frame.line or "")
 
 
 def _sources(stack: Sequence[traceback.FrameSummary]) -> tuple[Source, ...]:

@@ -72,7 +72,8 @@ class _Planned:
         if not board.decide(whole) or (is_custom and not board.decide(_custom_backend(name, function))):
             # A run is no cure unless it is seen to get as far as the wrong call, so calls must still be counted.
             eager = backend_for(Rung.DYNAMO, {})
-            return (board.adapt(eager, graph) if Watch.EAGER in board.plan.watch else eager)(gm, example_inputs)
+            counts = Watch.EAGER in board.plan.watch or board.plan.until
+            return (board.adapt(eager, graph) if counts else eager)(gm, example_inputs)
         chosen = functools.partial(self.theirs, **kwargs) if rung is Rung.FULL else backend_for(rung, options)
 
         def planned(gm: Any, example_inputs: list[Any]) -> Any:

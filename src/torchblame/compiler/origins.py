@@ -10,7 +10,7 @@ from typing import Any
 from torchblame.model.source import Frame, Source, distinct, pick_sources
 
 MOST_OPS, MOST_LINES = 12, 12
-_FRAME = re.compile(r'File "(.+)", line (\d+)')
+_FRAME = re.compile(r'File "(.+?)", line (\d+)')
 _AUTOGRAD_NODE = re.compile(r"(\w+) \(NodeCall \d+\)")
 _MODULE_ROOT = re.compile(r"^[LG]\['(\w+)'\]")
 _MODULE_STEP = re.compile(r"(?:\._modules)?\[(?:'([^']*)'|(\d+))\]")

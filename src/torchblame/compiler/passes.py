@@ -9,9 +9,9 @@ from torchblame.compiler.patching import resolve, wrapped
 from torchblame.compiler.switchboard import Switchboard
 from torchblame.model.decision import Kind
 
-_OBSERVER = "torch.fx.passes.graph_transform_observer:GraphTransformObserver"
+OBSERVER = "torch.fx.passes.graph_transform_observer:GraphTransformObserver"
 _PRE_GRAD = "torch._inductor.fx_passes.pre_grad"
-_PHASES = {"pre_grad_passes": "pre-grad", "joint_graph_passes": "joint", "post_grad_passes": "post-grad"}
+PHASES = {"pre_grad_passes": "pre-grad", "joint_graph_passes": "joint", "post_grad_passes": "post-grad"}
 
 # Inductor cannot lower a graph that these have not been over.
 _REQUIRED = frozenset(
@@ -58,11 +58,10 @@ def hook(board: Switchboard) -> Iterator[None]:
         patterns = isinstance(getattr(function, "__self__", None), pattern_pass)
         if board.graph is None or patterns or observer.passname in _REQUIRED:
             return original(observer, function)
-        slot = observer.passname
-        name = own_name(function) if "custom" in slot else slot
+        slot, name = observer.passname, observed_name(observer, function)
         if name == "group_batch_fusion_passes":
             slot = name  # torch runs this one under the name of the user's slot.
-        phase = _PHASES.get(observer.subsystem, "pre-grad" if board.direction is None else "post-grad")
+        phase = PHASES.get(observer.subsystem, "pre-grad" if board.direction is None else "post-grad")
         return run(observer.gm.graph, phase, name, slot, lambda: original(observer, function), None)
 
     def unobserved(name: str, original: Callable[..., Any], subject: Any, *args: Any, **kwargs: Any) -> Any:
@@ -73,10 +72,14 @@ def hook(board: Switchboard) -> Iterator[None]:
 
     with ExitStack() as stack:
         for method in ("apply_graph_pass", "apply_gm_pass"):
-            stack.enter_context(wrapped(f"{_OBSERVER}.{method}", observed, takes=("self", "pass_fn")))
+            stack.enter_context(wrapped(f"{OBSERVER}.{method}", observed, takes=("self", "pass_fn")))
         for name in _UNOBSERVED:
             stack.enter_context(wrapped(f"{_PRE_GRAD}:{name}", functools.partial(unobserved, name)))
         yield
+
+
+def observed_name(observer: Any, function: Any) -> str:
+    return own_name(function) if "custom" in observer.passname else str(observer.passname)
 
 
 def own_name(function: Any) -> str:

@@ -52,8 +52,9 @@ def candidates(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> Iterat
 
 def _by_stage(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> Iterator[Cause]:
     failing = descend(lab, top, notebook)
-    notebook.stage = notebook.stage or stage_of(failing[0])
-    _require_stage(stage_of(failing[0]), scope)
+    if not notebook.untested:
+        notebook.stage = notebook.stage or stage_of(failing[0])
+        _require_stage(stage_of(failing[0]), scope)
     for scene in failing:
         if _in_scope(stage_of(scene), scope):
             yield from (_in_dynamo if scene.plan.rung is Rung.DYNAMO else _in_backend)(lab, scene, scope, notebook)

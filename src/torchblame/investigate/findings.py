@@ -68,6 +68,8 @@ class Notebook:
     baseline: Outcome | None = None
     ladder: dict[Rung, Step] = field(default_factory=dict)
     stage: Stage | None = None
+    untested: set[Stage] = field(default_factory=set)
+    """Stages whose rung proved nothing."""
     learned: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     top: Scene | None = None

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from torchblame.model.decision import Decision, Kind
 from torchblame.model.failure import Ending, Failure
-from torchblame.model.kernels import KernelError
+from torchblame.model.kernels import KernelError, first_wrong
 from torchblame.model.outcome import Outcome
-from torchblame.model.plan import Caches, Plan
+from torchblame.model.plan import Plan
 from torchblame.model.probing import Prober, Progress, Request, Variant
 from torchblame.model.program import Program
-from torchblame.programs.script import replay_script
+from torchblame.programs.script import replay_variant
 from torchblame.search.answer import Answer, Ask
 from torchblame.search.repeats import passes_needed
 
@@ -82,7 +82,7 @@ class Lab:
 
     @property
     def divergence(self) -> KernelError | None:
-        return next((kernel for kernel in self.kernels if kernel.wrong), None)
+        return first_wrong(self.kernels)
 
     @property
     def more_repeats(self) -> int:
@@ -95,7 +95,7 @@ class Lab:
         return lab
 
     def replaying(self, program: Program) -> "Lab":
-        return self.on(replay_script(program, self.prober.tensors).variant(program))
+        return self.on(replay_variant(program, self.prober.tensors))
 
     def run_each(self, trials: Sequence[tuple[Variant, Plan]]) -> list[Outcome]:
         """As `run`, for variants of the workload side by side."""
@@ -164,7 +164,7 @@ class Lab:
         )
 
     def _key(self, plan: Plan, fresh: bool) -> tuple[Plan, bool]:
-        return plan, fresh or self.fresh_only or plan.caches is Caches.USER
+        return plan, fresh or self.fresh_only or plan.is_as_launched
 
     def _repeat(self, keys: Sequence[tuple[Plan, bool]], times: Sequence[int]) -> list[Outcome]:
         seen: list[list[Outcome]] = [[] for _ in keys]

@@ -38,6 +38,7 @@ def descend(lab: Lab, top: Scene, notebook: Notebook) -> list[Scene]:
             if outcome.failure:
                 failing.insert(0, Scene(top.plan.at(rung), outcome))
             else:
+                notebook.untested.add(_STAGES[rung])
                 notebook.notes.append(
                     f"The run up to {_STAGES[rung].value} proved nothing ({outcome.void}), "
                     "so the failure may enter there."

@@ -41,10 +41,8 @@ _STAGES = {
 
 def peel(lab: Lab, scene: Scene, layers: Sequence[Layer]) -> tuple[Cause | None, Scene]:
     """The cause among these layers, if there is one, and the scene with as many layers off as still fails."""
-    if hinted := _with_hinted_lowerings(lab, scene, layers):
-        cause, narrowed = search_layer(lab, hinted, (Kind.LOWERING,))
-        if cause:
-            return cause, narrowed
+    if hinted := _in_the_wrong_kernel(lab, scene, layers):
+        return hinted, hinted.witness
     while layers := [layer for layer in layers if scene.decisions(*layer)]:
         lab.progress.question("Which kind of decision does it need?")
         spared = _spared(lab, scene, layers)
@@ -87,10 +85,16 @@ def search_layer(lab: Lab, scene: Scene, layer: Layer) -> tuple[Cause | None, Sc
     return Cause(guilty, _STAGES.get(guilty[0].kind), witness, controls), witness
 
 
+def without_rewrites(cause: Cause) -> Plan | None:
+    """For a decision that passes and patterns may have set the stage for, its witness with none of those."""
+    comes_later = cause.decisions[0].kind in (Kind.LOWERING, Kind.VECTORIZATION, Kind.FUSION, Kind.INPLACE)
+    return cause.witness.plan.only(REWRITES) if comes_later and cause.witness.decisions(*REWRITES) else None
+
+
 def with_rewrites_needed(lab: Lab, cause: Cause) -> Cause:
-    """Adds the passes and patterns that set the stage for a later decision, if any does."""
-    witness = cause.witness
-    if not witness.decisions(*REWRITES) or lab.answer(witness, witness.plan.only(REWRITES)) is not Answer.PASSES:
+    """Adds the passes and patterns that set the stage for it, if any does."""
+    witness, plan = cause.witness, without_rewrites(cause)
+    if plan is None or lab.answer(witness, plan) is not Answer.PASSES:
         return cause
     rewrites, _ = search_layer(lab, witness, REWRITES)
     return replace(cause, conditions=(*cause.conditions, *rewrites.decisions)) if rewrites else cause
@@ -119,7 +123,7 @@ def _loop_of(kernel: KernelError | None, suspects: Iterable[Decision]) -> str | 
     return next((d.id for d in suspects if d.kind is Kind.VECTORIZATION and (d.ops[:1], d.source[:1]) == main), None)
 
 
-def _with_hinted_lowerings(lab: Lab, scene: Scene, layers: Sequence[Layer]) -> Scene | None:
+def _in_the_wrong_kernel(lab: Lab, scene: Scene, layers: Sequence[Layer]) -> Cause | None:
     """If the lowerings of the wrong kernel are enough, the others need never be built into unfused kernels."""
     present = [layer for layer in layers if scene.decisions(*layer)]
     hinted = behind(lab.divergence, scene.decisions(Kind.LOWERING))
@@ -127,8 +131,17 @@ def _with_hinted_lowerings(lab: Lab, scene: Scene, layers: Sequence[Layer]) -> S
         return None
     lab.progress.question("Which kind of decision does it need?")
     none = _closing(scene.plan, present[: present.index((Kind.LOWERING,)) + 1])
-    only = none.only([Kind.LOWERING], hinted)
-    return lab.scene(only) if lab.answers(scene, [only, none]) == [Answer.FAILS, Answer.PASSES] else None
+    scalar = none.only([Kind.LOWERING], hinted)
+    answers = lab.answers(scene, [scalar, none])
+    if answers == [Answer.FAILS, Answer.PASSES]:
+        return search_layer(lab, lab.scene(scalar), (Kind.LOWERING,))[0]
+    if answers[0] is not Answer.PASSES or (Kind.VECTORIZATION,) not in present:
+        return None
+    if lab.answer(scene, vectorized := scalar.reopened([Kind.VECTORIZATION])) is not Answer.FAILS:
+        return None
+    # Any other loop may exist only because the ops around it are not lowered.
+    cause = search_layer(lab, lab.scene(vectorized), (Kind.VECTORIZATION,))[0]
+    return cause if cause and len(cause.decisions) == 1 and _loop_of(lab.divergence, cause.decisions) else None
 
 
 def _spared(lab: Lab, scene: Scene, layers: Sequence[Layer]) -> int:

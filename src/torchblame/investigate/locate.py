@@ -89,12 +89,16 @@ def _narrowed_by_lowerings(lab: Lab, cause: Cause) -> Cause:
     base = scene.plan.reopened([loop.kind])
     lab.progress.question("Which op in that loop?")
     main = loop.ops[:1], loop.source[:1]
+    favourite = next((id for id, d in lowerings.items() if (d.ops[:1], d.source[:1]) == main), None)
+    if favourite:
+        alone = base.only([Kind.LOWERING], [favourite])
+        lab.run_ahead(alone, [base.only([Kind.LOWERING]), alone.only([loop.kind])])
     found = isolate(
         list(lowerings),
         lab.asker(scene, lambda ids: base.only([Kind.LOWERING], ids)),
         width=lab.width,
         likely={id for id, lowering in lowerings.items() if lowering.ops[0] in loop.ops},
-        favourite=next((id for id, d in lowerings.items() if (d.ops[:1], d.source[:1]) == main), None),
+        favourite=favourite,
         narrowed=lab.progress.suspects,
     )
     if found is None or not found.needed:

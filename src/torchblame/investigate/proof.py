@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torchblame.investigate.findings import Cause
 from torchblame.investigate.lab import InconclusiveError, Lab, Scene
+from torchblame.investigate.layers import without_rewrites
 from torchblame.model.decision import Kind, namesakes_id
 from torchblame.model.failure import Ending
 from torchblame.model.outcome import Outcome
@@ -35,7 +36,7 @@ def remove(lab: Lab, top: Scene, cause: Cause) -> tuple[Cause, Scene | None] | N
     plan = top.plan.without(cause.ids)
     if not top.plan.off and not _alike(top, top.outcome, cause) and sum(kernel.wrong for kernel in lab.kernels) < 2:
         lab.announce_cure(plan)
-    lab.run_ahead(plan, _repeats(lab, [cause]))
+    lab.run_ahead(plan, [*_repeats(lab, [cause]), *filter(None, [without_rewrites(cause)])])
     outcome = lab.run([plan])[0]
     answer = top.judge(plan, outcome)
     if answer is Answer.PASSES:

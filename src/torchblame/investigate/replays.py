@@ -26,9 +26,6 @@ _PARTICULARS = re.compile(r"[^'\"(]*/[^'\"]*\.py\b|\d+")
 class TooLongError(Exception):
     """The cured script ran past its time. That shows nothing against the cause, and no search on it would end."""
 
-    def __str__(self) -> str:
-        return f"With the culprit off, the script had {self.args[0]}, so the proof is of the replay alone."
-
 
 def reproduce(lab: Lab, capture: Capture, scope: Scope, notebook: Notebook) -> Scene:
     """`lab` runs the replay."""

@@ -43,7 +43,7 @@ def own_fault(lab: Lab, first: Outcome, notebook: Notebook) -> Diagnosis | None:
     if not first.called_compile and first.failure.ending is not Ending.TIMEOUT:
         return verdicts.fails_without_compile(first.failure, "it fails before it ever calls torch.compile")
     lab.progress.question("Does it pass without the compiler?")
-    plain = lab.run([UNCOMPILED, baseline_for(first.failure)][: lab.width])[0]
+    plain = lab.run([UNCOMPILED])[0]
     if not plain.passed and not plain.fresh:
         plain = lab.run([UNCOMPILED], fresh=True)[0]
         lab.fresh_only = plain.passed
@@ -100,7 +100,7 @@ def reproduce(lab: Lab, first: Scene, notebook: Notebook) -> Scene:
         raise InconclusiveError(
             "the failure goes away when torchblame's hooks are in place, though no decision is switched off",
             "The hooks make Inductor compile in the script's own process. Try without TORCHINDUCTOR_FX_COMPILE_MODE.",
-            "A fault in the use of memory may also come and go in this way.",
+            f"If the script fails only now and then, run again with --repeat {lab.more_repeats}.",
         )
     return first
 

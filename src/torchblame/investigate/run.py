@@ -98,7 +98,10 @@ def _in_capture(lab: Lab, first: Outcome, capture: Capture, scope: Scope, notebo
             causes, cure = replays.confirm_on_script(lab, first, capture, causes)
             notebook.causes, notebook.replay = causes, Replay(str(capture), confirmed=True)
         except replays.TooLongError as stop:
-            notebook.notes.append(str(stop))
+            assert notebook.top is not None
+            replay = lab.replaying(capture.program)
+            proof.show_in_fresh(replay, notebook.top, cure, replay.rerun([], fresh=[cure])[0])
+            notebook.replay = Replay(str(capture), unfinished=str(stop))
         except (StoppedError, KeyboardInterrupt) as stop:
             notebook.interrupted = isinstance(stop, KeyboardInterrupt)
     return verdicts.fault(causes, cure)
@@ -215,7 +218,7 @@ def _with_conditions(lab: Lab, top: Scene, others_off: Plan, cause: Cause, scope
     kind = cause.decisions[0].kind
     if kind is Kind.FAKE_KERNEL:
         return cause
-    if kind in (Kind.LOWERING, Kind.VECTORIZATION, Kind.FUSION, Kind.INPLACE) and scope.includes(Kind.PASS):
+    if scope.includes(Kind.PASS):
         cause = layers.with_rewrites_needed(lab, cause)
     if kind not in shapes.KINDS and cause.stage not in (Stage.DYNAMO, Stage.COMPILED_AUTOGRAD):
         cause = shapes.with_shapes_needed(lab, lab.scene(others_off), cause, scope)

@@ -28,6 +28,9 @@ def fault(causes: Sequence[Cause], cure: Plan) -> Diagnosis:
     first = causes[0]
     if len(causes) > 1:
         summary = f"{len(causes)} separate causes, the first {_PLACES[first.stage]}"
+        if _look_like_one_bug(causes):
+            summary = f"{_symptom(first.witness.failure)}, {_PLACES[first.stage]}, from any of {len(causes)} decisions"
+            summary += " on one line"
         statement = "each fails with the others of its kind off; the script passes with only these off"
     else:
         summary = f"{_symptom(first.witness.failure)}, {_PLACES[first.stage]}"
@@ -142,6 +145,15 @@ def completed(diagnosis: Diagnosis, notebook: Notebook, lab: Lab) -> Diagnosis:
         notes=tuple(dict.fromkeys([*diagnosis.notes, *(n for o in outcomes for n in o.notes), *notebook.notes])),
         unavailable=tuple(dict.fromkeys(what for outcome in outcomes for what in outcome.unavailable)),
     )
+
+
+def _look_like_one_bug(causes: Sequence[Cause]) -> bool:
+    """As when several passes each drop the same view, and what goes wrong comes after them all."""
+    first, decisions = causes[0], [cause.decisions[0] for cause in causes]
+    alike = all(c.stage is first.stage and c.witness.failure.same_as(first.witness.failure) for c in causes)
+    # Only the innermost file counts: in a library's model, every decision also has the line that calls the model.
+    lines = [{(s.file, s.line) for s in each.source if s.file == each.source[0].file} for each in decisions]
+    return alike and bool(set.intersection(*lines))
 
 
 def _symptom(failure: Failure) -> str:

@@ -1,6 +1,5 @@
 """In a large graph, the search runs on the few steps around a hint. What it finds is then held against the whole."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,6 +7,7 @@ from torchblame.investigate.findings import Cause
 from torchblame.investigate.lab import Lab, Scene
 from torchblame.investigate.layers import behind
 from torchblame.investigate.proof import cured, namesakes
+from torchblame.model.decision import steps_in
 from torchblame.model.program import Program
 from torchblame.programs.window import window_script
 from torchblame.search.answer import Answer
@@ -50,7 +50,7 @@ def _window(lab: Lab, top: Scene, program: Program) -> range | None:
     last_words = [top.outcome.last_decision or ""] if top.failure.compiling else []
     ids = lab.divergence.lowerings if lab.divergence else last_words
     places = {step.name: index for index, step in enumerate(program.steps)}
-    named = [places[word] for id in ids for word in re.findall(r"(?<=[/+])\w+(?=/)", id) if word in places]
+    named = [places[word] for id in ids for word in steps_in(id) if word in places]
     close = [index for index in named if abs(index - named[0]) < LONGEST // 2]
     return range(max(min(close) - MARGIN, 0), min(max(close) + MARGIN + 1, len(places))) if close else None
 

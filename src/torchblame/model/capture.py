@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from torchblame.model.errors import UsageError
 from torchblame.model.failure import Failure
+from torchblame.model.formats import refuse_newer
 from torchblame.model.program import Program
 
 FORMAT = 1
@@ -29,17 +30,12 @@ class Capture(Struct, frozen=True, kw_only=True):
         return f"call {self.call} of {self.program.identity.name}"
 
 
-class _Version(Struct):
-    format: int
-
-
 def load(folder: Path) -> Capture:
     """Reads the description, and runs nothing."""
     path, tensors = folder / DESCRIPTION, folder / TENSORS
     try:
         content = path.read_bytes()
-        if (found := msgspec.json.decode(content, type=_Version).format) > FORMAT:
-            raise UsageError(f"{path} has format {found}, from a newer torchblame. Upgrade to use it.")
+        refuse_newer(content, FORMAT, path)
         capture = msgspec.json.decode(content, type=Capture)
         size = tensors.stat().st_size
     except OSError as error:

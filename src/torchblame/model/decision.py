@@ -76,6 +76,11 @@ def decision_id(kind: Kind, *parts: object) -> str:
     return f"{kind.value}:{'/'.join(map(str, parts))}"
 
 
+def steps_in(id: str) -> list[str]:
+    """Words of the id, among which are the names of the ops of Dynamo's graph that the decision comes from."""
+    return re.findall(r"(?<=[/+])\w+(?=/)", id)
+
+
 def namesakes_id(decision: Decision) -> str:
     """Switches off every decision of this kind and name, in whichever graph."""
     return decision_id(decision.kind, "*", decision.name)

@@ -74,6 +74,8 @@ class Replay(Struct, frozen=True):
     confirmed: bool = False
     """Whether the script itself was then seen to pass under the proof's passing plan."""
     folder: str = ""
+    unfinished: str = ""
+    """If the script was run under that plan and outlasted its timeout, words that say so."""
 
 
 class Cure(Struct, frozen=True):

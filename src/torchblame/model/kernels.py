@@ -1,5 +1,7 @@
 """How far each generated kernel is from what it should have computed."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct
 
 from torchblame.model.source import Source
@@ -17,3 +19,7 @@ class KernelError(Struct, frozen=True):
     direction: str | None = None
     lowerings: tuple[str, ...] = ()
     """The ids of the decisions that make up that output."""
+
+
+def first_wrong(kernels: Iterable[KernelError]) -> KernelError | None:
+    return next((kernel for kernel in kernels if kernel.wrong), None)

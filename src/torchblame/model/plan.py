@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from torchblame.model.decision import Kind, decision_id
 from torchblame.model.errors import UsageError
+from torchblame.model.formats import refuse_newer
 from torchblame.model.settings import settings_in
 
 STORED_ENTRIES = decision_id(Kind.CACHE, "stored")
@@ -78,6 +79,11 @@ class Plan(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
         plain = replace(self, until=None, watch=tuple(w for w in self.watch if w not in (Watch.EAGER, Watch.TRACE)))
         return plain in (AS_IT_IS, AS_IT_IS.cleared())
 
+    @property
+    def is_as_launched(self) -> bool:
+        """Whether it stands for the user's own run, and so may take no short cut."""
+        return self.caches is Caches.USER or self.is_undisturbed
+
     def cleared(self) -> "Plan":
         return self.using(Caches.EMPTY).without([STORED_ENTRIES])
 
@@ -115,8 +121,7 @@ FORMAT = 1
 
 
 class _PlanFile(Struct, frozen=True):
-    format: int
-    plan: msgspec.Raw = msgspec.Raw(b"null")
+    plan: Plan
 
 
 def stored(plan: Plan) -> bytes:
@@ -127,10 +132,8 @@ def load(path: Path) -> Plan:
     """Reads a plan file, which a person may have edited."""
     try:
         content = path.read_bytes()
-        file = msgspec.json.decode(content.decode(json.detect_encoding(content)), type=_PlanFile)
-        if file.format > FORMAT:
-            raise UsageError(f"{path} has format {file.format}, from a newer torchblame. Upgrade to use it.")
-        plan = msgspec.json.decode(file.plan, type=Plan)
+        refuse_newer(text := content.decode(json.detect_encoding(content)), FORMAT, path)
+        plan = msgspec.json.decode(text, type=_PlanFile).plan
     except OSError as error:
         raise UsageError(f"cannot read the plan {path}: {error.strerror}.") from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -14,6 +14,7 @@ from msgspec import Struct, structs
 
 from torchblame.model.errors import UsageError
 from torchblame.model.failure import Failure
+from torchblame.model.formats import refuse_newer
 from torchblame.model.plan import Plan
 from torchblame.model.source import Source
 from torchblame.model.workload import Workload
@@ -179,18 +180,13 @@ class Trace(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
 
 
-class _Version(Struct):
-    format: int
-
-
 def stored(trace: Trace) -> bytes:
     return msgspec.json.encode(trace) + b"\n"
 
 
 def load(content: bytes) -> Trace:
     try:
-        if (found := msgspec.json.decode(content, type=_Version).format) > FORMAT:
-            raise UsageError(f"this trace has format {found}, from a newer torchblame. Upgrade to read it.")
+        refuse_newer(content, FORMAT, "this trace")
         return msgspec.json.decode(content, type=Trace)
     except msgspec.DecodeError as error:
         raise UsageError(f"this is not a trace: {error}.") from error

@@ -5,13 +5,15 @@ from collections.abc import Generator
 
 import pytest
 
+from torchblame.model.results import DEFAULT_FOLDER
+
 
 def pytest_addoption(parser: "pytest.Parser") -> None:
     group = parser.getgroup("torchblame")
     group.addoption("--torchblame", action="store_true", help="Diagnose each failing test that ran compiled code.")
     group.addoption(
         "--torchblame-out",
-        default="torchblame-out",
+        default=DEFAULT_FOLDER,
         metavar="DIR",
         help="Each such test gets a folder in here. Default: torchblame-out.",
     )

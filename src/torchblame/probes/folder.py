@@ -10,12 +10,9 @@ from pathlib import Path
 
 from torchblame.model import capture
 from torchblame.model.errors import UsageError
+from torchblame.model.results import EXAMPLE, GRAPHS, RESULTS
 
 STATE = ".torchblame"
-DIAGNOSIS, TRACE, REPORT, GRAPHS = "diagnosis.json", "trace.json", "report.html", "graphs"
-RESULTS: tuple[str, ...] = (DIAGNOSIS, "failing-plan.json", "passing-plan.json")
-RESULTS += ("workaround.py", "repro.py", "repro-data.pt", "issue.md", TRACE, REPORT)
-EXAMPLE = "example.py"
 
 
 class Folder:

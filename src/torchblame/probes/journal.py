@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from torchblame.model.checks import CheckOptions
 from torchblame.model.errors import UsageError
+from torchblame.model.formats import refuse_newer
 from torchblame.model.outcome import Outcome
 from torchblame.model.probing import Request
 from torchblame.model.workload import Workload
@@ -37,10 +38,6 @@ class _Entry(Struct, frozen=True, omit_defaults=True):
     outcome: Outcome
     files: dict[str, str] = {}
     """A digest of each of the user's files that this probe imported."""
-
-
-class _Version(Struct):
-    format: int
 
 
 def header_for(workload: Workload, torch: str | None, timeout: float | None, checks: CheckOptions) -> Header:
@@ -115,8 +112,7 @@ def read(path: Path) -> tuple[Header, list[_Entry], int]:
     """The header, the whole entries, and how many bytes those take. A kill can leave half a line at the end."""
     try:
         first, *lines = path.read_bytes().splitlines(keepends=True)
-        if (found := msgspec.json.decode(first, type=_Version).format) > FORMAT:
-            raise UsageError(f"{path} has format {found}, from a newer torchblame. Upgrade, or run without --resume.")
+        refuse_newer(first, FORMAT, path, "Upgrade, or run without --resume.")
         header = msgspec.json.decode(first, type=Header)
     except FileNotFoundError:
         raise UsageError(f"there is nothing to resume: {path} does not exist. Run without --resume.") from None

@@ -190,7 +190,7 @@ class Launcher:
             if child := self.host.copy and self.host.copy.fork(workload, environment, input, output, self.cancelled):
                 return child, True
             raise StoppedError("the copy of this process, from which probes are forked, has died")
-        may_fork = _can_fork(workload) and not request.fresh and request.plan.caches is not Caches.USER
+        may_fork = _can_fork(workload) and not request.fresh and not request.plan.is_as_launched
         if self.warm and may_fork and (child := self.warm.fork(workload, environment, input, output, self.cancelled)):
             return child, False
         try:

@@ -19,8 +19,6 @@ EVENTS, ORDER = "events.jsonl", "order.json"
 BOOT_FOLDER = str(Path(__file__).with_name("boot"))
 # With these set, every probe would add to the user's debug folders.
 _DUMP_VARIABLES = ("TORCH_COMPILE_DEBUG", "TORCH_TRACE", "TORCH_LOGS_OUT")
-# An idle OpenMP thread would spin thirty times as long, on a core that another probe needs.
-_BRIEF_SPIN = "GOMP_SPINCOUNT", "10000"
 
 
 class Capturing(Struct, frozen=True):
@@ -73,8 +71,6 @@ def plain_environment(places: Places, *, as_it_is: bool = False) -> dict[str, st
     if "PYTHONPATH" in environment:  # It may still have the setting of a search by hand.
         entries = environment["PYTHONPATH"].split(os.pathsep)
         environment["PYTHONPATH"] = os.pathsep.join(entry for entry in entries if STATE not in Path(entry).parts)
-    if not as_it_is and "OMP_WAIT_POLICY" not in environment:
-        environment.setdefault(*_BRIEF_SPIN)
     return environment | {CACHE_VARIABLE: places.kernels}
 
 

@@ -15,7 +15,7 @@ from torchblame.model.errors import UsageError
 from torchblame.model.outcome import Outcome
 from torchblame.model.settings import Setting, parse_setting
 from torchblame.model.workload import Form, Workload
-from torchblame.probes.reaper import python_running
+from torchblame.probes.commands import python_running
 
 _OBJECTION = "torchblame objects: "
 

@@ -5,7 +5,6 @@ the other end of its input to close, and then kills whatever bears that mark.
 """
 
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -17,13 +16,9 @@ from pathlib import Path
 
 import psutil
 
+from torchblame.probes.commands import is_plain, python_running
+
 MARK_VARIABLE = "TORCHBLAME_RUN"
-
-
-def python_running(module: str, *args: str) -> list[str]:
-    """A command that calls a module's `main`. Unlike `-m`, it cannot pick up a namesake in the working directory."""
-    code = f"import sys; sys.path[:] = filter(None, sys.path); from {module} import main; main(*sys.argv[1:])"
-    return [sys.executable, "-c", code, *args]
 
 
 @contextmanager
@@ -41,11 +36,6 @@ def reaping(scratch: Path) -> Iterator[tuple[dict[str, str], Path]]:
         if link:
             os.symlink(scratch, link)
         yield {MARK_VARIABLE: mark}, Path(link or scratch)
-
-
-def is_plain(path: Path) -> bool:
-    """Inductor puts the path of its cache folder into command lines and into code, unquoted."""
-    return bool(re.fullmatch(r"[\w/.+@=,-]+", str(path), re.ASCII))
 
 
 def _plain_temporary_folder() -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from torchblame.model.outcome import Outcome
-from torchblame.model.plan import Caches, Plan, Watch
+from torchblame.model.plan import Plan, Watch
 from torchblame.model.probing import Request
 from torchblame.probes.process import CancelledError
 
@@ -50,7 +50,7 @@ class Standby:
         self._run = self._thread.submit(run, self._gate)
 
     def release(self, plan: Plan, limit: float) -> None:
-        starts_alike = plan.caches is not Caches.USER and set(plan.watch) <= {Watch.EAGER, Watch.STRICT}
+        starts_alike = not plan.is_as_launched and set(plan.watch) <= {Watch.EAGER, Watch.STRICT}
         with self._lock:
             if self._plan is None and plan.off and starts_alike and not self._run.done():
                 self._plan, self._released = plan, time.monotonic()

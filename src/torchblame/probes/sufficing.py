@@ -23,19 +23,19 @@ class Finish:
     def check(self, calls_of: Callable[[str], int]) -> None:
         if self._until and calls_of(self._until[0]) > self._until[1]:  # By then its backward has run, as a rule.
             self._deadline = self._deadline or time.monotonic() + GRACE
-            if time.monotonic() > self._deadline:
-                self._emit(Sufficed())
-                leave_at_once(0)
+        if self._deadline and time.monotonic() > self._deadline:
+            self._emit(Sufficed())
+            leave_at_once(0)
 
 
 def counting_calls(finish: Finish) -> Adapt:
-    """For a run in which no comparison counts them."""
+    """For a run in which no comparison counts them. Each graph has its own count, since a cure may split one."""
     calls: Counter[str] = Counter()
 
     def adapt(backend: Backend, graph: Graph) -> Backend:
         def count() -> None:
-            calls[graph.name] += 1
-            finish.check(calls.__getitem__)
+            calls[graph.id] += 1
+            finish.check(lambda function: calls[graph.id] if function == graph.name else 0)
 
         return followed_by(backend, count)
 

@@ -12,7 +12,7 @@ from torchblame.model.trace import Trace, assembled
 from torchblame.model.workload import Workload
 from torchblame.probes.launcher import Launcher
 from torchblame.probes.pool import FIRST_TIMEOUT
-from torchblame.programs.script import replay_script
+from torchblame.programs.script import replay_variant
 
 
 def traced(
@@ -26,7 +26,7 @@ def traced(
     request = Request(plan.watching(Watch.TRACE), fresh=True)
     if captured:
         program = capture.load(captured).program
-        replay = replay_script(program, [str(captured / capture.TENSORS)]).variant(program)
+        replay = replay_variant(program, [str(captured / capture.TENSORS)])
         request = replace(request, variant=launcher.add(replay))
     try:
         outcome = launcher.launch(request, timeout or FIRST_TIMEOUT)

@@ -12,12 +12,14 @@ import msgspec
 
 from torchblame.model.places import Places
 from torchblame.model.workload import Workload
+from torchblame.probes.commands import python_running
 from torchblame.probes.forkserver import READY, Job
 from torchblame.probes.order import plain_environment
 from torchblame.probes.process import CancelledError, LostError
-from torchblame.probes.reaper import python_running
 
 _LONGEST_WARM_UP = 600
+# An idle OpenMP thread would spin thirty times as long, on a core that another probe needs.
+_BRIEF_SPIN = {"GOMP_SPINCOUNT": "10000"}
 
 
 class WarmParent:
@@ -35,7 +37,7 @@ class WarmParent:
                 python_running(
                     "torchblame.probes.forkserver", str(theirs.fileno()), msgspec.json.encode(places).decode()
                 ),
-                env=plain_environment(places) | dict(mark),
+                env=({} if "OMP_WAIT_POLICY" in os.environ else _BRIEF_SPIN) | plain_environment(places) | dict(mark),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

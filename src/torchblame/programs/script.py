@@ -42,6 +42,10 @@ class Script:
         return Variant(self.text, disguise=disguise, devices=program.devices)
 
 
+def replay_variant(program: Program, tensors: Sequence[str]) -> Variant:
+    return replay_script(program, tensors).variant(program)
+
+
 def replay_script(program: Program, tensors: Sequence[str]) -> Script:
     """Makes the compiled call and checks nothing. `tensors` are the paths of the files that hold the stored ones."""
     script = Script()
@@ -92,7 +96,7 @@ def compiled(script: Script, program: Program) -> str:
     return f"torch.compile({', '.join([script.function, *program.keywords, *dynamic])})"
 
 
-def write_body(script: Script, steps: Sequence[Step], outputs: Sequence[str], depth: int = 1) -> None:
+def write_body(script: Script, steps: Sequence[Step], outputs: Sequence[str]) -> None:
     used = {name for step in steps for name in step.uses} | identifiers(*outputs)
     within: tuple[str, ...] = ()
     for step in steps:
@@ -100,11 +104,11 @@ def write_body(script: Script, steps: Sequence[Step], outputs: Sequence[str], de
             (i for i, pair in enumerate(zip(within, step.within, strict=False)) if len(set(pair)) > 1), len(within)
         )
         for level, context in list(enumerate(step.within))[kept:]:
-            script.add(f"with {context}:", depth + level, step.source)
+            script.add(f"with {context}:", 1 + level, step.source)
         within = step.within
-        script.add(f"{step.name} = {step.text}" if step.name in used else step.text, depth + len(within), step.source)
+        script.add(f"{step.name} = {step.text}" if step.name in used else step.text, 1 + len(within), step.source)
         script.steps[len(script.lines)] = step.name, step.op
-    script.add(f"return {as_tuple(outputs)}", depth)
+    script.add(f"return {as_tuple(outputs)}", 1)
 
 
 def as_tuple(items: Sequence[str]) -> str:

@@ -12,6 +12,7 @@ from torchblame.model.decision import Kind
 from torchblame.model.diagnosis import Culprit, Diagnosis, Role
 from torchblame.model.environment import steering_variables
 from torchblame.model.failure import Ending
+from torchblame.model.kernels import first_wrong
 from torchblame.report.text import RUNGS, phrase_of, printable
 
 _HOME = re.compile(r"(?<![\w.])(/home/|/Users/|/var/home/)[^/\s'\"`]+|(?<![\w./])/root\b")
@@ -57,7 +58,7 @@ def _parts(diagnosis: Diagnosis, repro: str | None, devices: Sequence[str]) -> I
     yield "\n".join(line for culprit in diagnosis.culprits for line in _culprit(culprit))
     if diagnosis.proof:
         yield f"It {_escaped(diagnosis.proof.statement)}."
-    if kernel := next((kernel for kernel in diagnosis.kernels if kernel.wrong), None):
+    if kernel := first_wrong(diagnosis.kernels):
         yield f"The first kernel that is wrong on right inputs is {_escaped(kernel.kernel)}."
 
     yield "## What was tried"

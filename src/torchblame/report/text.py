@@ -11,13 +11,13 @@ from rich.text import Text
 from torchblame.model.decision import Decision, Kind
 from torchblame.model.diagnosis import Culprit, Diagnosis, Role, Verdict
 from torchblame.model.failure import Ending
+from torchblame.model.kernels import first_wrong
 from torchblame.model.mismatch import Mismatch
 from torchblame.model.plan import Rung
+from torchblame.model.results import DIAGNOSIS, FAILING_PLAN, ISSUE, PASSING_PLAN, REPRO, WORKAROUND
 from torchblame.model.source import Source
 from torchblame.model.workload import Form
 
-FAILING_PLAN, PASSING_PLAN = "failing-plan.json", "passing-plan.json"
-WORKAROUND, REPRO, ISSUE = "workaround.py", "repro.py", "issue.md"
 MOST_LINES, MOST_OPS, LONGEST_FAILURE = 3, 6, 160
 
 _COLOURS = {
@@ -134,7 +134,7 @@ def rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
             yield from (("at", _line(source)) for source in failure.source)
     if len(diagnosis.ladder) > 1:
         yield "stages", ", ".join(f"{RUNGS[s.rung]} {'passes' if s.passes else 'fails'}" for s in diagnosis.ladder)
-    if kernel := next((kernel for kernel in diagnosis.kernels if kernel.wrong), None):
+    if kernel := first_wrong(diagnosis.kernels):
         yield "kernel", f"{kernel.kernel} is the first that is wrong on right inputs, by {kernel.error:.1e}"
     yield from _proof_rows(diagnosis, out)
     yield from _tally_rows(diagnosis)
@@ -146,7 +146,7 @@ def rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
         yield "checked", str(diagnosis.coverage)
     if diagnosis.unavailable:
         yield "skipped", f"unavailable in torch {diagnosis.torch}: {'; '.join(diagnosis.unavailable)}"
-    yield "details", short(out / "diagnosis.json")
+    yield "details", short(out / DIAGNOSIS)
 
 
 def _proof_rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
@@ -164,6 +164,8 @@ def _proof_rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
         yield "capture", f"{short(Path(replay.folder))} holds {replay.call}, and the probes replayed it"
     if replay and diagnosis.proof and diagnosis.command != "replay":
         unconfirmed = "was not run again to confirm this; --resume --confirm does that"
+        if replay.unfinished:
+            unconfirmed = f"had {replay.unfinished} with the culprit off, so the proof is of the replay alone"
         yield "script", "passes with only the culprit off" if replay.confirmed else unconfirmed
 
 

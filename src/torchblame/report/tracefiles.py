@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from torchblame.model.results import GRAPHS
 from torchblame.model.trace import Graph, Part, Trace
-from torchblame.probes.folder import GRAPHS
 from torchblame.report.pictures.dot import dot_of
 from torchblame.report.pictures.folding import picture_of
 from torchblame.report.pictures.svg import svgs_of

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from rich.text import Text
 
+from torchblame.model.results import GRAPHS, REPORT, TRACE
 from torchblame.model.source import Owner, Source, owner
 from torchblame.model.trace import Graph, Interruption, Trace
-from torchblame.probes.folder import GRAPHS, REPORT, TRACE
 from torchblame.report.pictures.boxes import counted
 from torchblame.report.text import LONGEST_FAILURE, Row, labelled, short
 

@@ -14,12 +14,12 @@ from torchblame.model.environment import as_statements, steering_variables
 from torchblame.model.plan import UNCOMPILED
 from torchblame.model.probing import Variant
 from torchblame.model.program import Input, Program, Sample, Statement, Step
+from torchblame.model.results import REPRO, REPRO_DATA
 from torchblame.programs.script import Script, draws, is_stored, write_definitions
 from torchblame.repro import cuts, inputs
 from torchblame.repro.drafts import Draft, is_narrow, repro_script
 from torchblame.repro.shrinking import NoReproError, Shrinker, Test, chunks
 
-DATA = "repro-data.pt"
 _OTHER_TOLERANCES = ("rtol=1e-5, atol=1e-6", "rtol=1e-1, atol=1e-1", "rtol=1e-3, atol=0, equal_nan=True")
 _OTHER_NARROW_TOLERANCES = ("rtol=1e-2, atol=1e-2", "rtol=1e-1, atol=1e-1", "rtol=1e-2, atol=1e-5, equal_nan=True")
 
@@ -72,11 +72,11 @@ class CallReduction:
             samples, file = self._values_of(draft.program)
             draft = draft.with_inputs([_standing_alone(each, samples) for each in draft.program.inputs])
             if any(map(is_stored, draft.program.inputs)):
-                beside = ((DATA, file),)
+                beside = ((REPRO_DATA, file),)
                 draft = draft.with_(setup=(Statement("from pathlib import Path"), *draft.program.setup))
-                title += f"\n\n{DATA} holds values from the original run, which may be private.\n"
-        script = repro_script(cuts.with_short_names(draft), [f'Path(__file__).with_name("{DATA}")'], title)
-        return Variant(script.text, "repro.py", beside=beside, devices=draft.program.devices), len(draft.program.steps)
+                title += f"\n\n{REPRO_DATA} holds values from the original run, which may be private.\n"
+        script = repro_script(cuts.with_short_names(draft), [f'Path(__file__).with_name("{REPRO_DATA}")'], title)
+        return Variant(script.text, REPRO, beside=beside, devices=draft.program.devices), len(draft.program.steps)
 
     def _variant(self, draft: Draft) -> Variant:
         return repro_script(draft, [repr(path) for path in self._tensors]).variant(draft.program)

@@ -8,6 +8,7 @@ from itertools import count
 
 from msgspec import structs
 
+from torchblame.model.decision import steps_in
 from torchblame.model.program import Form, Input, Program, Sample, Step
 from torchblame.model.source import Source
 from torchblame.programs.script import identifiers, is_stored
@@ -24,7 +25,7 @@ _LONGEST_NAME = 16
 def neighbourhoods(draft: Draft, samples: Samples, lines: Collection[Source], ids: Collection[str]) -> Iterator[Draft]:
     """The steps that the culprit names, and then more and more of those around them, up to the whole program."""
     steps = draft.program.steps
-    words = {word for id in ids for word in re.findall(r"(?<=[/+])\w+(?=/)", id)}
+    words = {word for id in ids for word in steps_in(id)}
     on_lines = [step.name for step in steps if not set(step.source[:1]).isdisjoint(lines)]
     near = {step.name for step in steps if step.name in words} or set(on_lines[-1:])
     yield from [cut(draft, samples, near)] if near else ()

@@ -19,6 +19,7 @@ from torchblame.model.failure import Ending, Failure
 from torchblame.model.plan import UNCOMPILED, Caches, Plan
 from torchblame.model.probing import Request, StoppedError, Variant
 from torchblame.model.program import Program
+from torchblame.model.results import REPRO
 from torchblame.model.workload import Form
 from torchblame.programs.script import in_docstring
 from torchblame.repro import source
@@ -102,7 +103,7 @@ def _from_script(task: _Task, path: Path) -> Reduced:
 
     finished = _shrink(task, shrinker, shrink)
     whole = "\n".join([*as_statements(steering_variables()), shrinker.best or text])
-    return _checked(lab, test, Variant(source.tidied(whole, task.title), "repro.py", devices=devices), None, finished)
+    return _checked(lab, test, Variant(source.tidied(whole, task.title), REPRO, devices=devices), None, finished)
 
 
 def _shrink(task: _Task, shrinker: Shrinker[Any], shrink: Callable[[], None]) -> bool:

@@ -14,7 +14,7 @@ from torchblame.model.outcome import Outcome
 from torchblame.model.plan import Caches, Plan, Watch
 from torchblame.model.probing import Variant
 from torchblame.model.program import Program, Statement
-from torchblame.programs.script import Script, compiled, replay_script, write_definitions
+from torchblame.programs.script import Script, compiled, replay_variant, write_definitions
 from torchblame.search.answer import Answer
 from torchblame.workarounds.candidates import Change, candidates
 
@@ -59,7 +59,7 @@ def _fails_on_the_capture(lab: Lab, notebook: Notebook, change: Change) -> bool:
     if notebook.capture is None or notebook.top is None:
         return False
     program, top = notebook.capture.program, notebook.top
-    replay = structs.replace(replay_script(program, lab.prober.tensors).variant(program), prelude=change.code)
+    replay = structs.replace(replay_variant(program, lab.prober.tensors), prelude=change.code)
     return lab.on(replay).answer(top, top.plan) is Answer.FAILS
 
 

@@ -42,5 +42,5 @@ class Checker:
         return checked
 
     def callable(self, original: Callable[..., Any], compiled: Callable[..., Any], name: str) -> Callable[..., Any]:
-        """A function that calls `compiled`, and `original` too on copies. Just `compiled`, unless the options ask."""
-        return check_whole(self._ledger, name, original, compiled) if self._ledger.options.whole_callable else compiled
+        """A function that calls `compiled`, and `original` too on copies."""
+        return check_whole(self._ledger, name, original, compiled)

@@ -1,6 +1,6 @@
 """Checks the calls of one graph that Dynamo traced."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -10,6 +10,7 @@ from torchblame.checks.eager.call import begin
 from torchblame.checks.eager.evidence import Traced
 from torchblame.checks.eager.ledger import Ledger
 from torchblame.checks.eager.subject import Flat, Inputs, Subject, leaves_of
+from torchblame.compiler.fakes.tensors import leaves, map_leaves
 from torchblame.compiler.origins import Graph
 from torchblame.compiler.reference import effects, graphs
 from torchblame.compiler.reference.ambient import Ambient, accelerators_of
@@ -98,14 +99,14 @@ class _CheckedGraph:
     def _inputs(self, args: Sequence[Any]) -> Inputs | None:
         """Reads list arguments now, because the graphs of compiled autograd empty them."""
         args = [*args, *self.held]
-        named = [leaf for name, arg in zip(self.names, args, strict=True) for leaf in _named_leaves(name, arg)]
+        named = [leaf for name, arg in zip(self.names, args, strict=True) for leaf in leaves(arg, name)]
         if not all(isinstance(leaf, (torch.Tensor, *_CONSTANT)) for _, leaf in named):
             return None
-        outline = _swap(args, lambda leaf: _TENSOR if isinstance(leaf, torch.Tensor) else leaf)
+        outline = map_leaves(lambda leaf: _TENSOR if isinstance(leaf, torch.Tensor) else leaf, args)
 
         def arguments(tensors: list[Any]) -> list[Any]:
             supply = iter(tensors)
-            return _swap(outline, lambda leaf: next(supply) if leaf is _TENSOR else leaf)
+            return list(map_leaves(lambda leaf: next(supply) if leaf is _TENSOR else leaf, outline))
 
         def flat(function: Callable[..., Any]) -> Flat:
             return lambda tensors: leaves_of(function(*arguments(tensors)))
@@ -119,15 +120,3 @@ class _CheckedGraph:
             flat(self.twin) if self.twin else None,
             Traced(self.origin, self.eager, arguments) if self.origin else None,
         )
-
-
-def _named_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, (list, tuple)):
-        for index, item in enumerate(value):
-            yield from _named_leaves(f"{name}[{index}]", item)
-    else:
-        yield name, value
-
-
-def _swap(values: Sequence[Any], function: Callable[[Any], Any]) -> list[Any]:
-    return [_swap(value, function) if isinstance(value, (list, tuple)) else function(value) for value in values]

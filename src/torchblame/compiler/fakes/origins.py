@@ -1,6 +1,5 @@
 """Finds the user's line for an op: on the stack, in the graph node that is running, or where autograd recorded it."""
 
-import re
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -11,8 +10,9 @@ from itertools import chain, takewhile
 
 import torch
 
+from torchblame.compiler.origins import frames_in
 from torchblame.model.mismatch import Seen
-from torchblame.model.source import Frame, Owner, Source, distinct, live_frames, owner, pick_sources
+from torchblame.model.source import Owner, Source, distinct, live_frames, owner, pick_sources
 
 _REMEMBERED_NODES = 1 << 16
 _AUTOGRAD_ENTRY = torch.autograd.graph.__file__
@@ -68,7 +68,7 @@ class Origins:
 
     def _source(self) -> tuple[Source, ...]:
         node = _running_node.get()
-        traced = _parse(node[0]) if node else []
+        traced = frames_in(node[0]) if node else ()
         autograd_node = torch._C._current_autograd_node()
         if autograd_node is None:
             return pick_sources(chain(traced, live_frames()))
@@ -78,7 +78,3 @@ class Origins:
             return inside
         _, forward = self._forward.get(autograd_node._sequence_nr(), (0, ()))
         return distinct([*inside, *forward])
-
-
-def _parse(stack_trace: str) -> list[Frame]:
-    return [(file, int(line)) for file, line in reversed(re.findall(r'File "(.+?)", line (\d+)', stack_trace))]

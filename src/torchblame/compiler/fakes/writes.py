@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from torchblame.compiler.fakes.calls import Call
 from torchblame.compiler.fakes.tensors import describe, leaves
+from torchblame.compiler.reference.snapshots import memory_of, version_of
 
 _CHUNK_BYTES = 16 << 20
 
@@ -36,19 +37,16 @@ def state_of(tensor: Any, *, read_data: bool) -> Hashable:
 
     The version counter is free, but misses writes through `.data`, NumPy or a raw pointer. Those need `read_data`.
     """
-    version = None if tensor.is_inference() else tensor._version
     readable = read_data and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-    return version, tensor.shape, tensor.stride(), _checksum(tensor) if readable else None
+    return version_of(tensor), tensor.shape, tensor.stride(), _checksum(tensor) if readable else None
 
 
 def _checksum(tensor: Any) -> int:
     """Of the bytes from the tensor's first element to its last. On a CPU nothing is copied, elsewhere one chunk."""
-    if tensor.numel() == 0:
+    if (memory := memory_of(tensor)) is None:
         return 0
     storage = tensor.untyped_storage()
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    start = tensor.storage_offset() * tensor.element_size()
-    end = min(start + span * tensor.element_size(), storage.nbytes())
+    start, end = memory[1], min(memory[2], storage.nbytes())
     checksum = 0
     with _disable_current_modes():
         raw = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)

@@ -5,8 +5,8 @@ from typing import Any
 
 from torchblame.compiler.patching import resolve, wrapped
 from torchblame.compiler.tracing import fx
-from torchblame.compiler.tracing.dynamo import input_name
 from torchblame.compiler.tracing.recorder import Hooks, Recorder, Subject
+from torchblame.compiler.traits import readable
 from torchblame.model.trace import OpKind
 
 _COMPILE_FX = "torch._inductor.compile_fx"
@@ -92,5 +92,5 @@ def _name_inputs(subject: Subject, gm: Any, config: Any) -> None:
         is_attribute = kind in ("ParamAOTInput", "BufferAOTInput")
         index = config.num_params_buffers + description.idx if kind == "PlainAOTInput" else position
         if (is_attribute or kind == "PlainAOTInput") and index < len(sources) and sources[index]:
-            name = input_name(sources[index])
+            name = readable(sources[index])
             subject.inputs[node.name] = name, OpKind.PARAMETER if is_attribute or name in parameters else OpKind.INPUT

@@ -1,6 +1,5 @@
 """Dynamo's graphs, its graph breaks and its recompiles."""
 
-import re
 import weakref
 from collections.abc import Callable
 from types import CodeType
@@ -15,13 +14,13 @@ from torchblame.compiler.patching import wrapped
 from torchblame.compiler.switchboard import Switchboard
 from torchblame.compiler.tracing import fx
 from torchblame.compiler.tracing.recorder import Hooks, Recorder, Subject
+from torchblame.compiler.traits import readable
 from torchblame.model.plan import Plan
 from torchblame.model.source import live_frames, pick_sources
 from torchblame.model.trace import Interruption, OpKind, Trace
 
 LONGEST_REASON = 2000
 _CONVERT = "torch._dynamo.convert_frame"
-_NAME_NOISE = re.compile(r"^[LG]\['(\w+)'\]|\._(?:modules|parameters|buffers)\['([^']*)'\]")
 
 
 def hooks(recorder: Recorder) -> Hooks:
@@ -94,13 +93,8 @@ def _record_graph(recorder: Recorder, subject: Subject, output: Any, gm: Any) ->
             graph.op_sources[node.name] = fx.with_torchs_line(node, graph.op_sources[node.name])
         elif source := getattr(node.meta.get("grapharg"), "source", None):
             is_state = isinstance(node.meta.get("example_value"), torch.nn.Parameter) or "._buffers[" in _name(source)
-            subject.inputs[node.name] = input_name(source), OpKind.PARAMETER if is_state else OpKind.INPUT
+            subject.inputs[node.name] = readable(source), OpKind.PARAMETER if is_state else OpKind.INPUT
     recorder.of_graph(dynamo=fx.whole(subject, gm, readable=True))
-
-
-def input_name(source: Any) -> str:
-    """Turns Dynamo's `L['self']._modules['up']._parameters['bias']` into `self.up.bias`."""
-    return _NAME_NOISE.sub(lambda noise: noise[1] or f".{noise[2]}", _name(source))
 
 
 def _name(source: Any) -> str:

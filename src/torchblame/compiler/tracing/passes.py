@@ -7,15 +7,13 @@ from difflib import SequenceMatcher
 from typing import Any
 
 from torchblame.compiler.origins import op_name
-from torchblame.compiler.passes import own_name
+from torchblame.compiler.passes import OBSERVER, PHASES, observed_name, own_name
 from torchblame.compiler.patching import wrapped
 from torchblame.compiler.tracing.fx import Snapshot, State, copied
 from torchblame.compiler.tracing.recorder import Hooks, Recorder, Subject
 from torchblame.model.trace import Pass
 
-_OBSERVER = "torch.fx.passes.graph_transform_observer:GraphTransformObserver"
 _PASSES = "torch._inductor.fx_passes"
-_PHASES = {"pre_grad_passes": "pre-grad", "joint_graph_passes": "joint", "post_grad_passes": "post-grad"}
 # Passes that torch calls directly, and not through its observer. Each takes the graph first.
 _UNOBSERVED = (
     f"{_PASSES}.pre_grad:fuse_fx",
@@ -57,10 +55,8 @@ def hooks(recorder: Recorder) -> Hooks:
                     recorder.of_graph(passes=(Pass(name(), when, recorder.part, **change, finished=finished),))
 
     def observed(original: Callable[..., Any], observer: Any, pass_fn: Any) -> Any:
-        def name() -> str:
-            return own_name(pass_fn) if "custom" in observer.passname else str(observer.passname)
-
-        return watch(observer.gm, name, _PHASES.get(observer.subsystem), lambda: original(observer, pass_fn))
+        name = functools.partial(observed_name, observer, pass_fn)
+        return watch(observer.gm, name, PHASES.get(observer.subsystem), lambda: original(observer, pass_fn))
 
     def patterns(original: Callable[..., Any], matcher: Any, gm: Any, *args: Any, **kwargs: Any) -> Any:
         apply = functools.partial(original, matcher, gm, *args, **kwargs)
@@ -70,7 +66,7 @@ def hooks(recorder: Recorder) -> Hooks:
         return watch(gm, lambda: own_name(original), None, functools.partial(original, gm, *args, **kwargs))
 
     for method in ("apply_graph_pass", "apply_gm_pass"):
-        yield "passes", wrapped(f"{_OBSERVER}.{method}", observed, takes=("self", "pass_fn"))
+        yield "passes", wrapped(f"{OBSERVER}.{method}", observed, takes=("self", "pass_fn"))
     yield "patterns", wrapped("torch._inductor.pattern_matcher:PatternMatcherPass.apply", patterns, takes=("self",))
     for path in _UNOBSERVED:
         yield "a pass", wrapped(path, unobserved)

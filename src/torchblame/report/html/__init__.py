@@ -16,6 +16,7 @@ from typing import Any
 import jinja2
 
 from torchblame.model.diagnosis import Diagnosis
+from torchblame.model.results import REPRO, WORKAROUND
 from torchblame.model.source import Source
 from torchblame.model.trace import Trace
 from torchblame.model.workload import Form
@@ -25,7 +26,7 @@ from torchblame.report.html.listings import listings_of, tokenised
 from torchblame.report.html.plot import plot_of
 from torchblame.report.html.proof import Probe, of_the_search, plan_words, probe_rows
 from torchblame.report.pictures.boxes import counted
-from torchblame.report.text import MOST_LINES, REPRO, RUNGS, WORKAROUND, phrase_of, rows
+from torchblame.report.text import MOST_LINES, RUNGS, phrase_of, rows
 from torchblame.report.tracetext import file_name, tallied, trace_summary
 
 _SCRIPTS: tuple[str, ...] = ("dom", "colours", "links", "list", "layout", "folds", "overview", "viewport", "schedule")

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from torchblame.probes.reaper import python_running
+from torchblame.probes.commands import python_running
 
 PATIENCE = 60.0
 
