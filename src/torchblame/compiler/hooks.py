@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from pathlib import Path
 
 import torch
 
@@ -25,6 +24,7 @@ from torchblame.compiler import (
     settings,
     shapes,
     statements,
+    toolchain,
     vectorization,
 )
 from torchblame.compiler.autograd import capture
@@ -66,8 +66,9 @@ def in_force(plan: Plan, places: Places, emit: Callable[[Event], None], adapt: A
                 stack.enter_context(essential(board))
         except UnavailableError as error:
             emit(Void(f"torchblame cannot steer this torch: {error}"))
+        stack.enter_context(toolchain.shared_in(places.shared("toolchain")))
         if not plan.is_undisturbed:
-            stack.enter_context(algebra.shared_in(Path(places.first_kernels, "algebra")))
+            stack.enter_context(algebra.shared_in(places.shared("algebra")))
             stack.enter_context(deciding(board))
         yield
 

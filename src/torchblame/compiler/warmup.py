@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
+from torchblame.compiler import toolchain
 from torchblame.compiler.patching import resolve, wrapped
 from torchblame.model.places import CACHE_VARIABLE, Places
 
@@ -21,6 +22,8 @@ def warm_up(places: Places) -> Callable[[], None]:
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # A thread pool that has been used does not survive a fork either.
         prepare(places)
+        # Dynamo times each graph's guards for its logs, after flushing the processor's caches.
+        resolve("torch._dynamo.guards").profile_guard_manager = lambda *_: 0.0
         # With a GPU present, Dynamo initialises CUDA even for a CPU graph.
         if not torch.cuda.is_available() and not torch.xpu._is_compiled():
             with suppress(Exception):
@@ -58,6 +61,7 @@ def prepare(places: Places) -> None:
     with (
         mock.patch.dict(os.environ, {CACHE_VARIABLE: places.first_kernels}),
         borrowing_kernels(Path(places.users_cache), links=True),
+        toolchain.shared_in(places.shared("toolchain")),
         suppress(Exception),
     ):
         resolve("torch._inductor.cpu_vec_isa:valid_vec_isa_list")()
@@ -77,6 +81,7 @@ def _compile_something(places: Places) -> None:
     layer = torch.nn.Linear(4, 4)
     with (
         borrowing_kernels(Path(places.users_cache), links=True),
+        toolchain.shared_in(places.shared("toolchain")),
         torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):

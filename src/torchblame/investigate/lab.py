@@ -88,6 +88,10 @@ class Lab:
     def more_repeats(self) -> int:
         return 8 if self.repeat == 1 else 2 * self.repeat
 
+    @property
+    def if_flaky(self) -> str:
+        return f"If the script fails only now and then, run again with --repeat {self.more_repeats}."
+
     def on(self, variant: Variant) -> "Lab":
         """A lab whose probes run this variant of the original workload."""
         lab = Lab(self.prober, self.progress, self.repeat, variant)

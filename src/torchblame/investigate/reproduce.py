@@ -88,7 +88,7 @@ def reproduce(lab: Lab, first: Scene, notebook: Notebook) -> Scene:
         raise InconclusiveError(
             "the script fails only while its calls are compared with eager, which takes more time and memory",
             "Run again with --check-first or --check-every to compare fewer calls, or with --no-compare.",
-            f"If it fails only now and then, run again with --repeat {lab.more_repeats}.",
+            lab.if_flaky,
         )
     if not outcome.passed:
         raise InconclusiveError(
@@ -100,7 +100,7 @@ def reproduce(lab: Lab, first: Scene, notebook: Notebook) -> Scene:
         raise InconclusiveError(
             "the failure goes away when torchblame's hooks are in place, though no decision is switched off",
             "The hooks make Inductor compile in the script's own process. Try without TORCHINDUCTOR_FX_COMPILE_MODE.",
-            f"If the script fails only now and then, run again with --repeat {lab.more_repeats}.",
+            lab.if_flaky,
         )
     return first
 

@@ -202,7 +202,7 @@ def _causes(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> list[Caus
     remaining: Scene | None = top
     while remaining is not None:
         if len(causes) == MOST_FAULTS:
-            raise InconclusiveError(f"the script still fails with {MOST_FAULTS} separate causes removed")
+            raise InconclusiveError(f"the script still fails with {MOST_FAULTS} separate causes removed", lab.if_flaky)
         removals = (proof.remove(lab, remaining, cause) for cause in candidates(lab, remaining, scope, notebook))
         removal = next(filter(None, removals), None)
         if removal is None:
@@ -250,7 +250,7 @@ def nothing_to_chase(lab: Lab, first: Outcome) -> InconclusiveError:
     return InconclusiveError(
         "the script passes, and none of its compiled calls was compared with eager",
         "Make it fail when the result is wrong, such as with torch.testing.assert_close against eager.",
-        f"If it fails only now and then, run again with --repeat {lab.more_repeats}.",
+        lab.if_flaky,
     )
 
 
@@ -263,5 +263,5 @@ def _unexplained(lab: Lab, top: Scene, scope: Scope) -> InconclusiveError:
         "no decision could be shown to cause the failure",
         *advice,
         "Add settings to flip with --try, or look through `torchblame decisions`.",
-        f"If the script fails only now and then, run again with --repeat {lab.more_repeats}.",
+        lab.if_flaky,
     )
