@@ -43,7 +43,7 @@ def misses(case: Path, diagnosis: dict[str, Any]) -> Iterator[str]:
     for words in wanted_words(truth):
         named = [culprit for label, culprit in culprits.items() if any(word in label for word in words)]
         if not named:
-            yield f"{WRONG}: {', '.join(culprits)}"
+            yield f"{WRONG}: {', '.join(culprits)}" if culprits else "no culprit"
             return
         places |= {(os.path.basename(source["file"]), source["line"]) for source in named[0]["source"][:TOP]}
     has_line = "lines" not in truth or any((case.name, line) in places for line in truth["lines"])

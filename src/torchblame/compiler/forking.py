@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import sys
+from contextlib import suppress
 from unittest import mock
 
 import psutil
@@ -30,7 +31,21 @@ def obstacle_to_forking() -> str | None:
             is_paused = False
         if not is_paused:
             return f"the threads of {os.path.basename(path)} cannot be stopped"
-    return None
+    return None if _forks_can_differentiate() else "autograd has started threads that do not survive a fork"
+
+
+def _forks_can_differentiate() -> bool:
+    """A build for GPUs starts them even with none present, once it has traced a backward. Only trying tells."""
+    if (child := os.fork()) == 0:
+        try:
+            with torch.inference_mode(False), torch.enable_grad():
+                torch.ones((), device="cpu", requires_grad=True).neg().backward()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    with suppress(ChildProcessError):  # The program may have chosen to ignore its children.
+        return os.waitpid(child, 0)[1] == 0
+    return True
 
 
 def unshare_tensors() -> None:

@@ -85,7 +85,9 @@ def _compile_something(places: Places) -> None:
         torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
-        torch.compile(lambda x: layer(x))(torch.ones(4, 4))
+        # In a build for GPUs, even with none present, tracing a backward starts threads without which no fork has one.
+        with torch.set_grad_enabled(not torch.backends.cuda.is_built()):
+            torch.compile(lambda x: layer(x))(torch.ones(4, 4))
         with wrapped("torch._inductor.codecache:_worker_compile_cpp", refuse), torch.no_grad():
             torch.compile(lambda x: torch.sin(x).sum(0))(torch.ones(4, 4))
 

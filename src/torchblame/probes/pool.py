@@ -77,6 +77,7 @@ class Pool:
         self._knows_footprint = self._may_overlap = self._is_crowded = False
         """Runs of the script take turns until one has shown that they need not."""
         self._variants = {"": Variant()}
+        self._capturing = threading.Lock()
         self.cluster: Cluster | None = None
 
     @property
@@ -194,10 +195,15 @@ class Pool:
             capture=Capturing(str(draft), self._limits.capture) if may_capture else None,
             variables=variables,
         )
-        if may_capture and outcome.failure and draft.exists():
-            outcome = structs.replace(outcome, capture=capture.load(draft))
-            self._folder.keep_capture(draft)
-        return outcome
+        if not (may_capture and outcome.failure and draft.exists()):
+            return outcome
+        own = capture.load(draft)
+        with self._capturing:  # Repeats of the first run may fail side by side, and the first capture serves them all.
+            if not self._folder.capture.exists():
+                self._folder.keep_capture(draft)
+        kept = capture.load(self._folder.capture)
+        is_alike = kept.call == own.call and kept.failure.same_as(own.failure)
+        return structs.replace(outcome, capture=kept) if is_alike else outcome
 
     def _wants_footprint(self, request: Request) -> bool:
         return not request.variant and not self._knows_footprint
