@@ -98,9 +98,10 @@ class Pool:
         return name
 
     def width_of(self, variant: Variant) -> int:
-        if self.cluster and (variant.script or self._may_overlap):
-            return self.cluster.width(self._first, variant)
-        return self._local_width(variant)
+        if self.cluster is None or (self._first is None and not variant.script):
+            return self._local_width(variant)
+        width = self.cluster.width(self._first, variant)  # Even probes that take turns need the cluster sized.
+        return width if variant.script or self._may_overlap else 1
 
     def stand_by(self) -> None:
         first = self._first
