@@ -53,3 +53,10 @@ def test_the_whole_call_is_compiled_three_times_and_the_culprit_has_its_like():
 def test_what_only_the_window_shows_is_not_blamed(window):
     (culprit,) = Deep(any_of(77), window, [13]).diagnose().culprits
     assert culprit.id == LOWERINGS[77].id
+
+
+def test_workers_that_would_be_idle_put_no_more_questions_to_the_whole_call():
+    compiler = Deep(any_of(13), any_of(13), [13])
+    compiler.width = 2
+    compiler.diagnose()
+    assert sum(request.variant == "replay" for request in compiler.outcomes) == 4

@@ -10,6 +10,7 @@ from torchblame.investigate.findings import Cause, Notebook, Scope
 from torchblame.investigate.lab import InconclusiveError, Lab, Scene
 from torchblame.investigate.proof import cured, namesakes
 from torchblame.investigate.reproduce import baseline_for, far_enough
+from torchblame.investigate.windows import LEAST_STEPS
 from torchblame.model.capture import Capture
 from torchblame.model.diagnosis import Replay
 from torchblame.model.failure import Ending, Failure
@@ -32,8 +33,11 @@ def reproduce(lab: Lab, capture: Capture, scope: Scope, notebook: Notebook) -> S
     lab.progress.question(f"Does a replay of {capture} fail in the same way?")
     plan = baseline_for(capture.failure)
     tapped = plan.watching(Watch.KERNELS) if capture.failure.ending is Ending.WRONG else plan
-    lab.run_ahead(tapped, [plan.at(Rung.DECOMPOSITION), *(SURVEY if wants_survey(scope) else ())])
-    outcome, decomposed = lab.run([tapped, plan.at(Rung.DECOMPOSITION)])
+    # A large graph will probably be searched in a window, so the next questions are not put to the whole of it.
+    is_small = len(capture.program.steps) < LEAST_STEPS
+    lower = plan.at(Rung.DECOMPOSITION if is_small else Rung.DYNAMO)
+    lab.run_ahead(tapped, [lower, *(SURVEY if is_small and wants_survey(scope) else ())])
+    outcome, below = lab.run([tapped, lower])
     if outcome.failure and outcome.failure.same_as(capture.failure):
         lab.take_for(plan, outcome)
         notebook.kernels = lab.kernels = outcome.kernels
@@ -42,7 +46,7 @@ def reproduce(lab: Lab, capture: Capture, scope: Scope, notebook: Notebook) -> S
         lab.fresh_only = True  # A fork has imported torch before the variable was set.
         outcome = lab.run([plan])[0]
     # A replay that passes on no rung may itself be at fault.
-    if not decomposed.passed and not (traced := lab.run([plan.at(Rung.DYNAMO)])[0]).passed:
+    if not below.passed and not (traced := lab.run([plan.at(Rung.DYNAMO)])[0]).passed:
         raise InconclusiveError(f"the captured call cannot be replayed ({traced.void or traced.failure})")
     if outcome.failure is None or not is_same(outcome.failure, capture.failure):
         ending = "passes" if outcome.passed else f"ends in another way ({outcome.void or outcome.failure})"
