@@ -13,6 +13,7 @@ from torchblame.investigate.lab import Lab, Scene
 from torchblame.model.decision import Decision, Kind, Stage
 from torchblame.model.kernels import KernelError
 from torchblame.model.plan import Plan
+from torchblame.model.source import Source
 from torchblame.search.answer import Answer
 from torchblame.search.boundary import first_true
 from torchblame.search.minimise import isolate
@@ -117,10 +118,15 @@ def behind(kernel: KernelError | None, suspects: Iterable[Decision]) -> set[str]
     return {d.id for d in suspects if d.id in kernel.lowerings or (d.kind in loops and not lines.isdisjoint(d.source))}
 
 
+def about_main_op(ops: Sequence[str], lines: Sequence[Source], suspects: Iterable[Decision]) -> str | None:
+    """A loop or a kernel stands for its first op, on its first line. This is the id of a decision that does too."""
+    return next((d.id for d in suspects if (d.ops[:1], d.source[:1]) == (ops[:1], lines[:1])), None)
+
+
 def _loop_of(kernel: KernelError | None, suspects: Iterable[Decision]) -> str | None:
     """The vectorization of the very loop whose result is wrong."""
-    main = kernel and (kernel.ops[:1], kernel.sources[:1])
-    return next((d.id for d in suspects if d.kind is Kind.VECTORIZATION and (d.ops[:1], d.source[:1]) == main), None)
+    loops = (decision for decision in suspects if decision.kind is Kind.VECTORIZATION)
+    return about_main_op(kernel.ops, kernel.sources, loops) if kernel else None
 
 
 def _in_the_wrong_kernel(lab: Lab, scene: Scene, layers: Sequence[Layer]) -> Cause | None:

@@ -14,6 +14,7 @@ from torchblame.investigate.dynamo import with_statement
 from torchblame.investigate.findings import Cause
 from torchblame.investigate.lab import Lab, Scene
 from torchblame.investigate.ladder import stage_of
+from torchblame.investigate.layers import about_main_op
 from torchblame.model.decision import Decision, Kind
 from torchblame.model.plan import Rung
 from torchblame.model.source import Source, distinct, owner
@@ -88,8 +89,7 @@ def _narrowed_by_lowerings(lab: Lab, cause: Cause) -> Cause:
     # A loop is named after what is in it, so its kind must stay open while that changes.
     base = scene.plan.reopened([loop.kind])
     lab.progress.question("Which op in that loop?")
-    main = loop.ops[:1], loop.source[:1]
-    favourite = next((id for id, d in lowerings.items() if (d.ops[:1], d.source[:1]) == main), None)
+    favourite = about_main_op(loop.ops, loop.source, lowerings.values())
     if favourite:
         alone = base.only([Kind.LOWERING], [favourite])
         lab.run_ahead(alone, [base.only([Kind.LOWERING]), alone.only([loop.kind])])
