@@ -1,5 +1,7 @@
 """Verdicts that rest on the comparison with eager. The backends are eager, so no kernel has to be built."""
 
+import json
+
 import pytest
 from command_line import diagnosis_in, torchblame, write
 
@@ -107,3 +109,33 @@ def test_an_endless_job_ends_soon_after_the_call_that_its_plan_names(tmp_path, c
     result = torchblame("probe", "--plan", "plan.json", "main.py", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert result.stdout.split()[-1] in ("4", "5")
+
+
+def test_a_cure_that_adds_graph_breaks_does_not_end_a_job_sooner(tmp_path):
+    script = """
+    import itertools, torch
+    from torchblame.probes import sufficing
+
+    def pieces(x):
+        x = x.neg()
+        torch._dynamo.graph_break()
+        x = x + x.sum().item()
+        return x * x.max().item()
+
+    sufficing.GRACE = 0
+    compiled = torch.compile(pieces, backend="eager")
+    for step in itertools.count(1):
+        print(step)
+        compiled(torch.ones(1))
+        assert step < 50
+    """
+    write(tmp_path / "main.py", script)
+    plan = {
+        "until": ["pieces, resumed after a graph break", 12],
+        "watch": ["eager"],
+        "off": ["setting:dynamo.capture_scalar_outputs=False"],
+    }
+    write(tmp_path / "plan.json", json.dumps({"format": 1, "plan": plan}))
+    result = torchblame("probe", "--plan", "plan.json", "main.py", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.split()[-1] in ("13", "14")

@@ -84,6 +84,10 @@ class Plan(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
         """Whether it stands for the user's own run, and so may take no short cut."""
         return self.caches is Caches.USER or self.is_undisturbed
 
+    def touches(self, kinds: Collection[Kind]) -> bool:
+        """Whether any decision of these kinds may be off."""
+        return any(kind in self.closed or any(id.startswith(f"{kind.value}:") for id in self.off) for kind in kinds)
+
     def cleared(self) -> "Plan":
         return self.using(Caches.EMPTY).without([STORED_ENTRIES])
 

@@ -33,7 +33,7 @@ class Comparing:
         self._checker = Checker(options, self._stop_at)
         self._process = os.getpid()
         self._reported = -_REPORT_EVERY
-        self._finish = Finish(order.plan.until, emit)
+        self._finish = Finish(order, emit, self._checker.calls)
         if options.whole_callable:
             lifetime.enter_context(callables.wrapping(self._checker.callable))
         at_exit(self._at_exit)
@@ -42,13 +42,12 @@ class Comparing:
         if self._order.capture:
             graph.settings = list(changed_settings())
         checked = self._checker.backend(backend, graph.name, graph if self._order.capture else None)
-        return followed_by(checked, self._after_call)
+        return self._finish.adapt(followed_by(checked, self._after_call), graph)
 
     def _after_call(self) -> None:
         if (now := time.monotonic()) > self._reported + _REPORT_EVERY:  # The run may end without its exit handlers.
             self._reported = now
             self._report()
-        self._finish.check(self._checker.calls)
 
     def _report(self) -> None:
         # A forked worker goes on from its parent's counts.

@@ -6,40 +6,47 @@ from collections.abc import Callable
 from typing import Any
 
 from torchblame.compiler.origins import Graph
-from torchblame.compiler.switchboard import Adapt, Backend
+from torchblame.compiler.switchboard import Backend
+from torchblame.model.decision import Kind
 from torchblame.model.events import Sufficed
 from torchblame.probes.leaving import leave_at_once
+from torchblame.probes.order import Order
 from torchblame.probes.telling import Emit
 
 GRACE = 20.0
 """Seconds for which a run goes on after the call that its plan names."""
+_MAY_BREAK_GRAPHS = (Kind.FUNCTION, Kind.STATEMENT, Kind.FAKE_KERNEL, Kind.SETTING)
 
 
 class Finish:
-    def __init__(self, until: tuple[str, int] | None, emit: Emit) -> None:
-        self._until, self._emit = until, emit
+    """`numbered` gives the number that the comparison gave to a function's latest call, as in the first run.
+
+    All the parts of a function after its first graph break share those numbers, so a cure that adds a break uses them
+    up sooner. Where it may, and where nothing is compared, one graph must itself have been called that often.
+    """
+
+    def __init__(self, order: Order, emit: Emit, numbered: Callable[[str], int] | None = None) -> None:
+        self._until, self._emit, self._numbered = order.plan.until, emit, numbered
+        self._may_split = bool(order.prelude) or order.plan.touches(_MAY_BREAK_GRAPHS)
+        self._calls: Counter[str] = Counter()
         self._deadline: float | None = None
 
-    def check(self, calls_of: Callable[[str], int]) -> None:
-        if self._until and calls_of(self._until[0]) > self._until[1]:  # By then its backward has run, as a rule.
+    def adapt(self, backend: Backend, graph: Graph) -> Backend:
+        return followed_by(backend, lambda: self._after_call(graph)) if self._until else backend
+
+    def _after_call(self, graph: Graph) -> None:
+        assert self._until
+        function, last = self._until
+        if graph.name == function:
+            self._calls[graph.id] += 1
+        calls = max(self._calls.values(), default=0)
+        if self._numbered and not (self._may_split and calls):
+            calls = self._numbered(function)
+        if calls > last:  # By then its backward has run, as a rule.
             self._deadline = self._deadline or time.monotonic() + GRACE
         if self._deadline and time.monotonic() > self._deadline:
             self._emit(Sufficed())
             leave_at_once(0)
-
-
-def counting_calls(finish: Finish) -> Adapt:
-    """For a run in which no comparison counts them. Each graph has its own count, since a cure may split one."""
-    calls: Counter[str] = Counter()
-
-    def adapt(backend: Backend, graph: Graph) -> Backend:
-        def count() -> None:
-            calls[graph.id] += 1
-            finish.check(lambda function: calls[graph.id] if function == graph.name else 0)
-
-        return followed_by(backend, count)
-
-    return adapt
 
 
 def followed_by(backend: Backend, after_each_call: Callable[[], None]) -> Backend:

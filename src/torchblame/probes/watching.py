@@ -66,7 +66,7 @@ def around_backends(order: Order, emit: Emit, lifetime: ExitStack) -> Adapt | No
 
         return Comparing(order, emit, lifetime).adapt
     if order.plan.until:
-        from torchblame.probes.sufficing import Finish, counting_calls
+        from torchblame.probes.sufficing import Finish
 
-        return counting_calls(Finish(order.plan.until, emit))
+        return Finish(order, emit).adapt
     return None
