@@ -1,6 +1,7 @@
 """The inputs of a call as they were, from which any number of faithful copies can be made."""
 
 import ctypes
+import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,10 @@ _WIDER = {True: torch.complex128, False: torch.float64}
 _memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ("memcmp", ctypes.CDLL(None))
 )
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
+_LARGE = 4 << 20
 
 
 class UncopyableError(Exception):
@@ -69,13 +74,15 @@ class _Block:
     start: int
 
     def copy(self, dtype: Any, wanted: Any) -> Any:
-        data = self.data if wanted is dtype else self.data.view(dtype).to(wanted).view(torch.uint8)
-        if not self.start:
-            return (data.clone() if data is self.data else data).untyped_storage()
-        start = self.start if wanted is dtype else self.start // dtype.itemsize * wanted.itemsize
-        padded = data.new_empty(start + len(data))
-        padded[start:] = data
-        return padded.untyped_storage()
+        is_widened = wanted is not dtype
+        start = self.start // dtype.itemsize * wanted.itemsize if is_widened else self.start
+        size = len(self.data) // dtype.itemsize * wanted.itemsize if is_widened else len(self.data)
+        room = _room(start + size, self.data.device)
+        if is_widened:
+            room[start:].view(wanted).copy_(self.data.view(dtype))
+        else:
+            room[start:].copy_(self.data)
+        return room.untyped_storage()
 
 
 class _Form:
@@ -155,4 +162,13 @@ class Snapshot:
 
 def _bytes(tensor: Any, start: int, end: int) -> Any:
     raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    return raw.set_(tensor.untyped_storage(), start, (end - start,), (1,)).clone()
+    return _room(end - start, tensor.device).copy_(raw.set_(tensor.untyped_storage(), start, (end - start,), (1,)))
+
+
+def _room(size: int, device: Any) -> Any:
+    """Most of the time of a large copy would go on faulting in small pages, so this asks for huge ones."""
+    room = torch.empty(size, dtype=torch.uint8, device=device)
+    if size >= _LARGE and room.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -room.data_ptr() % mmap.PAGESIZE
+        _madvise(room.data_ptr() + skipped, size - skipped, mmap.MADV_HUGEPAGE)
+    return room

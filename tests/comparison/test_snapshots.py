@@ -1,0 +1,17 @@
+"""Copies of a call's inputs."""
+
+import pytest
+import torch
+
+from torchblame.compiler.reference.snapshots import Snapshot
+
+
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("size", [10, 3_000_001])
+def test_a_copy_of_a_view_has_its_numbers_and_its_place(size, wide):
+    view = torch.arange(size, dtype=torch.float32)[3::2]
+    snapshot = Snapshot([view], whole_storage=False)
+    snapshot.copies(wide=wide)[0][0].zero_()
+    (copy,), _ = snapshot.copies(wide=wide)
+    assert (copy.dtype, copy.storage_offset(), copy.stride()) == (torch.float64 if wide else torch.float32, 3, (2,))
+    assert torch.equal(copy, view.to(copy.dtype))
