@@ -40,26 +40,11 @@ def any_of(*numbers):
     return lambda on: bool(ids(*numbers) & on)
 
 
-def test_the_whole_call_is_replayed_twice_and_the_culprit_has_its_like():
+def test_the_whole_call_is_compiled_three_times_and_the_culprit_has_its_like():
     compiler = Deep(any_of(13, 53, 93), any_of(13), [13, 53, 93])
     (culprit,) = compiler.diagnose().culprits
     assert (culprit.id, culprit.alike) == (LOWERINGS[13].id, 2)
-    assert sum(request.variant == "replay" and request.plan.rung == "full" for request in compiler.outcomes) == 2
-
-
-class Slow(Deep):
-    def _outcome(self, request):
-        return replace(super()._outcome(request), seconds=10 if request.variant else 100)
-
-
-def test_a_slow_script_is_run_only_with_a_cure_that_its_replay_has_shown():
-    compiler = Slow(any_of(13, 53), any_of(13), [13])
-    assert ids(13, 53) <= set(compiler.diagnose().proof.passing.off)
-    assert sum(not request.variant for request in compiler.outcomes) == 2
-
-
-def test_a_cure_that_fails_on_the_script_is_widened():
-    assert ids(13, 53) <= set(Deep(any_of(13, 53), any_of(13), [13]).diagnose().proof.passing.off)
+    assert sum(request.variant == "replay" and request.plan.rung == "full" for request in compiler.outcomes) == 3
 
 
 @pytest.mark.parametrize(
@@ -74,4 +59,4 @@ def test_workers_that_would_be_idle_put_no_more_questions_to_the_whole_call():
     compiler = Deep(any_of(13), any_of(13), [13])
     compiler.width = 2
     compiler.diagnose()
-    assert sum(request.variant == "replay" for request in compiler.outcomes) == 2
+    assert sum(request.variant == "replay" for request in compiler.outcomes) == 4

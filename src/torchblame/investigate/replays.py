@@ -36,9 +36,8 @@ def reproduce(lab: Lab, capture: Capture, scope: Scope, notebook: Notebook) -> S
     # A large graph will probably be searched in a window, so the next questions are not put to the whole of it.
     is_small = len(capture.program.steps) < LEAST_STEPS
     lower = plan.at(Rung.DECOMPOSITION if is_small else Rung.DYNAMO)
-    if is_small or tapped == plan:
-        lab.run_ahead(tapped, [lower, *(SURVEY if is_small and wants_survey(scope) else ())])
-    outcome = lab.run([tapped])[0]
+    lab.run_ahead(tapped, [lower, *(SURVEY if is_small and wants_survey(scope) else ())])
+    outcome, below = lab.run([tapped, lower])
     if outcome.failure and outcome.failure.same_as(capture.failure):
         lab.take_for(plan, outcome)
         notebook.kernels = lab.kernels = outcome.kernels
@@ -46,9 +45,8 @@ def reproduce(lab: Lab, capture: Capture, scope: Scope, notebook: Notebook) -> S
     if outcome.passed and any("environ" in statement.text for statement in capture.program.setup):
         lab.fresh_only = True  # A fork has imported torch before the variable was set.
         outcome = lab.run([plan])[0]
-    # A replay that passes on no rung may itself be at fault, unless a kernel was seen to go wrong on right inputs.
-    is_sound = lab.divergence or lab.run([lower])[0].passed
-    if not is_sound and not (traced := lab.run([plan.at(Rung.DYNAMO)])[0]).passed:
+    # A replay that passes on no rung may itself be at fault.
+    if not below.passed and not (traced := lab.run([plan.at(Rung.DYNAMO)])[0]).passed:
         raise InconclusiveError(f"the captured call cannot be replayed ({traced.void or traced.failure})")
     if outcome.failure is None or not is_same(outcome.failure, capture.failure):
         ending = "passes" if outcome.passed else f"ends in another way ({outcome.void or outcome.failure})"
@@ -63,16 +61,6 @@ def is_affordable(first: Outcome, scope: Scope) -> bool:
     return first.seconds <= AFFORDABLE if scope.confirm is None else scope.confirm
 
 
-def cures_script(lab: Lab, first: Outcome, capture: Capture, cure: Plan) -> bool:
-    return _on_script(lab, first, capture, cure)[2] is Answer.PASSES
-
-
-def _on_script(lab: Lab, first: Outcome, capture: Capture, cure: Plan) -> tuple[Plan, Outcome, Answer]:
-    plan = structs.replace(cure, until=far_enough(first))
-    outcome = lab.run([plan], fresh=True)[0]
-    return plan, outcome, Scene(baseline_for(capture.failure), first).judge(plan, outcome)
-
-
 def confirm_on_script(lab: Lab, first: Outcome, capture: Capture, causes: list[Cause]) -> tuple[list[Cause], Plan]:
     """The causes, with their namesakes if the script's other graphs need those off too, and the plan that passes."""
     lab.progress.question("Does the script itself pass with that off?")
@@ -82,8 +70,9 @@ def confirm_on_script(lab: Lab, first: Outcome, capture: Capture, causes: list[C
         for cause in causes
     ]
     for attempt in (causes, widened) if widened != causes else (causes,):
-        plan, outcome, answer = _on_script(lab, first, capture, cured(top, attempt))
-        if answer is Answer.PASSES:
+        plan = structs.replace(cured(top, attempt), until=far_enough(first))
+        outcome = lab.run([plan], fresh=True)[0]
+        if top.judge(plan, outcome) is Answer.PASSES:
             return attempt, plan
         if outcome.failure and outcome.failure.ending is Ending.TIMEOUT:
             raise TooLongError(outcome.failure)

@@ -31,7 +31,6 @@ from torchblame.model.probing import StoppedError
 from torchblame.search.answer import Answer
 
 MOST_FAULTS = 5
-ABOUT_AS_LONG = 4
 RESUME = "Run again with --resume to go on from here."
 
 
@@ -119,15 +118,7 @@ def _search_replay(lab: Lab, capture: Capture, scope: Scope, notebook: Notebook)
 
     def search() -> tuple[list[Cause], Plan]:
         top = replays.reproduce(replay, capture, scope, notebook)
-        first = notebook.first
-
-        def cures_script(cure: Plan) -> bool:
-            """The script is run in any case, but a verdict should not wait for one that takes long."""
-            if first is None or not script_follows or first.seconds > ABOUT_AS_LONG * top.outcome.seconds:
-                return False
-            return replays.cures_script(lab, first, capture, cure)
-
-        causes = _in_window(replay, top, capture, scope, notebook, cures_script)
+        causes = _in_window(replay, top, capture, scope, notebook)
         if causes is None:
             return _proven(replay, top, scope, notebook, in_fresh=not script_follows)
         cure = proof.cured(top, causes)
@@ -139,9 +130,7 @@ def _search_replay(lab: Lab, capture: Capture, scope: Scope, notebook: Notebook)
     return _trusting_no_fork(replay, search)
 
 
-def _in_window(
-    lab: Lab, top: Scene, capture: Capture, scope: Scope, notebook: Notebook, cures_script: Callable[[Plan], bool]
-) -> list[Cause] | None:
+def _in_window(lab: Lab, top: Scene, capture: Capture, scope: Scope, notebook: Notebook) -> list[Cause] | None:
     if (narrowed := windows.around_hint(lab, top, capture.program)) is None:
         return None
     aside = Notebook(notebook.first, ladder=dict(notebook.ladder))
@@ -151,7 +140,7 @@ def _in_window(
         return None
     if aside.interrupted:
         raise KeyboardInterrupt
-    if (found := windows.in_the_whole(lab, top, causes, cures_script)) is not None:
+    if (found := windows.in_the_whole(lab, top, causes)) is not None:
         notebook.ladder, notebook.mismatches, notebook.coverage = aside.ladder, aside.mismatches, aside.coverage
         notebook.notes += aside.notes
         flips = aside.curing_settings

@@ -1,6 +1,6 @@
 """In a large graph, the search runs on the few steps around a hint. What it finds is then held against the whole."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torchblame.investigate.findings import Cause
@@ -8,7 +8,6 @@ from torchblame.investigate.lab import Lab, Scene
 from torchblame.investigate.layers import behind
 from torchblame.investigate.proof import cured, namesakes
 from torchblame.model.decision import steps_in
-from torchblame.model.plan import Plan
 from torchblame.model.program import Program
 from torchblame.programs.window import window_script
 from torchblame.search.answer import Answer
@@ -28,26 +27,21 @@ def around_hint(lab: Lab, top: Scene, program: Program) -> tuple[Lab, Scene] | N
     return (near, near.scene(top.plan)) if near.answer(top, top.plan) is Answer.FAILS else None
 
 
-def in_the_whole(
-    lab: Lab, top: Scene, causes: Sequence[Cause], cures_script: Callable[[Plan], bool]
-) -> list[Cause] | None:
-    """The causes with their like in the rest of the graph, if each fails there on its own and that is the cure.
-
-    What `cures_script` need not be tried on the replay too.
-    """
+def in_the_whole(lab: Lab, top: Scene, causes: Sequence[Cause]) -> list[Cause] | None:
+    """The causes with their like in the rest of the graph, if each fails there on its own and that is the cure."""
     lab.progress.question("Does that hold for the whole call?")
     found = [
         replace(cause, alike=tuple(dict.fromkeys([*cause.alike, *_also_wrong(lab, top, cause)]))) for cause in causes
     ]
-    lab.announce_cure(cure := cured(top, found))
-    if set(lab.answers(top, [cause.witness.plan for cause in found])) != {Answer.FAILS}:
+    lab.announce_cure(cured(top, found))
+    cure, *witnesses = lab.answers(top, [cured(top, found), *(cause.witness.plan for cause in found)])
+    if any(answer is not Answer.FAILS for answer in witnesses):
         return None
-    if cures_script(cure) or lab.answer(top, cure) is Answer.PASSES:
-        return found
-    # The kernels did not foretell it all, so the whole call may have a fault that the window lacks.
-    if set(lab.answers(top, [plan for cause in causes for plan in cause.controls])) != {Answer.PASSES}:
-        return None
-    found = [replace(cause, alike=(*cause.alike, *namesakes(cause))) for cause in causes]
+    if cure is not Answer.PASSES:
+        # The kernels did not foretell it all, so the whole call may have a fault that the window lacks.
+        if set(lab.answers(top, [plan for cause in causes for plan in cause.controls])) != {Answer.PASSES}:
+            return None
+        found = [replace(cause, alike=(*cause.alike, *namesakes(cause))) for cause in causes]
     return found if lab.answer(top, cured(top, found)) is Answer.PASSES else None
 
 

@@ -33,7 +33,7 @@ class Comparing:
         self._checker = Checker(options, self._stop_at)
         self._process = os.getpid()
         self._reported = -_REPORT_EVERY
-        self._finish = Finish(order, emit, self._checker.calls)
+        self._finish = Finish(order.plan, emit, self._checker.calls)
         if options.whole_callable:
             lifetime.enter_context(callables.wrapping(self._checker.callable))
         at_exit(self._at_exit)

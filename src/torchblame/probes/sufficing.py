@@ -9,13 +9,14 @@ from torchblame.compiler.origins import Graph
 from torchblame.compiler.switchboard import Backend
 from torchblame.model.decision import Kind
 from torchblame.model.events import Sufficed
+from torchblame.model.plan import Plan
+from torchblame.model.settings import settings_in
 from torchblame.probes.leaving import leave_at_once
-from torchblame.probes.order import Order
 from torchblame.probes.telling import Emit
 
 GRACE = 20.0
 """Seconds for which a run goes on after the call that its plan names."""
-_MAY_BREAK_GRAPHS = (Kind.FUNCTION, Kind.STATEMENT, Kind.FAKE_KERNEL, Kind.SETTING)
+_MAY_BREAK_GRAPHS = (Kind.FUNCTION, Kind.STATEMENT, Kind.FAKE_KERNEL)
 
 
 class Finish:
@@ -25,9 +26,9 @@ class Finish:
     up sooner. Where it may, and where nothing is compared, one graph must itself have been called that often.
     """
 
-    def __init__(self, order: Order, emit: Emit, numbered: Callable[[str], int] | None = None) -> None:
-        self._until, self._emit, self._numbered = order.plan.until, emit, numbered
-        self._may_split = bool(order.prelude) or order.plan.touches(_MAY_BREAK_GRAPHS)
+    def __init__(self, plan: Plan, emit: Emit, numbered: Callable[[str], int] | None = None) -> None:
+        self._until, self._emit, self._numbered = plan.until, emit, numbered
+        self._may_split = plan.touches(_MAY_BREAK_GRAPHS) or "dynamo" in {s.namespace for s in settings_in(plan.off)}
         self._calls: Counter[str] = Counter()
         self._deadline: float | None = None
 

@@ -68,5 +68,5 @@ def around_backends(order: Order, emit: Emit, lifetime: ExitStack) -> Adapt | No
     if order.plan.until:
         from torchblame.probes.sufficing import Finish
 
-        return Finish(order, emit).adapt
+        return Finish(order.plan, emit).adapt
     return None
