@@ -59,4 +59,13 @@ def test_workers_that_would_be_idle_put_no_more_questions_to_the_whole_call():
     compiler = Deep(any_of(13), any_of(13), [13])
     compiler.width = 2
     compiler.diagnose()
-    assert sum(request.variant == "replay" for request in compiler.outcomes) == 4
+    assert sum(request.variant == "replay" for request in compiler.outcomes) == 3
+
+
+def test_a_script_that_passes_by_luck_does_not_vouch_for_the_window():
+    class Lucky(Deep):
+        def _outcome(self, request):
+            outcome = super()._outcome(request)
+            return replace(outcome, failure=None) if request.plan.off and not request.variant else outcome
+
+    assert LOWERINGS[77].id in Lucky(any_of(13, 77), any_of(13), [13]).diagnose().proof.passing.off

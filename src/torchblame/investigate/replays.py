@@ -33,11 +33,9 @@ def reproduce(lab: Lab, capture: Capture, scope: Scope, notebook: Notebook) -> S
     lab.progress.question(f"Does a replay of {capture} fail in the same way?")
     plan = baseline_for(capture.failure)
     tapped = plan.watching(Watch.KERNELS) if capture.failure.ending is Ending.WRONG else plan
-    # A large graph will probably be searched in a window, so the next questions are not put to the whole of it.
-    is_small = len(capture.program.steps) < LEAST_STEPS
-    lower = plan.at(Rung.DECOMPOSITION if is_small else Rung.DYNAMO)
-    lab.run_ahead(tapped, [lower, *(SURVEY if is_small and wants_survey(scope) else ())])
-    outcome, below = lab.run([tapped, lower])
+    if _is_small(capture):
+        lab.run_ahead(tapped, [_lower(plan, capture), *(SURVEY if wants_survey(scope) else ())])
+    outcome = lab.run([tapped])[0]
     if outcome.failure and outcome.failure.same_as(capture.failure):
         lab.take_for(plan, outcome)
         notebook.kernels = lab.kernels = outcome.kernels
@@ -45,16 +43,29 @@ def reproduce(lab: Lab, capture: Capture, scope: Scope, notebook: Notebook) -> S
     if outcome.passed and any("environ" in statement.text for statement in capture.program.setup):
         lab.fresh_only = True  # A fork has imported torch before the variable was set.
         outcome = lab.run([plan])[0]
-    # A replay that passes on no rung may itself be at fault.
-    if not below.passed and not (traced := lab.run([plan.at(Rung.DYNAMO)])[0]).passed:
-        raise InconclusiveError(f"the captured call cannot be replayed ({traced.void or traced.failure})")
     if outcome.failure is None or not is_same(outcome.failure, capture.failure):
+        require_sound(lab, plan, capture)
         ending = "passes" if outcome.passed else f"ends in another way ({outcome.void or outcome.failure})"
         lacking = "".join(f", perhaps for lack of {what}" for what in capture.left_behind[:1])
         raise InconclusiveError(f"a replay of the captured call {ending}{lacking}")
     notebook.baseline, notebook.replay = outcome, Replay(str(capture))
     notebook.step(Rung.FULL, outcome)
     return Scene(plan, outcome)
+
+
+def require_sound(lab: Lab, plan: Plan, capture: Capture) -> None:
+    """A replay that passes on no rung may itself be at fault."""
+    if not lab.run([_lower(plan, capture)])[0].passed and not (traced := lab.run([plan.at(Rung.DYNAMO)])[0]).passed:
+        raise InconclusiveError(f"the captured call cannot be replayed ({traced.void or traced.failure})")
+
+
+def _is_small(capture: Capture) -> bool:
+    """A large graph will probably be searched in a window, so few questions are put to the whole of it."""
+    return len(capture.program.steps) < LEAST_STEPS
+
+
+def _lower(plan: Plan, capture: Capture) -> Plan:
+    return plan.at(Rung.DECOMPOSITION if _is_small(capture) else Rung.DYNAMO)
 
 
 def is_affordable(first: Outcome, scope: Scope) -> bool:

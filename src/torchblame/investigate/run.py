@@ -119,7 +119,8 @@ def _search_replay(lab: Lab, capture: Capture, scope: Scope, notebook: Notebook)
     def search() -> tuple[list[Cause], Plan]:
         top = replays.reproduce(replay, capture, scope, notebook)
         causes = _in_window(replay, top, capture, scope, notebook)
-        if causes is None:
+        if causes is None:  # Otherwise the whole replay has been seen to pass, with the cure.
+            replays.require_sound(replay, top.plan, capture)
             return _proven(replay, top, scope, notebook, in_fresh=not script_follows)
         cure = proof.cured(top, causes)
         if not script_follows:
