@@ -91,6 +91,12 @@ def test_a_smaller_script_keeps_its_lines_in_place_and_still_parses(smaller):
         assert text.count("\n") == SCRIPT.count("\n")
 
 
+@pytest.mark.parametrize(("use", "sums"), [("model(torch.ones(size))", False), ("model(weights).backward()", True)])
+def test_a_function_that_is_trained_can_stop_early_and_still_give_a_loss(use, sums):
+    texts = source.earlier_returns(SCRIPT.replace("model(torch.ones(size))", use))
+    assert any("return a.sum()" in text and "torch.add" not in text for text in texts) == sums
+
+
 def test_what_a_cut_leaves_unused_goes_too():
     texts = [source.tidied(text, "Title") for text in source.simpler_expressions(SCRIPT)]
     assert any("math" not in text and "a = x.exp()\n" in text for text in texts)

@@ -43,14 +43,18 @@ def variant_of(text: str, path: Path, devices: tuple[str, ...], original: str, t
 
 
 def earlier_returns(text: str) -> Iterator[str]:
-    """A function returns one of its variables, and stops there."""
-    for function in (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef)):
+    """A function returns one of its variables, and stops there. In place of a loss it may return the variable's sum."""
+    tree = ast.parse(text)
+    trains = any(isinstance(node, ast.Attribute) and node.attr == "backward" for node in ast.walk(tree))
+    endings = ("", ".sum()") if trains else ("",)
+    for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
         *body, last = function.body
         assigned = [(index, node) for index, node in enumerate(body) if isinstance(node, ast.Assign)]
         for index, node in assigned if isinstance(last, ast.Return) and last.value else ():
             if isinstance(target := node.targets[0], ast.Name):
-                edits = [*((each, "pass") for each in body[index + 1 :]), (last, f"return {target.id}")]
-                yield from _edited(text, edits)
+                skipped = [(each, "pass") for each in body[index + 1 :]]
+                for ending in endings:
+                    yield from _edited(text, [*skipped, (last, f"return {target.id}{ending}")])
 
 
 def fewer_statements(text: str) -> Iterator[str]:
