@@ -13,7 +13,7 @@ from torchblame.compiler.naming import definition, function_id, function_name, i
 from torchblame.compiler.patching import resolve, wrapped
 from torchblame.compiler.switchboard import Switchboard
 from torchblame.model.decision import Decision, Kind, decision_id
-from torchblame.model.source import Owner, owner
+from torchblame.model.source import Owner, Source, distinct, owner, pick_sources
 
 _SWITCHED_OFF = "torchblame has switched this off"
 
@@ -36,7 +36,7 @@ def hook(board: Switchboard) -> Iterator[None]:
         verdict = original(function, *args, **kwargs)
         code = function.get_code()
         is_theirs = owner(code.co_filename) in (Owner.USER, Owner.LIBRARY)
-        if board.steering and is_theirs and not board.decide(_decision(Kind.FUNCTION, code, "{}")):
+        if board.steering and is_theirs and not board.decide(_decision(Kind.FUNCTION, code, "{}", _call_site())):
             raise graph_break()
         return verdict
 
@@ -56,8 +56,14 @@ def graph_break() -> Exception:
     return error
 
 
-def _decision(kind: Kind, code: CodeType, phrase: str) -> Decision:
+def _call_site() -> tuple[Source, ...]:
+    """The line that is being traced. What goes wrong with an inlined function often depends on how it is called."""
+    stack = resolve("torch._guards:TracingContext").extract_stack()
+    return pick_sources((frame.filename, frame.lineno) for frame in reversed(stack))
+
+
+def _decision(kind: Kind, code: CodeType, phrase: str, called_at: tuple[Source, ...] = ()) -> Decision:
     name = function_name(code)
-    return Decision(
-        kind, decision_id(kind, function_id(code)), phrase.format(name), source=definition(code), graph=name
-    )
+    title = f"{name} (in torch)" if owner(code.co_filename) is Owner.TORCH else name
+    source = distinct([*definition(code), *called_at])
+    return Decision(kind, decision_id(kind, function_id(code)), phrase.format(title), source=source, graph=name)
