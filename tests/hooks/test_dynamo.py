@@ -4,7 +4,7 @@ import pytest
 import torch
 from planting import agrees, line_of, named
 
-from torchblame.model.decision import Kind
+from torchblame.model.decision import Kind, lasting_id
 from torchblame.model.plan import Plan
 
 TRACED = Plan()
@@ -102,6 +102,19 @@ def test_a_function_can_be_left_to_run_eagerly(under, fullgraph):
         ["tan"],
     ]
     assert under(TRACED.without([named(outcome, Kind.FUNCTION, "outer").id]), run)[0].ops == [["cos"]]
+
+
+def test_a_plan_may_name_a_decision_by_its_lasting_id(under):
+    run = spying(outer, [torch.ones(2)])
+    lasting = lasting_id(named(under(TRACED, run)[1], Kind.FUNCTION, "outer").id)
+    assert lasting == "function:outer@test_dynamo.py"
+    assert under(TRACED.without([lasting]), run)[0].ops == [["cos"]]
+
+
+def test_an_inlined_function_has_the_line_that_calls_it_too(under):
+    outcome = under(TRACED, spying(outer, [torch.ones(2)]))[1]
+    lines = [source.line for source in named(outcome, Kind.FUNCTION, "inner").source]
+    assert lines == [line_of(inner, "def"), line_of(outer, "inner")]
 
 
 def test_tracing_can_stop_at_any_statement(under):

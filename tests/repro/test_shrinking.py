@@ -64,6 +64,13 @@ def test_the_best_so_far_outlasts_the_deadline():
     assert reduction.best == "kdsx"
 
 
+def test_other_faults_stay_off_in_an_edited_graph_and_the_culprit_stays_on():
+    cause = SimpleNamespace(ids=("lowering:f@job.py:3#aaaaaa/forward/y/aten.neg.default",))
+    twin, other = cause.ids[0].replace("aaaaaa", "bbbbbb"), cause.ids[0].replace("neg", "abs")
+    plan = shrinking.outlasting_edits(Plan().without([twin, other]), cause)
+    assert set(plan.off) == {twin, other, "lowering:f@job.py/forward/y/aten.abs.default"}
+
+
 SCRIPT = textwrap.dedent('''
     """A long story."""
     import math

@@ -9,7 +9,7 @@ from typing import Any
 from torchblame.compiler.failures import describe, is_control_flow
 from torchblame.compiler.origins import Graph, ops_of
 from torchblame.compiler.patching import resolve
-from torchblame.model.decision import Decision, Kind, decision_id, namesakes_id
+from torchblame.model.decision import Decision, Kind, decision_id, lasting_id, namesakes_id
 from torchblame.model.events import CompileError, Compiling, Event, Met, Refused, Withdrawn
 from torchblame.model.plan import Plan
 
@@ -103,7 +103,7 @@ class Switchboard:
         return kind in self._touched
 
     def is_named_off(self, id: str) -> bool:
-        return id in self._off
+        return id in self._off or lasting_id(id) in self._off
 
     def allows(self, kind: Kind, ids: Iterable[str]) -> bool:
         """Whether the plan leaves on a decision that goes by any of these ids. A refusal is reported."""

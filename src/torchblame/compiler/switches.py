@@ -24,11 +24,6 @@ _DOORS = (*entry.DOORS, "torch._dynamo.convert_frame:_compile")
 _for_life = ExitStack()
 
 
-class _LastingSwitchboard(Switchboard):
-    def is_named_off(self, id: str) -> bool:
-        return super().is_named_off(lasting_id(id))
-
-
 def switch_off(ids: Sequence[str], verified_with: str | None) -> None:
     plan = Plan().without(map(lasting_id, ids))
     if verified_with and _release(verified_with) != _release(torch.__version__):
@@ -54,7 +49,7 @@ def switch_off(ids: Sequence[str], verified_with: str | None) -> None:
 
     @functools.cache
     def install() -> None:
-        board = _LastingSwitchboard(plan, listen)
+        board = Switchboard(plan, listen)
         for hook in (settings.hook, entry.hook, graphs.hook, deciding):
             _for_life.enter_context(hook(board))
         atexit.register(warn_of_unmatched)

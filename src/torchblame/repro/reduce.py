@@ -24,7 +24,7 @@ from torchblame.model.workload import Form
 from torchblame.programs.script import in_docstring
 from torchblame.repro import source
 from torchblame.repro.call import CallReduction
-from torchblame.repro.shrinking import NoReproError, OutOfTimeError, Shrinker, Test
+from torchblame.repro.shrinking import NoReproError, OutOfTimeError, Shrinker, Test, outlasting_edits
 
 DEFAULT_SECONDS = 120.0
 _LAST_CHECKS = 30.0
@@ -83,14 +83,12 @@ def _from_call(task: _Task, program: Program, scratch: Path) -> Reduced:
 
 def _from_script(task: _Task, path: Path) -> Reduced:
     lab, text, devices = task.lab, source.read_script(path), task.top.outcome.devices
+    plan = outlasting_edits(task.plan, task.cause)
     # The script's own check must do what the comparison with eager did.
-    outcome = lab.run_each([(source.variant_of(text, path, devices, text, 2 * _SLOWEST_SCRIPT), task.plan)])[0]
+    outcome = lab.run_each([(source.variant_of(text, path, devices, text, 2 * _SLOWEST_SCRIPT), plan)])[0]
     if outcome.failure is None or outcome.failure.ending is Ending.TIMEOUT:
         raise NoReproError("the script has no check of its own that fails")
-    test, timeout = (
-        Test(task.plan, task.cause, partial(_is_like, outcome.failure)),
-        _SLOWEST_SCRIPT + 2 * outcome.seconds,
-    )
+    test, timeout = Test(plan, task.cause, partial(_is_like, outcome.failure)), _SLOWEST_SCRIPT + 2 * outcome.seconds
     shrinker = Shrinker[str](
         lab, test, lambda each: source.variant_of(each, path, devices, text, timeout), task.deadline
     )

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from torchblame.investigate.findings import Cause
 from torchblame.investigate.lab import Lab
-from torchblame.model.decision import Kind
+from torchblame.model.decision import Kind, lasting_id
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.outcome import Outcome
 from torchblame.model.plan import UNCOMPILED, Plan
@@ -96,6 +96,12 @@ class Shrinker(Generic[T]):
 
     def _is_new(self, variant: Variant) -> bool:
         return variant.script not in self._tried
+
+
+def outlasting_edits(plan: Plan, cause: Cause) -> Plan:
+    """An edit renames the graph, and the script's other faults must stay off in the new one."""
+    culprits = set(map(lasting_id, cause.ids))
+    return plan.without(lasting for lasting in map(lasting_id, plan.off) if lasting not in culprits)
 
 
 def chunks(items: Sequence[T]) -> Iterable[Sequence[T]]:
