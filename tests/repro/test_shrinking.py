@@ -39,7 +39,7 @@ class Lab:
 
 
 def shrinker(deadline=math.inf):
-    cause = SimpleNamespace(decisions=(CULPRIT,), ids=(CULPRIT.id,))
+    cause = SimpleNamespace(decisions=(CULPRIT,), ids=(CULPRIT.id,), alike=())
     return shrinking.Shrinker(Lab(), shrinking.Test(Plan(), cause, WRONG.same_as), Variant, deadline)
 
 
@@ -62,6 +62,12 @@ def test_the_best_so_far_outlasts_the_deadline():
     with pytest.raises(shrinking.OutOfTimeError):
         reduction.exhaust([fewer])
     assert reduction.best == "kdsx"
+
+
+def test_the_control_also_has_off_the_like_of_the_culprit_that_the_failing_run_never_reached():
+    cause = SimpleNamespace(decisions=(CULPRIT,), ids=(CULPRIT.id, "lowering:later"), alike=("lowering:later",))
+    control = shrinking.Test(Plan(), cause, WRONG.same_as).control(Outcome(failure=WRONG, decisions=(CULPRIT,)))
+    assert set(control.off) == {CULPRIT.id, "lowering:*/neg"}
 
 
 def test_other_faults_stay_off_in_an_edited_graph_and_the_culprit_stays_on():

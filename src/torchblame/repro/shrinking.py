@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 from torchblame.investigate.findings import Cause
 from torchblame.investigate.lab import Lab
+from torchblame.investigate.proof import namesakes
 from torchblame.model.decision import Kind, lasting_id
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.outcome import Outcome
@@ -47,7 +48,9 @@ class Test:
             return self.plan.without(self.cause.ids)
         wanted = {(decision.kind, decision.name) for decision in self.cause.decisions}
         found = [d for d in failing.decisions if (d.kind, d.name) in wanted or d.id in self.cause.ids]
-        return self.plan.without(decision.id for decision in found) if found else None
+        # Some of its like may arise only once it is off.
+        later = namesakes(self.cause) if self.cause.alike else []
+        return self.plan.without([*(decision.id for decision in found), *later]) if found else None
 
     def is_cured(self, control: Plan, outcome: Outcome) -> bool:
         fired = not (set(control.off) - set(self.plan.off)).isdisjoint(outcome.refused)
