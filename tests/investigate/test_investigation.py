@@ -12,7 +12,7 @@ from torchblame.model.decision import Kind, Stage
 from torchblame.model.diagnosis import Role, Verdict
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.outcome import Outcome
-from torchblame.model.plan import Caches, Rung
+from torchblame.model.plan import Caches, Rung, Watch
 from torchblame.model.settings import SETTINGS, Setting
 from torchblame.model.source import Source
 
@@ -157,6 +157,34 @@ def test_an_op_is_blamed_when_nothing_finer_is():
 def test_a_cache_that_fails_from_empty():
     diagnosis = FakeCompiler(needs("cache:0 cache:1 op:3")).diagnose()
     assert (blamed(diagnosis), diagnosis.culprits[0].source[0].line) == ({"cache:0"}, 4)
+
+
+def test_a_cache_is_not_blamed_if_the_script_only_ends_in_another_way_without_it():
+    def bug(on, request):
+        if "vectorization:2" not in on:
+            return False
+        return WRONG if request.plan.caches is Caches.OFF else "cache:0" in on and CRASH
+
+    assert blamed(FakeCompiler(bug).diagnose()) == {"vectorization:2"}
+
+
+@pytest.mark.parametrize(
+    "shifted", [lambda plan: plan.caches is not Caches.OFF, lambda plan: Watch.EAGER in plan.watch]
+)
+def test_a_switch_that_only_hides_a_crash_in_one_layout_of_memory_is_not_blamed(shifted):
+    def bug(on, request):
+        return "lowering:3" in on and ("fusion:1" in on or shifted(request.plan)) and CRASH
+
+    diagnosis = FakeCompiler(bug).diagnose()
+    assert (diagnosis.verdict, diagnosis.culprits) == (Verdict.INCONCLUSIVE, ())
+    assert any("--only lowering" in advice for advice in diagnosis.advice)
+    assert blamed(FakeCompiler(bug).diagnose(kinds=frozenset([Kind.LOWERING]))) == {"lowering:3"}
+
+
+@pytest.mark.parametrize(("failure", "warns"), [(CRASH, True), (WRONG, False)])
+def test_a_cache_that_is_blamed_for_a_crash_comes_with_a_warning(failure, warns):
+    diagnosis = FakeCompiler(lambda on, request: request.plan.caches is Caches.USER and failure).diagnose()
+    assert any("out of bounds" in note for note in diagnosis.notes) == warns
 
 
 def test_a_stale_entry_in_the_users_cache():

@@ -23,7 +23,8 @@ class OtherStageError(InconclusiveError):
 
 def candidates(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> Iterator[Cause]:
     """Causes that are proven in their own scene, the most specific first. Each costs probes only when asked for."""
-    if top.plan.caches is not Caches.OFF:
+    # If it merely ends in another way without the caches, something else is wrong.
+    if top.plan.caches is not Caches.OFF and lab.run([top.plan.using(Caches.OFF)])[0].failure is None:
         notebook.learned.append("It fails only with the graph caches on.")
         if scope.includes(Kind.CACHE) and (cause := guilty_cache(lab, top)):
             yield cause

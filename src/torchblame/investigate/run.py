@@ -6,6 +6,7 @@ from typing import TypeVar
 from msgspec import structs
 
 from torchblame.investigate import (
+    corruption,
     layers,
     proof,
     replays,
@@ -162,6 +163,7 @@ def _blame(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> Diagnosis:
     if top.plan.caches is Caches.USER:
         stale = reproduce.stale_entry(top)
         proof.confirm(lab, top, [stale], stale.control)
+        corruption.warn_of_caches(top, [stale], notebook)
         return verdicts.fault([stale], stale.control)
 
     tally = notebook.first.tally if notebook.first else None
@@ -181,6 +183,8 @@ def _proven(
     cure = proof.cured(top, causes)
     lab.announce_cure(cure)
     proof.confirm(lab, top, causes, cure, in_fresh=in_fresh)
+    corruption.rule_out(lab, top, cure, scope)
+    corruption.warn_of_caches(top, causes, notebook)
     notebook.top, notebook.causes = top, causes
 
     # The verdict stands from here on, so running out of time costs only detail.
