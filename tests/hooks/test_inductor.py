@@ -216,3 +216,14 @@ def test_cuda_graphs_are_not_recorded_when_off(under):
     was, outcome = under(EVERYTHING, recorded)
     assert was
     assert not under(EVERYTHING.without([named(outcome, Kind.CUDAGRAPHS).id]), recorded)[0]
+
+
+def test_writing_a_mutated_input_back_has_the_line_of_the_mutation(under):
+    def update(x, state):
+        y = x.sin()
+        state.add_(1)
+        return y
+
+    outcome = under(EVERYTHING, lambda: torch.compile(update)(torch.ones(2), torch.ones(2)))[1]
+    copy = named(outcome, Kind.LOWERING, "aten.copy_.default")
+    assert [source.line for source in copy.source] == [line_of(update, "add_")]

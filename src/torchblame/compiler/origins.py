@@ -62,7 +62,7 @@ class Graph:
 
     def sources_of(self, nodes: Iterable[Any]) -> tuple[Source, ...]:
         """The lines of several nodes: the innermost line of each, then the lines that called those."""
-        each = [self.sources(node.meta) for node in nodes]
+        each = [self.sources(_with_own_line(node).meta) for node in nodes]
         return distinct([*(s for found in each for s in found[:1]), *(s for found in each for s in found[1:])])[
             :MOST_LINES
         ]
@@ -92,6 +92,12 @@ class Graph:
                 keys[node] = f"{key}#{seen[key]}" if seen[key] else key
                 seen[key] += 1
         return keys
+
+
+def _with_own_line(node: Any) -> Any:
+    """The copy that writes a mutated input back belongs to no line. The op that made its value does."""
+    writes_back = str(node.target) == "aten.copy_.default" and not node.meta.get("from_node")
+    return node.args[1] if writes_back and hasattr(node.args[1], "meta") else node
 
 
 def op_name(node: Any) -> str:
