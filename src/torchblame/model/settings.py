@@ -69,6 +69,7 @@ def settings_in(ids: tuple[str, ...]) -> list[Setting]:
 SETTINGS = (
     Setting("inductor.emulate_precision_casts", True, "fused code rounds low-precision values less often than eager"),
     Setting("inductor.fallback_random", True, "compiled code draws from another random stream than eager"),
+    Setting("functorch.backward_pass_autocast", "off", "the compiled backward runs under the forward call's autocast"),
     Setting("functorch.cse", False),
     Setting("inductor.layout_optimization", False),
     Setting("inductor.comprehensive_padding", False),
