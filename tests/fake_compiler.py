@@ -20,6 +20,8 @@ WRONG = Failure(Ending.EXCEPTION, "AssertionError", "train.py:9")
 CRASH = Failure(Ending.SIGNAL, "SIGSEGV")
 
 _FIRST_RUNG = {
+    Kind.GUARDS: Rung.DYNAMO,
+    Kind.SHAPE: Rung.DYNAMO,
     Kind.GRAPH: Rung.DYNAMO,
     Kind.OP: Rung.DYNAMO,
     Kind.SETTING: Rung.DYNAMO,

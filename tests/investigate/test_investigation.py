@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from fake_compiler import CRASH, TYPICAL, WRONG, FakeCompiler, decisions, needs
+from fake_compiler import CRASH, TYPICAL, WRONG, ComparingCompiler, FakeCompiler, decisions, needs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -152,6 +152,20 @@ def test_a_setting_of_the_users_is_tried_and_listed():
 def test_an_op_is_blamed_when_nothing_finer_is():
     diagnosis = FakeCompiler(at_inductor(needs("op:4 op:5 op:6"))).diagnose()
     assert (blamed(diagnosis), diagnosis.culprits[0].ops) == ({"op:6"}, ("op6", "op4", "op5"))
+
+
+@pytest.mark.parametrize(
+    ("bug", "cause", "conditions"), [("shape:1 guards:0", "guards:0", {"shape:1"}), ("shape:1", "shape:1", set())]
+)
+def test_a_symbolic_size_is_not_blamed_for_letting_a_stale_graph_be_reused(bug, cause, conditions):
+    diagnosis = FakeCompiler(needs(bug), [*TYPICAL, *decisions(Kind.SHAPE, 3), *decisions(Kind.GUARDS, 2)]).diagnose()
+    assert (blamed(diagnosis), blamed(diagnosis, Role.CONDITION)) == ({cause}, conditions)
+
+
+def test_a_lowering_whose_kernel_was_not_seen_to_be_wrong_comes_with_the_setting_that_it_needs():
+    reuse = "setting:inductor.allow_buffer_reuse=False"
+    diagnosis = ComparingCompiler(needs(), needs(f"lowering:3 {reuse}")).diagnose(culprit_only=True)
+    assert (blamed(diagnosis), blamed(diagnosis, Role.CONDITION)) == ({"lowering:3"}, {reuse})
 
 
 def test_a_cache_that_fails_from_empty():

@@ -91,7 +91,8 @@ def test_precision_casts_explain_a_failed_check_when_every_call_is_within_roundi
 def test_precision_casts_that_mask_a_small_fault_do_not_excuse_it():
     bug = needs(f"lowering:4 {PRECISION}")
     diagnosis = ComparingCompiler(lambda on, r: Watch.STRICT in r.plan.watch and bug(on, r), bug).diagnose()
-    assert (diagnosis.verdict, blamed(diagnosis)) == (Verdict.FAULT, ["lowering:4"])
+    assert diagnosis.verdict is Verdict.FAULT
+    assert [(c.id, c.role.value) for c in diagnosis.culprits] == [("lowering:4", "cause"), (PRECISION, "condition")]
 
 
 @pytest.mark.parametrize(("compared", "why"), [(0, Skip.UNCOPYABLE), (5, Skip.UNCOPYABLE), (1, Skip.NOT_SELECTED)])

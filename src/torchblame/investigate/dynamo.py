@@ -4,13 +4,22 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from torchblame.investigate.findings import Cause
+from torchblame.investigate.findings import Cause, Scope
 from torchblame.investigate.lab import Lab, Scene
 from torchblame.investigate.layers import search_layer
 from torchblame.model.decision import Decision, Kind, Stage
 from torchblame.model.source import distinct
 from torchblame.search.answer import Answer
 from torchblame.search.boundary import first_true
+
+
+def stale_graph(lab: Lab, scene: Scene, scope: Scope) -> Cause | None:
+    """The functions whose compiled code is reused when it should not be."""
+    if not scope.includes(Kind.GUARDS) or not scene.decisions(Kind.GUARDS) or scene.failure.compiling:
+        return None
+    lab.progress.question("Does tracing anew at every call cure it?")
+    is_cured = lab.answer(scene, scene.plan.only([Kind.GUARDS])) is Answer.PASSES
+    return search_layer(lab, scene, (Kind.GUARDS,))[0] if is_cured else None
 
 
 def guilty_functions(lab: Lab, scene: Scene) -> Cause | None:

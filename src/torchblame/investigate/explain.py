@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchblame.investigate import autograd, fakes, layers
-from torchblame.investigate.dynamo import in_tracing
+from torchblame.investigate.dynamo import in_tracing, stale_graph
 from torchblame.investigate.findings import Cause, Notebook, Scope
 from torchblame.investigate.lab import InconclusiveError, Lab, Scene
 from torchblame.investigate.ladder import descend, has_custom_backend, stage_of
@@ -62,18 +62,19 @@ def _by_stage(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> Iterato
 
 
 def _in_dynamo(lab: Lab, scene: Scene, scope: Scope, notebook: Notebook) -> Iterator[Cause]:
-    if cause := guilty_shapes(lab, scene, scope):
-        yield replace(cause, stage=Stage.DYNAMO)
+    shapes = guilty_shapes(lab, scene, scope)
+    # A static size has the function traced anew for each value, and that alone cures a missing guard.
+    is_shapes = shapes and (shapes.decisions[0].kind is Kind.DUCK_SIZING or not stale_graph(lab, scene, scope))
+    if shapes and is_shapes:
+        yield replace(shapes, stage=Stage.DYNAMO)
 
-    stale = None
-    if scope.includes(Kind.GUARDS) and scene.decisions(Kind.GUARDS) and not scene.failure.compiling:
-        lab.progress.question("Does tracing anew at every call cure it?")
-        if lab.answer(scene, scene.plan.only([Kind.GUARDS])) is Answer.PASSES:
-            stale, _ = layers.search_layer(lab, scene, (Kind.GUARDS,))
+    stale = stale_graph(lab, scene, scope)
     if scope.includes(Kind.SETTING) and (cause := guilty_settings(lab, scene, scope)):
         yield replace(cause, conditions=stale.decisions if stale else ())
     if stale:
-        yield replace(stale, stage=Stage.DYNAMO)
+        yield replace(stale, stage=Stage.DYNAMO, conditions=shapes.decisions if shapes else ())
+    if shapes and not is_shapes:
+        yield replace(shapes, stage=Stage.DYNAMO)
 
     if scope.includes(Kind.STATEMENT) or scope.includes(Kind.FUNCTION):
         yield from (cause for cause in in_tracing(lab, scene) if scope.includes(cause.decisions[0].kind))

@@ -227,8 +227,10 @@ def _with_conditions(lab: Lab, top: Scene, others_off: Plan, cause: Cause, scope
         cause = layers.with_rewrites_needed(lab, cause)
     if kind not in shapes.KINDS and cause.stage not in (Stage.DYNAMO, Stage.COMPILED_AUTOGRAD):
         cause = shapes.with_shapes_needed(lab, lab.scene(others_off), cause, scope)
-    # Several lowerings that fail only together often share a layout, which a setting explains better.
-    vague = kind is Kind.LOWERING and len(cause.decisions) > 1
+    # Several lowerings that fail only together often share a layout. One whose kernel the comparison did not find
+    # wrong may only have been given a buffer that is still in use. A setting explains either better.
+    was_compared = notebook.first and notebook.first.tally and not cause.witness.failure.compiling
+    vague = kind is Kind.LOWERING and (len(cause.decisions) > 1 or (was_compared and not lab.divergence))
     wanted = scope.extra_settings or vague or not scope.culprit_only
     if wanted and scope.includes(Kind.SETTING) and kind not in (Kind.SETTING, Kind.CACHE):
         cause, ids = settings.with_settings_needed(lab, cause, scope)
