@@ -173,6 +173,12 @@ def test_a_cache_that_fails_from_empty():
     assert (blamed(diagnosis), diagnosis.culprits[0].source[0].line) == ({"cache:0"}, 4)
 
 
+def test_a_fault_of_a_cache_with_another_behind_it_is_not_blamed_on_its_trigger():
+    error = replace(WRONG, what="KeyError")
+    diagnosis = FakeCompiler(lambda on, r: error if {"cache:0", "op:3"} <= on else "lowering:5" in on).diagnose()
+    assert (diagnosis.verdict, diagnosis.culprits) == (Verdict.INCONCLUSIVE, ())
+
+
 def test_a_cache_is_not_blamed_if_the_script_only_ends_in_another_way_without_it():
     def bug(on, request):
         if "vectorization:2" not in on:

@@ -29,6 +29,11 @@ def rule_out(lab: Lab, top: Scene, cure: Plan, scope: Scope) -> None:
             )
 
 
+def outlives_the_caches(lab: Lab, top: Scene) -> bool:
+    """Whether this is a crash that merely takes another form with the graph caches off."""
+    return _may_be_corruption(top) and lab.run([top.plan.using(Caches.OFF)])[0].failure is not None
+
+
 def warn_of_caches(top: Scene, causes: Sequence[Cause], notebook: Notebook) -> None:
     if _may_be_corruption(top) and any(cause.decisions[0].kind is Kind.CACHE for cause in causes):
         notebook.notes.append(

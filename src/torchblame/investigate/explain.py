@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torchblame.investigate import autograd, fakes, layers
+from torchblame.investigate import autograd, corruption, fakes, layers
 from torchblame.investigate.dynamo import in_tracing, stale_graph
 from torchblame.investigate.findings import Cause, Notebook, Scope
 from torchblame.investigate.lab import InconclusiveError, Lab, Scene
@@ -23,8 +23,7 @@ class OtherStageError(InconclusiveError):
 
 def candidates(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> Iterator[Cause]:
     """Causes that are proven in their own scene, the most specific first. Each costs probes only when asked for."""
-    # If it merely ends in another way without the caches, something else is wrong.
-    if top.plan.caches is not Caches.OFF and lab.run([top.plan.using(Caches.OFF)])[0].failure is None:
+    if top.plan.caches is not Caches.OFF and not corruption.outlives_the_caches(lab, top):
         notebook.learned.append("It fails only with the graph caches on.")
         if scope.includes(Kind.CACHE) and (cause := guilty_cache(lab, top)):
             yield cause
