@@ -159,6 +159,14 @@ class Snapshot:
             made[form] = tensor, leaf
         return [made[form][0] for form in self._forms], [made[form][1] for form in self._forms]
 
+    def restore(self, tensors: Sequence[Any]) -> None:
+        """Undoes what a call wrote to the tensors that this was taken of, so that it can be made again."""
+        for tensor, form in zip(tensors, self._forms, strict=True):
+            if form.storage is not None:
+                block = self._blocks[form.storage]
+                raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+                raw.set_(tensor.untyped_storage(), block.start, (len(block.data),), (1,)).copy_(block.data)
+
 
 def _bytes(tensor: Any, start: int, end: int) -> Any:
     raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
