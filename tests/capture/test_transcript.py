@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
+from torch.testing._internal.two_tensor import TwoTensor
 
 from torchblame.compiler.transcript.spelling import UnspellableError
 
@@ -112,3 +113,13 @@ def test_what_has_no_text_is_refused_by_name(transcribed):
 def test_a_size_that_was_fixed_on_the_way_starts_out_symbolic_again(transcribed):
     _, program, _ = transcribed(lambda x: x * int(x.size(0)), torch.randn(5, 7), dynamic=True)
     assert [each.symbolic for each in program.inputs if each.form] == [(0, 1)]
+
+
+def test_a_wrapper_subclass_is_not_written_down(transcribed):
+    with pytest.raises(UnspellableError, match="a tensor of type TwoTensor"):
+        transcribed(lambda x: x.sin(), TwoTensor(torch.ones(2), torch.ones(2)))
+
+
+def test_a_collective_is_not_written_down(transcribed):
+    with pytest.raises(UnspellableError, match="communication with other processes"):
+        transcribed(lambda x: torch.ops._c10d_functional.all_reduce(x, "sum", "no such group"), torch.ones(2))

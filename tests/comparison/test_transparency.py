@@ -154,7 +154,7 @@ def test_an_op_that_neither_returns_nor_writes_is_not_repeated_for_each_call(ben
     assert (len(log), bench.tally.skipped) == (1 + 5, ((Skip.SIDE_EFFECT, 5),))
 
 
-def test_a_collective_runs_once(bench):
+def test_a_collective_that_the_program_did_not_make_is_not_made(bench):
     graph = torch.fx.Graph()
     reduce = torch.ops._c10d_functional.all_reduce.default
     graph.output((graph.call_function(reduce, (graph.placeholder("x"), "sum", "no such group")),))
@@ -185,11 +185,9 @@ def test_an_error_in_eager_alone_leaves_the_modes_as_they_were(bench):
     assert torch.autocast_increment_nesting() == 1 + torch.autocast_decrement_nesting() == 1
 
 
-def test_a_tensor_subclass_is_not_compared(bench):
-    from torch.testing._internal.two_tensor import TwoTensor
-
-    bench.compile(lambda x: x.sin())(TwoTensor(torch.ones(2), torch.ones(2)))
-    assert bench.tally.skipped == ((Skip.UNCOPYABLE, 1),)
+def test_a_view_that_was_made_a_leaf(bench):
+    bench.compile(lambda x: x.sin(), aot=True)(torch.randn(4).view(2, 2).requires_grad_()).sum().backward()
+    bench.assert_clean(backward=1)
 
 
 def live_snapshots():

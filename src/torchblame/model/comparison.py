@@ -145,6 +145,8 @@ class Tally(Struct, frozen=True):
     fault: Difference | None = None
     hindered: tuple[str, ...] = ()
     """The functions with a call that could not be compared."""
+    unsupported: tuple[str, ...] = ()
+    """The types of the inputs and results that could not be copied or compared."""
 
     def __add__(self, other: "Tally") -> "Tally":
         roundings = filter(None, (self.worst_rounding, other.worst_rounding))
@@ -158,6 +160,7 @@ class Tally(Struct, frozen=True):
             max(roundings, key=lambda difference: difference.distance or 0.0, default=None),
             self.fault or other.fault,
             tuple(dict.fromkeys([*self.hindered, *other.hindered])),
+            tuple(dict.fromkeys([*self.unsupported, *other.unsupported])),
         )
 
     @property
@@ -188,7 +191,7 @@ class Tally(Struct, frozen=True):
         for what, counts in (("not compared", self.skipped), ("gradients not compared", self.backward_skipped)):
             if counts:
                 text += f"; {what}: " + ", ".join(f"{count:,} {reason.value}" for reason, count in counts)
-        return text
+        return text + (f"; cannot be compared: {', '.join(self.unsupported)}" if self.unsupported else "")
 
 
 def _summed(*counts: tuple[tuple[Skip, int], ...]) -> tuple[tuple[Skip, int], ...]:

@@ -1,13 +1,14 @@
 """One compiled call: copies taken before it, the comparison after it, and that of its gradients later still."""
 
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import torch
+from msgspec import structs
 
 from torchblame.checks.eager.distance import Precision, gap, numbers, precision_of
 from torchblame.checks.eager.distribution import first_unlike
@@ -17,8 +18,10 @@ from torchblame.checks.eager.ledger import Ledger
 from torchblame.checks.eager.slope import contradiction
 from torchblame.checks.eager.structure import mismatches
 from torchblame.checks.eager.subject import Flat, Inputs, Run, Subject
+from torchblame.compiler.reference import wrappers
 from torchblame.compiler.reference.ambient import Ambient, accelerators_of
 from torchblame.compiler.reference.backward import Boundary, Gradients, Tap
+from torchblame.compiler.reference.collectives import CommunicationError, Log, Simulation
 from torchblame.compiler.reference.float64 import Float64
 from torchblame.compiler.reference.interception import Dtypes
 from torchblame.compiler.reference.recording import Draws, Reseeding
@@ -34,27 +37,48 @@ Rerun = Callable[[Flat, Any], list[Any]]
 """Runs a function on fresh copies under a mode, and gives the values that are being compared."""
 
 
-def begin(ledger: Ledger, subject: Subject, number: int, inputs: Inputs) -> Callable[[list[Any]], None]:
-    """To be called just before the compiled code. What it returns is to be given the leaves of the output."""
+def begin(ledger: Ledger, subject: Subject, number: int, inputs: Inputs) -> "Comparison | None":
+    """To be called just before the compiled code. None if the call cannot be compared."""
     try:
         call = _Call(ledger, subject, number, inputs)
         boundary = None if torch.is_inference_mode_enabled() else Boundary(inputs.tensors)
     except Exception as error:
+        if isinstance(error, UncopyableError):
+            ledger.unsupported(str(error))
         ledger.forward(Skip.UNCOPYABLE if isinstance(error, UncopyableError) else Skip.FAILED, subject.name)
-        return lambda outputs: None
+        return None
     ledger.keep(call.evidence({}))
+    return Comparison(call, inputs.tensors, boundary)
 
-    def finish(outputs: list[Any]) -> None:
-        ledger.forward(_guarded(call.compare, Run(outputs, inputs.tensors), boundary), subject.name)
-        ledger.keep(call.evidence(None) if call.awaits_backward else None)
 
-    return finish
+class Comparison:
+    """A context for the compiled code to run in, after which `finish` is to be given the leaves of its output."""
+
+    def __init__(self, call: "_Call", tensors: list[Any], boundary: Boundary | None) -> None:
+        self._call, self._tensors, self._boundary = call, tensors, boundary
+        self._recording = ExitStack()
+
+    @torch.compiler.disable
+    def __enter__(self) -> None:
+        if self._call.log:
+            self._recording.enter_context(self._call.log.recording())
+
+    @torch.compiler.disable
+    def __exit__(self, *_: object) -> None:
+        self._recording.close()
+
+    def finish(self, outputs: list[Any]) -> None:
+        call = self._call
+        call.ledger.forward(_guarded(call.compare, Run(outputs, self._tensors), self._boundary), call.subject.name)
+        call.ledger.keep(call.evidence(None) if call.awaits_backward else None)
 
 
 def _guarded(compare: Callable[..., Outcome], *args: Any) -> Outcome:
     """Whatever goes wrong on our side, the program carries on."""
     try:
         return compare(*args)
+    except CommunicationError:
+        return Skip.COLLECTIVE
     except Exception:
         return Skip.FAILED
 
@@ -67,27 +91,30 @@ class _Call:
         self.snapshot = Snapshot(inputs.tensors, whole_storage=subject.whole_storage)
         self.ambient = Ambient.now(accelerators_of(inputs.tensors))
         self.inputs = replace(inputs, tensors=[])
-        self.dtypes = self.ambient.autocast_dtypes | {tensor.dtype for tensor in inputs.tensors}
+        self.dtypes = self.ambient.autocast_dtypes | self.snapshot.dtypes
+        self.log = Log() if subject.communicates else None
         devices = {tensor.device.type for tensor in inputs.tensors if tensor.dtype is torch.float32}
         self.dtypes |= reduced_dtypes(devices, multiplies=subject.multiplies, convolves=subject.convolves)
         self.drew = self.awaits_backward = False
 
     def evidence(self, incoming: Gradients | None) -> Evidence | None:
         traced = self.inputs.traced
-        return Evidence(traced, self.number, self.snapshot, self.ambient, incoming) if traced else None
+        return Evidence(traced, self.number, self.snapshot, self.ambient, incoming, self.log) if traced else None
 
     @cached_property
     def precision(self) -> Precision:
         return precision_of(self.dtypes | self.subject.dtypes)
 
     def compare(self, program: Run, boundary: Boundary | None) -> Outcome:
+        if self.log:
+            self.log.wait()
         with self.ambient.again():
             copies = self.snapshot.copies()
             with nullcontext() if self.subject.dtypes else Dtypes(self.subject.dtypes):
-                eager = Run.on_copies(self.inputs.eager, copies)
+                eager = Run.on_copies(self.inputs.eager, copies, self._ranks())
             self.drew = self.ambient.random.has_moved()
         twin = self._run(self.inputs.twin) if self.inputs.twin else None
-        outcome = self._compare_results(twin or program, eager)
+        outcome = _if_matched(self._compare_results(twin or program, eager), eager, twin)
         if self.drew and not self.subject.sampled and (twin or outcome is Skip.RANDOM):
             self.subject.sampled = True
             if unlike := self._compare_distributions(eager):
@@ -108,7 +135,7 @@ class _Call:
         def sample(function: Flat, seed: int) -> list[Any]:
             with self.ambient.again():
                 self.ambient.random.seed(seed)
-                return Run.on_copies(function, self.snapshot.copies()).outputs
+                return Run.on_copies(function, self.snapshot.copies(), self._ranks()).outputs
 
         mine, theirs = partial(sample, self.inputs.compiled), partial(sample, self.inputs.eager)
         if (found := first_unlike(mine, theirs, self.precision.tolerance)) is None:
@@ -140,7 +167,7 @@ class _Call:
                 self.ledger.backward(_guarded(self._compare_gradients, incoming, left, eager, twin))
                 self.ledger.keep(None)
 
-        tap = Tap(listener, self.ledger.backward)
+        tap = Tap(listener, self.ledger.backward, self.log)
         tap.attach(boundary, program.results)
         if tap.waiting:
             self.awaits_backward = True
@@ -150,6 +177,11 @@ class _Call:
                 oldest.close(Skip.BACKLOG)
 
     def _compare_gradients(self, incoming: Gradients, left: Gradients, eager: Run, twin: Run | None) -> Outcome:
+        results = eager.results
+        if any(wrappers.is_redistributed(gradient, results[index]) for index, gradient in incoming.items()):
+            return Skip.COLLECTIVE
+        if self.log:
+            self.log.wait()
         wanted = list(left)
         ambient = Ambient.now(self.ambient.devices)
         with ambient.again():
@@ -163,7 +195,9 @@ class _Call:
 
         values = [Value(Role.GRADIENT, self.inputs.names[index]) for index in wanted]
         outcome = self._compare_values(list(zip(values, actual, expected, strict=True)), gradients_of)
-        if twin and values and not self.subject.sloped:
+        outcome = _if_matched(outcome, eager, twin)
+        # A step moves this rank alone, whereas the gradients tell of all ranks.
+        if twin and values and not (self.subject.sloped or self.subject.communicates or self.snapshot.has_parts):
             self.subject.sloped = True
             if detail := self._compare_slopes(incoming, wanted, ambient):
                 found = self._difference(values[0], Aspect.SLOPE, Judgement.FAULT, detail=detail)
@@ -189,7 +223,19 @@ class _Call:
         return None
 
     def _compare_values(self, pairs: Sequence[tuple[Value, Any, Any]], rerun: Rerun) -> Outcome:
-        differing = [each for index, pair in enumerate(pairs) if (each := self._suspect(index, *pair))]
+        differing, unalike = [], []
+        for index, (value, actual, expected) in enumerate(pairs):
+            found = list(self._suspects(index, value, actual, expected))
+            if actual is None or expected is None or wrappers.arranged_alike(actual, expected):
+                differing += found
+            elif _shapes(actual) != _shapes(expected) or not all(suspect.tolerated for suspect in found):
+                names = [wrappers.type_name(wrappers.arrived(each)) for each in (actual, expected)]
+                detail = f"compiled {names[0]} and eager {names[1]} keep their numbers in different ways"
+                unalike.append(self._difference(value, Aspect.VALUES, Judgement.UNDECIDED, detail=detail))
+        judged = self._judge(differing, rerun)
+        return judged if isinstance(judged, Skip) else judged + unalike
+
+    def _judge(self, differing: list[Suspect], rerun: Rerun) -> Outcome:
         suspects = [suspect for suspect in differing if not suspect.tolerated]
         if suspects and self.drew and not self._same_draws():
             return Skip.RANDOM
@@ -201,7 +247,7 @@ class _Call:
 
         def evaluate(mode: Any) -> list[Any]:
             results = rerun(self.inputs.eager, mode)
-            return [results[suspect.index] for suspect in suspects]
+            return [_part(results[suspect.index], suspect.part) for suspect in suspects]
 
         judged = list(zip(suspects, judge(suspects, evaluate, self.ambient.devices, self.precision), strict=True))
         faulty = [suspect for suspect, verdict in judged if verdict.judgement is Judgement.FAULT]
@@ -227,7 +273,16 @@ class _Call:
             detail=verdict.detail,
         )
 
-    def _suspect(self, index: int, value: Value, actual: Any, expected: Any) -> Suspect | None:
+    def _suspects(self, index: int, value: Value, actual: Any, expected: Any) -> Iterator[Suspect]:
+        for path in wrappers.parts_of(actual if expected is None else expected):
+            if suspect := self._suspect(index, value, path, _part(actual, path), _part(expected, path)):
+                yield suspect
+
+    def _suspect(self, index: int, value: Value, part: str, actual: Any, expected: Any) -> Suspect | None:
+        for each in (actual, expected):
+            if isinstance(each, torch.Tensor) and not _is_readable(each):
+                self.ledger.unsupported(wrappers.type_name(each))
+                return None
         missing = actual is None
         if value.role is Role.GRADIENT and missing != (expected is None):
             actual, expected = (torch.zeros_like(expected), expected) if missing else (actual, torch.zeros_like(actual))
@@ -243,7 +298,7 @@ class _Call:
             apart.relative <= rtol or apart.absolute <= (options.atol or 0.0) or self.subject.noise.covers(value, apart)
         )
         tolerated = tolerated and not options.strict and expected.is_floating_point() and not apart.non_finite
-        return Suspect(value, index, actual, expected, apart, tolerated, missing)
+        return Suspect(value, index, actual, expected, apart, tolerated, missing, part)
 
     def _same_draws(self) -> bool:
         """Equal seeds are not enough: compiled code may fill a mask in another order, or drop an unused draw."""
@@ -260,7 +315,9 @@ class _Call:
         """Two masks of one shape may have swapped places, which the list of draws does not show."""
         functions = self.inputs.twin or self.inputs.compiled or self.inputs.eager, self.inputs.eager
         actual, expected = (rerun(function, Reseeding(self.ambient.random))[suspect.index] for function in functions)
-        again = self._suspect(suspect.index, suspect.value, actual, expected)
+        again = self._suspect(
+            suspect.index, suspect.value, suspect.part, _part(actual, suspect.part), _part(expected, suspect.part)
+        )
         return again is not None and (again.gap.non_finite or again.gap.relative > suspect.gap.relative / 4)
 
     def _results_of(self, function: Flat, mode: Any) -> list[Any]:
@@ -270,7 +327,10 @@ class _Call:
         with self.ambient.again():
             copies = self.snapshot.copies(wide=isinstance(mode, Float64))
             with mode or nullcontext():
-                return Run.on_copies(function, copies)
+                return Run.on_copies(function, copies, self._ranks())
+
+    def _ranks(self) -> Simulation | None:
+        return Simulation(self.log) if self.log else None
 
     def _difference(self, value: Value, aspect: Aspect, judgement: Judgement, **figures: Any) -> Difference:
         return Difference(self.subject.name, self.number, value, aspect, judgement, **figures)
@@ -279,4 +339,31 @@ class _Call:
 def _comparable(actual: Any, expected: Any) -> bool:
     if not (isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor)):
         return isinstance(actual, (int, float)) and isinstance(expected, (int, float))
-    return all(is_plain(tensor) or tensor.is_sparse for tensor in (actual, expected)) and actual.shape == expected.shape
+    return bool(actual.shape == expected.shape)
+
+
+def _is_readable(tensor: Any) -> bool:
+    return is_plain(tensor) or wrappers.is_sparse(tensor)
+
+
+def _part(value: Any, path: str) -> Any:
+    return wrappers.parts_of(value).get(path)
+
+
+def _shapes(value: Any) -> dict[str, Any]:
+    return {path: getattr(part, "shape", None) for path, part in wrappers.parts_of(value).items()}
+
+
+def _if_matched(outcome: Outcome, *runs: Run | None) -> Outcome:
+    """A fault stands only if the collectives of these runs paired off with the program's beyond doubt."""
+    if isinstance(outcome, Skip) or not any(each.judgement is Judgement.FAULT for each in outcome):
+        return outcome
+    if not any(run.ranks.matching.is_doubtful for run in runs if run and run.ranks):
+        return outcome
+    detail = "its collectives could not be paired with eager's"
+    return [
+        structs.replace(each, judgement=Judgement.UNDECIDED, detail=detail)
+        if each.judgement is Judgement.FAULT
+        else each
+        for each in outcome
+    ]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torchblame.checks.eager.distance import numbers
+from torchblame.compiler.reference.wrappers import parts_of
 
 SEEDS = 14
 """Two samples of this size from one distribution lie wholly apart once in 20 million times."""
@@ -31,7 +32,8 @@ def first_unlike(compiled: Sample, eager: Sample, tolerance: float) -> tuple[int
 
 def _moments(results: list[Any]) -> dict[tuple[int, str], float]:
     found = {}
-    for index, result in enumerate(results):
+    for index, whole in enumerate(results):
+        result = next(iter(parts_of(whole).values()), None)
         if isinstance(result, torch.Tensor) and result.numel() and (values := numbers(result).float()).isfinite().all():
             found[index, "mean"] = values.mean().item()
             found[index, "root mean square"] = values.square().mean().sqrt().item()

@@ -1,13 +1,14 @@
 """What it takes to make one call of a graph again, in this process or in another."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from torchblame.compiler.origins import Graph
 from torchblame.compiler.reference.ambient import Ambient
 from torchblame.compiler.reference.backward import Gradients
+from torchblame.compiler.reference.collectives import Log, Simulation
 from torchblame.compiler.reference.snapshots import Snapshot
 
 
@@ -27,10 +28,18 @@ class Evidence:
     ambient: Ambient
     incoming: Gradients | None
     """Empty for a call that went wrong before its backward pass. None if that pass is still to come."""
+    collectives: Log | None = None
+    """None for a graph that does not communicate."""
 
-    def again(self) -> AbstractContextManager[None]:
-        """Brings back the state around the call. The program sees nothing of what runs inside, backward included."""
-        return self.ambient.again()
+    @contextmanager
+    def again(self) -> Iterator[None]:
+        """Brings back the state around the call. The program sees nothing of what runs inside, backward included.
+
+        Nor do the other ranks: on this thread, collectives are answered from what the call got, or else made up.
+        """
+        alone = Simulation(self.collectives, improvise=True).running() if self.collectives else nullcontext()
+        with self.ambient.again(), alone:
+            yield
 
     def copies(self) -> tuple[list[Any], list[Any]]:
         """The call's tensors in memory of their own, and for each the leaf that gets its gradient, or None."""

@@ -1,7 +1,7 @@
 """Checks the calls of one graph that Dynamo traced."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -14,11 +14,14 @@ from torchblame.compiler.fakes.tensors import leaves, map_leaves
 from torchblame.compiler.origins import Graph
 from torchblame.compiler.reference import effects, graphs
 from torchblame.compiler.reference.ambient import Ambient, accelerators_of
-from torchblame.compiler.reference.snapshots import Snapshot
+from torchblame.compiler.reference.collectives import Simulation
+from torchblame.compiler.reference.snapshots import Snapshot, UncopyableError
+from torchblame.compiler.reference.wrappers import type_name
 from torchblame.compiler.switchboard import Backend
 from torchblame.model.comparison import Skip
 
-_CONSTANT = (int, float, complex, str, type(None), torch.dtype, torch.device)
+_CONSTANT = (int, float, complex, str, type(None), torch.dtype, torch.device, torch.SymInt)
+_DISTRIBUTED_CONSTANT = ("DeviceMesh", "Placement", "ProcessGroup")
 _TENSOR = object()
 
 
@@ -35,7 +38,7 @@ def compile_checked(
     graph = _CheckedGraph(ledger, name, origin, pristine, compiled)
     if not graph.obstacle and graph.rehearse(examples) and not (graphs.draws_like_eager() or graph.held):
         # Without a twin, calls are still compared if the backend happens to draw what eager draws.
-        with suppress(Exception):
+        with suppress(Exception), graph.alone():
             graph.twin = graphs.compile_drawing_like_eager(inner, pristine, examples)
     return graph.run
 
@@ -56,22 +59,27 @@ class _CheckedGraph:
             graphs.may_view_or_copy(gm),
             graphs.multiplies(gm),
             graphs.convolves(gm),
+            effects.may_communicate(gm),
         )
+
+    def alone(self) -> AbstractContextManager[None]:
+        """Keeps what runs inside from the other ranks, with made-up results for its collectives."""
+        return Simulation(None, improvise=True).running() if self.subject.communicates else nullcontext()
 
     def keep_unmade_call(self, example_inputs: list[Any]) -> None:
         """Leaves the evidence of a call for which the compiler raised."""
-        if not self.obstacle and (inputs := self._inputs(graphs.with_made_up_tensors(example_inputs))):
+        if not self.obstacle:
+            inputs = self._inputs(graphs.with_made_up_tensors(example_inputs))
             begin(self.ledger, self.subject, self.ledger.calls(self.subject.name) + 1, inputs)
 
     def rehearse(self, example_inputs: list[Any]) -> bool:
         """Runs the graph once on copies, and says whether it draws random numbers."""
         mute = effects.MuteOps() if effects.has_mute_ops(self.eager) else None
         try:
-            if not (inputs := self._inputs(graphs.concrete(example_inputs))):
-                return False
+            inputs = self._inputs(graphs.concrete(example_inputs))
             snapshot = Snapshot(inputs.tensors, whole_storage=self.subject.whole_storage)
             ambient = Ambient.now(accelerators_of(inputs.tensors))
-            with ambient.again():
+            with ambient.again(), self.alone():
                 copies, _ = snapshot.copies()
                 with mute or nullcontext():
                     inputs.eager(copies)
@@ -88,20 +96,28 @@ class _CheckedGraph:
         obstacle = Skip.RANDOM if self.subject.streams_differ else self.obstacle
         if (number := self.ledger.admit(self.subject.name, obstacle)) is None:
             return self.compiled(*args)
-        if (inputs := self._inputs(args)) is None:
+        try:
+            inputs = self._inputs(args)
+        except UncopyableError as error:
+            self.ledger.unsupported(str(error))
             self.ledger.forward(Skip.UNCOPYABLE, self.subject.name)
+            comparison = None
+        else:
+            comparison = begin(self.ledger, self.subject, number, inputs)
+        if comparison is None:
             return self.compiled(*args)
-        finish = begin(self.ledger, self.subject, number, inputs)
-        result = self.compiled(*args)
-        finish(leaves_of(result))
+        with comparison:
+            result = self.compiled(*args)
+        comparison.finish(leaves_of(result))
         return result
 
-    def _inputs(self, args: Sequence[Any]) -> Inputs | None:
+    def _inputs(self, args: Sequence[Any]) -> Inputs:
         """Reads list arguments now, because the graphs of compiled autograd empty them."""
         args = [*args, *self.held]
         named = [leaf for name, arg in zip(self.names, args, strict=True) for leaf in leaves(arg, name)]
-        if not all(isinstance(leaf, (torch.Tensor, *_CONSTANT)) for _, leaf in named):
-            return None
+        for _, leaf in named:
+            if not (isinstance(leaf, torch.Tensor) or _is_constant(leaf)):
+                raise UncopyableError(type_name(leaf))
         outline = map_leaves(lambda leaf: _TENSOR if isinstance(leaf, torch.Tensor) else leaf, args)
 
         def arguments(tensors: list[Any]) -> list[Any]:
@@ -120,3 +136,10 @@ class _CheckedGraph:
             flat(self.twin) if self.twin else None,
             Traced(self.origin, self.eager, arguments) if self.origin else None,
         )
+
+
+def _is_constant(value: Any) -> bool:
+    """Whether a run can be given this very object, since no graph changes it."""
+    return isinstance(value, _CONSTANT) or any(
+        kind.__name__ in _DISTRIBUTED_CONSTANT and kind.__module__.startswith("torch.") for kind in type(value).__mro__
+    )

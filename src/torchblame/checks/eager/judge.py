@@ -35,6 +35,8 @@ class Suspect:
     tolerated: bool = False
     """It is no fault whatever the reference says, and only its figures are wanted."""
     missing: bool = False
+    part: str = ""
+    """Where in a wrapper subclass these numbers lie."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ class Ledger:
         self._lock = threading.RLock()
         self._calls: Counter[tuple[str, bool]] = Counter()
         self._hindered: dict[str, None] = {}
+        self._unsupported: dict[str, None] = {}
         self._forward: Counter[Skip | None] = Counter()
         self._backward: Counter[Skip | None] = Counter()
         self._undecided = 0
@@ -37,6 +38,7 @@ class Ledger:
                 worst_rounding=self._worst,
                 fault=self.fault,
                 hindered=tuple(self._hindered),
+                unsupported=tuple(self._unsupported),
             )
 
     @property
@@ -66,6 +68,10 @@ class Ledger:
             with self._lock:
                 self._hindered[function] = None
         self._enter(self._forward, outcome)
+
+    def unsupported(self, type_name: str) -> None:
+        with self._lock:
+            self._unsupported[type_name] = None
 
     def backward(self, outcome: Skip | list[Difference]) -> None:
         self._enter(self._backward, outcome)

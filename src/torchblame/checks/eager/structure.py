@@ -9,6 +9,7 @@ import torch
 
 from torchblame.checks.eager.subject import Run
 from torchblame.compiler.reference.snapshots import is_plain, is_tracked, memory_of
+from torchblame.compiler.reference.wrappers import arrived
 from torchblame.model.comparison import Aspect, Role, Value
 
 
@@ -57,10 +58,10 @@ def _traits(value: Any) -> list[tuple[Aspect, Any]]:
 def _sharing(run: Run) -> set[tuple[int, int]]:
     """The pairs of results whose memory overlaps. Outputs that only lie side by side in one pool do not count."""
     storages: dict[int, list[tuple[int, int, int]]] = {}
-    for index, result in enumerate(run.results):
+    results = [arrived(result) for result in run.results]
+    for index, result in enumerate(results):
         if isinstance(result, torch.Tensor) and is_plain(result) and (memory := memory_of(result)):
             storages.setdefault(memory[0], []).append((index, *memory[1:]))
-    results = run.results
     return {
         (first, second)
         for group in storages.values()

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 
 from torchblame.checks.eager.evidence import Traced
 from torchblame.checks.eager.noise import UsualNoise
+from torchblame.compiler.reference.collectives import Simulation
+from torchblame.compiler.reference.wrappers import gradient_for
 
 Flat = Callable[[list[Any]], list[Any]]
 """Takes the tensors among a call's inputs, and gives the leaves of its output."""
@@ -25,6 +28,8 @@ class Subject:
     may_view_or_copy: bool = True
     multiplies: bool = True
     convolves: bool = True
+    communicates: bool = False
+    """Whether its runs need the other ranks simulated."""
     streams_differ: bool = False
     """Set once the compiled code has been seen to draw other random numbers than eager."""
     sampled: bool = False
@@ -55,11 +60,13 @@ class Run:
     inputs: list[Any]
     """As the call left them."""
     leaves: Sequence[Any] = ()
+    ranks: Simulation | None = None
 
     @classmethod
-    def on_copies(cls, function: Flat, copies: tuple[list[Any], list[Any]]) -> "Run":
+    def on_copies(cls, function: Flat, copies: tuple[list[Any], list[Any]], ranks: Simulation | None = None) -> "Run":
         tensors, leaves = copies
-        return cls(function(tensors), tensors, leaves)
+        with ranks.running() if ranks else nullcontext():
+            return cls(function(tensors), tensors, leaves, ranks)
 
     @property
     def results(self) -> list[Any]:
@@ -71,9 +78,10 @@ class Run:
         roots = [index for index in incoming if results[index].requires_grad]
         if not roots or not wanted:
             return [None] * len(wanted)
-        given = [incoming[index].to(results[index].dtype, copy=True) for index in roots]
+        given = [gradient_for(results[index], incoming[index]) for index in roots]
         leaves = [self.leaves[index] for index in wanted]
-        return list(torch.autograd.grad([results[index] for index in roots], leaves, given, allow_unused=True))
+        with self.ranks.running() if self.ranks else nullcontext():
+            return list(torch.autograd.grad([results[index] for index in roots], leaves, given, allow_unused=True))
 
 
 def leaves_of(value: Any) -> list[Any]:

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from torchblame.checks.eager.call import begin
+from torchblame.checks.eager.call import Comparison, begin
 from torchblame.checks.eager.ledger import Ledger
 from torchblame.checks.eager.subject import Inputs, Subject
 from torchblame.compiler.reference.ambient import never_traced
+from torchblame.compiler.reference.collectives import has_process_group
 from torchblame.compiler.reference.trees import named_leaves, rebuilder
 from torchblame.model.comparison import Skip
 
@@ -20,7 +21,7 @@ def check_whole(ledger: Ledger, name: str, original: Any, compiled: Callable[...
     subject = Subject(name)
 
     @torch.compiler.disable
-    def prepare(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[Any], None] | None:
+    def prepare(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Comparison | None:
         if (number := ledger.admit(name, whole=True)) is None:
             return None
         try:
@@ -28,15 +29,20 @@ def check_whole(ledger: Ledger, name: str, original: Any, compiled: Callable[...
         except Exception:
             ledger.forward(Skip.UNCOPYABLE, name)
             return None
-        finish = begin(ledger, subject, number, inputs)
-        return torch.compiler.disable(lambda result: finish(_leaves(result)))  # type: ignore[no-any-return]
+        subject.communicates = has_process_group()
+        return begin(ledger, subject, number, inputs)
+
+    @torch.compiler.disable
+    def finish(comparison: Comparison, result: Any) -> None:
+        comparison.finish(_leaves(result))
 
     @never_traced
     def checked(*args: Any, **kwargs: Any) -> Any:
-        finish = None if torch.compiler.is_compiling() else prepare(args, kwargs)
-        result = compiled(*args, **kwargs)
-        if finish:
-            finish(result)
+        if (comparison := None if torch.compiler.is_compiling() else prepare(args, kwargs)) is None:
+            return compiled(*args, **kwargs)
+        with comparison:
+            result = compiled(*args, **kwargs)
+        finish(comparison, result)
         return result
 
     return functools.update_wrapper(checked, original, updated=())

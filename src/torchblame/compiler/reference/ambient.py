@@ -60,14 +60,15 @@ class Ambient:
     autocast: dict[str, tuple[bool, Any]]
     random: RandomState
     inference: bool
+    subclass_functions: bool = True
+    """Whether `__torch_function__` of subclasses is on. Dynamo turns it off around a graph into which it traced it."""
 
     @classmethod
     def now(cls, devices: frozenset[Any]) -> "Ambient":
         kinds = {"cpu", *(device.type for device in devices if torch.amp.is_autocast_available(device.type))}
         autocast = {kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds}
-        return cls(
-            devices, torch.is_grad_enabled(), autocast, RandomState.of(devices), torch.is_inference_mode_enabled()
-        )
+        grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        return cls(devices, grad, autocast, RandomState.of(devices), inference, torch._C._is_torch_function_enabled())
 
     @property
     def autocast_dtypes(self) -> set[Any]:
@@ -100,6 +101,10 @@ class Ambient:
             # Checkpointing around the call counts the tensors that are saved, and must not see ours.
             if torch._C._autograd._top_saved_tensors_default_hooks(True):
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
+            if not self.subclass_functions:
+                stack.enter_context(torch._C.DisableTorchFunctionSubclass())
+            # A backward of ours then stays on this thread, and picks up no task of the program's backward around it.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             self._restore()
             yield
 

@@ -5,18 +5,29 @@ compilation of the backward graph stay as the program has them.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch._dynamo import compiled_autograd
 
 from torchblame.compiler.reference.ambient import never_traced
+from torchblame.compiler.reference.collectives import Log
+from torchblame.compiler.reference.wrappers import arranged_alike, is_sparse, is_wrapper, map_parts, parts_of
 from torchblame.model.comparison import Skip
 
 Edge = tuple[Any, int]
 Gradients = dict[int, Any]
 Listener = Callable[[Gradients, Gradients], None]
 """Is given the gradients that came in, by result, and those that left, by input. None is one that never left."""
+
+
+class _Reader(torch.autograd.Function):
+    """Its node leads to that of a leaf. torch finds that with a view, which not every kind of tensor has."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Any) -> Any:
+        return torch.empty(())
 
 
 def _edge(tensor: Any) -> Edge | None:
@@ -26,6 +37,10 @@ def _edge(tensor: Any) -> Edge | None:
         return tensor.grad_fn, tensor.output_nr
     if tensor._is_view() and tensor._base.requires_grad:  # Taken under no_grad, so nothing flows through it.
         return None
+    if is_wrapper(tensor) or is_sparse(tensor):
+        with torch.enable_grad():
+            read = _Reader.apply(tensor)
+        return read.grad_fn.next_functions[0][0], 0
     edge = torch.autograd.graph.get_gradient_edge(tensor)
     return edge.node, edge.output_nr
 
@@ -46,7 +61,8 @@ class Boundary:
 class Tap:
     """Reports the first backward pass through one call. It holds none of the call's nodes, so it dies with them."""
 
-    def __init__(self, listener: Listener, give_up: Callable[[Skip], None]) -> None:
+    def __init__(self, listener: Listener, give_up: Callable[[Skip], None], log: Log | None = None) -> None:
+        self._log, self._recording = log, ExitStack()
         self._listener: Listener | None = listener
         self._give_up = give_up
         self._handles: list[Any] = []
@@ -81,10 +97,13 @@ class Tap:
         else:
             self._inputs = {index: edge[0] if edge in reached else None for edge, index in boundary.inputs.items()}
             self._hook(nodes, entries, boundary.inputs)
+            if self._log:
+                self._recording.enter_context(self._log.recording_in(nodes))
 
     def close(self, reason: Skip | None = None) -> None:
         for handle in self._handles:
             handle.remove()
+        self._recording.close()
         self._listener = None
         self._handles, self._inputs, self._arrived, self._internal, self._left = [], {}, {}, {}, {}
         if reason:
@@ -116,10 +135,12 @@ class Tap:
         if self._wanted is None:
             self._wanted = [index for index, node in self._inputs.items() if node is None or _is_wanted(node)]
             torch.autograd.Variable._execution_engine.queue_callback(self._finish)
-        for slot, index in indices.items():
-            if (gradient := gradients[slot]) is not None:
-                gradient = gradient.detach()
-                sums[index] = sums[index] + gradient if index in sums else gradient.clone()
+        try:
+            for slot, index in indices.items():
+                if (gradient := gradients[slot]) is not None:
+                    sums[index] = _sum(sums[index], gradient) if index in sums else map_parts(_cloned, gradient)
+        except Exception:  # Whatever goes wrong on our side, the program carries on.
+            self.close(Skip.FAILED)
 
     @torch.compiler.disable
     def _finish(self) -> None:
@@ -128,11 +149,31 @@ class Tap:
         if listener is None:
             return
         # What reached a result from another result of the same call did not come from the program.
-        came = {index: total - internal[index] if index in internal else total for index, total in arrived.items()}
-        if any(came.pop(index).nan_to_num().any() for index in list(came) if index < 0):
+        try:
+            came = {i: _sum(total, internal[i], -1) if i in internal else total for i, total in arrived.items()}
+            to_bases = [part for index in list(came) if index < 0 for part in parts_of(came.pop(index)).values()]
+            shared = any(part.nan_to_num().any() for part in to_bases if part.is_floating_point() or part.is_complex())
+        except Exception:
+            self._give_up(Skip.FAILED)
+            return
+        if shared:
             self._give_up(Skip.SHARED_HISTORY)
         elif came:
             listener(came, {index: left.get(index) for index in self._wanted or ()})
+
+
+def _cloned(path: str, part: Any) -> Any:
+    return part.clone()
+
+
+def _sum(total: Any, gradient: Any, sign: int = 1) -> Any:
+    """DTensors are added part by part, since their own addition may communicate."""
+    if not hasattr(total, "placements"):
+        return total.add(map_parts(lambda _, part: part, gradient), alpha=sign)
+    if not arranged_alike(total, gradient):
+        raise TypeError("these gradients cannot be added without the other ranks")
+    others = parts_of(gradient)
+    return map_parts(lambda path, part: part.add(others[path].detach(), alpha=sign), total)
 
 
 def _made_by_call(boundary: Boundary, roots: list[Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Finds the graphs that must not run a second time."""
+"""Finds the graphs that must not run a second time, and those that may only with the other ranks simulated."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,11 +10,15 @@ from torch.utils._pytree import tree_leaves
 
 from torchblame.compiler.fakes.operators import operator_of
 from torchblame.compiler.fakes.writes import state_of
-from torchblame.compiler.reference.graphs import all_nodes
+from torchblame.compiler.reference.collectives import can_be_simulated, has_process_group
+from torchblame.compiler.reference.graphs import all_nodes, holds_wrappers
 from torchblame.compiler.reference.interception import Interceptor
 from torchblame.model.comparison import Skip
 
 _COMMUNICATING = ("c10d", "_dtensor", "symm_mem", "fsdp")
+_THROUGH_THE_DISPATCHER = tuple(
+    f"torch.distributed.{name}" for name in ("tensor", "_tensor", "_functional_collectives", "device_mesh")
+)
 _EFFECTFUL_HIGHER_ORDER = ("print", "with_effects", "call_torchbind", "invoke_leaf_function")
 
 
@@ -24,18 +28,33 @@ def why_not_twice(gm: Any) -> Skip | None:
             return Skip.UNCOPYABLE
         if node.op != "call_function":
             continue
-        if (getattr(node.target, "__module__", None) or "").startswith("torch.distributed"):
+        if _is_distributed(node.target) and not node.target.__module__.startswith(_THROUGH_THE_DISPATCHER):
             return Skip.COLLECTIVE
         if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() in _EFFECTFUL_HIGHER_ORDER:
             return Skip.SIDE_EFFECT
         for op in _overloads(node.target):
             custom = operator_of(op).custom
             # There is no telling whether a custom op communicates.
-            if any(word in op.namespace for word in _COMMUNICATING) or (custom and _has_peers()):
+            if (_communicates(op) and not can_be_simulated(op)) or (custom and _has_peers()):
                 return Skip.COLLECTIVE
             if _declares_effects(op, custom) or op.namespace in ("profiler", "streams"):
                 return Skip.SIDE_EFFECT
     return None
+
+
+def may_communicate(gm: Any) -> bool:
+    """Whether the graph has a collective in it, or a tensor that may hide one."""
+    if any(_communicates(op) for node in all_nodes(gm) for op in _overloads(node.target)):
+        return True
+    return has_process_group() and (holds_wrappers(gm) or any(_is_distributed(node.target) for node in all_nodes(gm)))
+
+
+def _is_distributed(target: Any) -> bool:
+    return (getattr(target, "__module__", None) or "").startswith("torch.distributed")
+
+
+def _communicates(op: Any) -> bool:
+    return any(word in op.namespace for word in _COMMUNICATING)
 
 
 def _declares_effects(op: Any, custom: bool) -> bool:
@@ -55,8 +74,7 @@ def _overloads(target: Any) -> Iterator[Any]:
 
 
 def _has_peers() -> bool:
-    distributed = torch.distributed
-    return bool(distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1)
+    return has_process_group() and torch.distributed.get_world_size() > 1
 
 
 def has_mute_ops(gm: Any) -> bool:

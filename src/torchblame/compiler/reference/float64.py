@@ -6,12 +6,13 @@ Autocast leaves float64 tensors alone, so it needs no handling of its own.
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from torchblame.compiler.reference.interception import Interceptor, Site, base_name
 from torchblame.compiler.reference.jumps import Jump, jump_of, margin_of
 from torchblame.compiler.reference.recording import Recording, is_seeded
-from torchblame.compiler.reference.snapshots import widened
+from torchblame.compiler.reference.snapshots import is_plain
+from torchblame.compiler.reference.wrappers import widened
 
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 
@@ -46,6 +47,15 @@ class Float64(Interceptor):
             return self.initialise(result)
         self.spoil(result)
         return result
+
+    def enter_wrapper(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A wrapper notes the dtype that it is asked for, which must then be that of its parts."""
+        dtypes = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.dtype)]
+        if op is torch.ops.aten.view.dtype or all(dtype is widened(dtype) for dtype in dtypes):
+            return NotImplemented
+        args, kwargs = tree_map_only(torch.dtype, widened, (args, kwargs))
+        with self:
+            return op(*args, **kwargs)
 
     def decide(self, site: Site, jump: Jump) -> Any:
         self.recording.margins[site] = margin_of(jump.operands, self.recording.operands.pop(site, []))
@@ -86,7 +96,7 @@ class Rounding(Float64):
 
     def spoil(self, result: Any) -> None:
         for tensor in tree_leaves(result):
-            if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided or tensor._is_zerotensor():
+            if not isinstance(tensor, torch.Tensor) or not is_plain(tensor) or tensor._is_zerotensor():
                 continue
             if tensor.is_complex() and not tensor.is_conj():
                 self._round(torch.view_as_real(tensor))

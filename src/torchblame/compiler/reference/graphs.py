@@ -9,6 +9,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
+from torchblame.compiler.reference.wrappers import is_wrapper, map_parts
 from torchblame.compiler.switchboard import Backend
 from torchblame.compiler.traits import input_name
 
@@ -73,8 +74,16 @@ def all_nodes(gm: Any) -> Iterator[Node]:
 
 
 def dtypes_in(gm: Any) -> set[Any]:
-    values = tree_leaves([node.meta.get("example_value") for node in all_nodes(gm)])
-    return {value.dtype for value in values if isinstance(value, torch.Tensor)}
+    """Empty if the nodes do not tell, because a wrapper subclass may compute in any."""
+    return set() if holds_wrappers(gm) else {value.dtype for value in _values(gm) if isinstance(value, torch.Tensor)}
+
+
+def holds_wrappers(gm: Any) -> bool:
+    return any(map(is_wrapper, _values(gm)))
+
+
+def _values(gm: Any) -> list[Any]:
+    return list(tree_leaves([node.meta.get("example_value") for node in all_nodes(gm)]))
 
 
 def may_view_or_copy(gm: Any) -> bool:
@@ -112,7 +121,7 @@ def compile_drawing_like_eager(backend: Backend, gm: Any, example_inputs: list[A
 def concrete(example_inputs: list[Any]) -> list[Any]:
     """With the present value in place of each symbolic number."""
     symbolic = (torch.SymInt, torch.SymFloat, torch.SymBool)
-    return [value.node.hint if isinstance(value, symbolic) else value for value in example_inputs]
+    return [getattr(value.node, "hint", value) if isinstance(value, symbolic) else value for value in example_inputs]
 
 
 def with_made_up_tensors(example_inputs: list[Any]) -> list[Any]:
@@ -124,7 +133,14 @@ def with_made_up_tensors(example_inputs: list[Any]) -> list[Any]:
         tensor.untyped_storage().fill_(0)
         return tensor.requires_grad_(fake.requires_grad)
 
-    return [real(each) if isinstance(each, torch._subclasses.FakeTensor) else each for each in concrete(example_inputs)]
+    def made_up(value: Any) -> Any:
+        if not torch._subclasses.fake_tensor.is_fake(value):
+            return value
+        if not is_wrapper(value):
+            return real(value)
+        return map_parts(lambda _, part: real(part), value).requires_grad_(value.requires_grad)
+
+    return [made_up(each) for each in concrete(example_inputs)]
 
 
 def is_dry_run() -> bool:

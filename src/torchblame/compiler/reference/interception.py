@@ -1,4 +1,4 @@
-"""A dispatch mode that sees the same ops in every grad mode, and inside higher-order ops."""
+"""A dispatch mode that sees the same ops in every grad mode, and inside higher-order ops and wrapper subclasses."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchblame.compiler.fakes.operators import is_higher_order, operator_of
+from torchblame.compiler.reference.graphs import is_dry_run
 
 Site = tuple[Any, int]
 """An op and how often it was met before, which pairs the ops of two runs of one graph."""
@@ -24,6 +25,10 @@ class Interceptor(TorchDispatchMode):
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return op(*args, **kwargs)
 
+    def enter_wrapper(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Leaves an op on a wrapper subclass to that class. The ops that it runs on its parts come back here."""
+        return NotImplemented
+
     def site(self, op: Any) -> Site:
         self._met[op] += 1
         return op, self._met[op]
@@ -32,6 +37,10 @@ class Interceptor(TorchDispatchMode):
         kwargs = kwargs or {}
         if is_higher_order(op):
             return op(*tree_map_only(torch.fx.GraphModule, self._inside, args), **kwargs)
+        if is_dry_run():  # DTensor works out shapes on fake tensors, unless it has them cached.
+            return op(*args, **kwargs)
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return self.enter_wrapper(op, args, kwargs)
         # Only inference mode lets a composite op come this far.
         if torch.is_inference_mode_enabled() and operator_of(op).composite:
             with self:

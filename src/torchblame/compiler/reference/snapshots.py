@@ -2,14 +2,17 @@
 
 import ctypes
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
+from torchblame.compiler.reference import wrappers
+from torchblame.compiler.reference.wrappers import widened
+
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_WIDER = {True: torch.complex128, False: torch.float64}
 _memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ("memcmp", ctypes.CDLL(None))
 )
@@ -20,11 +23,7 @@ _LARGE = 4 << 20
 
 
 class UncopyableError(Exception):
-    pass
-
-
-def widened(dtype: Any) -> Any:
-    return _WIDER[dtype.is_complex] if dtype.is_floating_point or dtype.is_complex else dtype
+    """Its text names the kind of input."""
 
 
 def is_plain(tensor: Any) -> bool:
@@ -51,6 +50,8 @@ def memory_of(tensor: Any) -> tuple[int, int, int] | None:
 
 def same_bits(a: Any, b: Any) -> bool:
     """A quick test for the many inputs that a call leaves alone. It may say no to tensors that are equal."""
+    if not (is_plain(a) and is_plain(b)):
+        return False
     if not (a.is_cpu and a.is_contiguous() and b.is_contiguous()) or a._is_zerotensor() or b._is_zerotensor():
         return bool(torch.equal(a, b))
     return a.nbytes == b.nbytes and (not a.nbytes or _memcmp(a.data_ptr(), b.data_ptr(), a.nbytes) == 0)
@@ -63,7 +64,8 @@ def version_of(tensor: Any) -> int | None:
 
 def is_tracked(tensor: Any) -> bool:
     """`requires_grad`, except for a view taken under no_grad, which claims it although no gradient passes."""
-    return bool(tensor.requires_grad and (tensor.grad_fn is not None or not tensor._is_view()))
+    untracked_view = tensor.grad_fn is None and tensor._is_view() and tensor._base.requires_grad
+    return bool(tensor.requires_grad and not untracked_view)
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,7 @@ class _Form:
         self.geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
         self.zero, self.conjugate, self.negative = tensor._is_zerotensor(), tensor.is_conj(), tensor.is_neg()
         self.requires_grad, self.leaf = tensor.requires_grad, tensor.is_leaf
+        self.ragged_size = wrappers.ragged_size(tensor)
 
     def over(self, storage: Any, dtype: Any) -> Any:
         _, shape, strides = self.geometry
@@ -105,37 +108,46 @@ class _Form:
         if self.conjugate or self.negative:
             torch._C._set_conj(tensor, self.conjugate)
             torch._C._set_neg(tensor, self.negative)
+        wrappers.set_ragged_size(tensor, self.ragged_size)
         return tensor
+
+
+class _Composite:
+    """A wrapper subclass or a sparse tensor: the forms of the tensors inside it, and how to put them together."""
+
+    def __init__(self, tensor: Any, inner: list["_Form | _Composite"], build: wrappers.Build) -> None:
+        self.inner, self.build = inner, build
+        self.requires_grad, self.leaf = tensor.requires_grad, tensor.is_leaf
 
 
 class _Computed(torch.autograd.Function):
     """Gives a leaf's memory a history, so that it may be written to like the computed tensor that it stands for."""
 
     @staticmethod
-    def forward(ctx: Any, leaf: Any) -> Any:
+    def forward(ctx: Any, leaf: Any, make: Callable[[], Any]) -> Any:
         ctx.set_materialize_grads(False)
-        return leaf.data
+        return make()
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> Any:
-        return gradient
+        return gradient, None
 
 
 class Snapshot:
     def __init__(self, tensors: Sequence[Any], *, whole_storage: bool) -> None:
         """Unless `whole_storage`, memory that no input covers is left out: a batch may be a view of a data set."""
-        if not all(map(is_plain, tensors)) or torch.autograd.forward_ad._current_level >= 0:
-            raise UncopyableError
-        self._forms: list[_Form] = []
+        if torch.autograd.forward_ad._current_level >= 0:
+            raise UncopyableError("dual Tensor")
+        seen: dict[int, tuple[Any, _Form | _Composite]] = {}
+        self._forms = [_form_of(tensor, seen) for tensor in tensors]
+        self.dtypes = {tensor.dtype for tensor, _ in seen.values()}
+        self.has_parts = any(isinstance(form, _Composite) for form in self._forms)
         covered: dict[int, tuple[Any, int, int]] = {}
-        forms: dict[int, _Form] = {}
-        for tensor in tensors:
-            memory = memory_of(tensor)
-            self._forms.append(forms.setdefault(id(tensor), _Form(tensor, memory[0] if memory else None)))
-            if memory:
+        for tensor, form in seen.values():
+            if isinstance(form, _Form) and (memory := memory_of(tensor)):
                 key, start, end = memory
-                if end > (size := tensor.untyped_storage().nbytes()):  # Its memory was freed, as FSDP does.
-                    raise UncopyableError
+                if end > (size := tensor.untyped_storage().nbytes()):
+                    raise UncopyableError(f"{type(tensor).__name__} whose memory was freed")
                 _, low, high = covered.get(key, (tensor, start, end))
                 covered[key] = (tensor, 0, size) if whole_storage else (tensor, min(low, start), max(high, end))
         self._blocks = {key: _Block(_bytes(*place), place[1]) for key, place in covered.items()}
@@ -143,29 +155,67 @@ class Snapshot:
     def copies(self, *, wide: bool = False) -> tuple[list[Any], list[Any]]:
         """The copies, in float64 if `wide`, and for each the leaf that gets its gradient, or None."""
         storages: dict[int | None, tuple[Any, Any]] = {}
-        made: dict[_Form, tuple[Any, Any]] = {}
-        for form in dict.fromkeys(self._forms):
+
+        def plain(form: _Form) -> Any:
             dtype = widened(form.dtype) if wide else form.dtype
             if form.storage is not None and form.storage not in storages:
                 storages[form.storage] = self._blocks[form.storage].copy(form.dtype, dtype), form.dtype
             storage, read_as = storages.get(form.storage, (None, form.dtype))
             if wide and read_as is not form.dtype:
                 raise UncopyableError("two inputs read the same memory as different dtypes")
-            tensor = form.over(storage, dtype)
-            leaf = tensor.requires_grad_() if form.requires_grad else None
-            if not form.leaf:
-                with torch.enable_grad():
-                    tensor = _Computed.apply(leaf)
-            made[form] = tensor, leaf
-        return [made[form][0] for form in self._forms], [made[form][1] for form in self._forms]
+            return form.over(storage, dtype)
+
+        made: dict[_Form | _Composite, tuple[Any, Any]] = {}
+        pairs = [_make(form, plain, wide, made) for form in self._forms]
+        return [tensor for tensor, _ in pairs], [leaf for _, leaf in pairs]
 
     def restore(self, tensors: Sequence[Any]) -> None:
         """Undoes what a call wrote to the tensors that this was taken of, so that it can be made again."""
-        for tensor, form in zip(tensors, self._forms, strict=True):
+        for tensor, form in _plain_pairs(tensors, self._forms):
             if form.storage is not None:
                 block = self._blocks[form.storage]
                 raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
                 raw.set_(tensor.untyped_storage(), block.start, (len(block.data),), (1,)).copy_(block.data)
+
+
+def _form_of(tensor: Any, seen: dict[int, tuple[Any, _Form | _Composite]]) -> _Form | _Composite:
+    if id(tensor) not in seen:
+        if is_plain(tensor):
+            memory = memory_of(tensor)
+            seen[id(tensor)] = tensor, _Form(tensor, memory[0] if memory else None)
+        elif apart := wrappers.take_apart(tensor):
+            inner, build = apart
+            seen[id(tensor)] = tensor, _Composite(tensor, [_form_of(each, seen) for each in inner.values()], build)
+        else:
+            raise UncopyableError(wrappers.type_name(tensor))
+    return seen[id(tensor)][1]
+
+
+def _make(
+    form: _Form | _Composite, plain: Callable[[_Form], Any], wide: bool, made: dict[Any, tuple[Any, Any]]
+) -> tuple[Any, Any]:
+    """A tensor of this form, and the leaf that gets its gradient."""
+    if form not in made:
+        if isinstance(form, _Form):
+            make = partial(plain, form)
+        else:
+            make = partial(form.build, [_make(each, plain, wide, made)[0] for each in form.inner], wide)
+        tensor = make()
+        leaf = tensor.requires_grad_() if form.requires_grad else None
+        if not form.leaf:
+            with torch.enable_grad():
+                tensor = _Computed.apply(leaf, make)
+        made[form] = tensor, leaf
+    return made[form]
+
+
+def _plain_pairs(tensors: Sequence[Any], forms: Sequence[_Form | _Composite]) -> Iterator[tuple[Any, _Form]]:
+    for tensor, form in zip(tensors, forms, strict=True):
+        if isinstance(form, _Form):
+            yield tensor, form
+        elif apart := wrappers.take_apart(tensor):
+            # A jagged tensor may have cached more by now.
+            yield from _plain_pairs(list(apart[0].values())[: len(form.inner)], form.inner)
 
 
 def _bytes(tensor: Any, start: int, end: int) -> Any:

@@ -12,7 +12,10 @@ from msgspec.structs import replace
 
 from torchblame.compiler.origins import Graph
 from torchblame.compiler.reference.ambient import Ambient
+from torchblame.compiler.reference.effects import may_communicate
 from torchblame.compiler.reference.graphs import reads_whole_storage
+from torchblame.compiler.reference.snapshots import is_plain
+from torchblame.compiler.reference.wrappers import type_name
 from torchblame.compiler.traits import input_name
 from torchblame.compiler.transcript.flags import changed_flags
 from torchblame.compiler.transcript.spelling import Speller, UnspellableError
@@ -38,6 +41,11 @@ def transcribe(
     graph: Graph, gm: Any, args: Sequence[Any], ambient: Ambient, incoming: Mapping[int, Any] | None
 ) -> Transcript:
     """`incoming` has gradients by their place among the outputs and then the tensor arguments. None stands for ones."""
+    for value in (*args, *(incoming or {}).values()):
+        if isinstance(value, torch.Tensor) and not is_plain(value):
+            raise UnspellableError(f"a tensor of type {type_name(value)}")
+    if may_communicate(gm):
+        raise UnspellableError("communication with other processes")
     speller, stored = Speller(), dict[str, Any]()
     given = dict(zip(gm.graph.find_nodes(op="placeholder"), args, strict=True))
     taken = _RESERVED | {node.name for node in gm.graph.nodes if node not in given}
