@@ -125,6 +125,7 @@ class Skip(Enum):
     SHARED_HISTORY = "whose gradients pass between views of one tensor"
     COMPILED_AUTOGRAD = "under compiled autograd"
     BACKLOG = "that waited behind too many later calls"
+    CHANGED = "whose inputs were changed or freed before they could be compared"
 
 
 BY_CHOICE = frozenset({Skip.NOT_SELECTED, Skip.AFTER_FAULT})

@@ -41,8 +41,10 @@ def write(order: Capturing, evidence: Evidence, failure: Failure, emit: Callable
 
 def _write(order: Capturing, evidence: Evidence, failure: Failure) -> None:
     traced, folder = evidence.traced, Path(order.folder)
+    if evidence.snapshot.changed():
+        raise _RefusedError("a large input, of which no copy was kept, has been overwritten since")
     with evidence.again():
-        args = traced.arguments(evidence.copies()[0])
+        args = traced.arguments(evidence.snapshot.copies(lend=True)[0])
         transcript = transcribe(traced.graph, traced.gm, args, evidence.ambient, evidence.incoming)
     _check_room(sum(tensor.untyped_storage().nbytes() for tensor in transcript.stored.values()), order)
     setup = setup_of(traced.graph.call_stack, transcript.from_script, transcript.program.imports)

@@ -1,11 +1,13 @@
 """How far apart two tensors are, relative to their own scale."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+from torchblame.compiler.reference.chunks import chunks
 
 _MASK_SIZE = 1e4
 
@@ -40,7 +42,7 @@ def precision_of(dtypes: Iterable[Any]) -> Precision:
 
 
 def numbers(value: Any) -> Any:
-    """A real, dense tensor of at least 32 bits with the same numbers, outside autograd."""
+    """A real, dense tensor with the same numbers, outside autograd."""
     if not isinstance(value, torch.Tensor):
         return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
     value = value.detach()
@@ -48,7 +50,13 @@ def numbers(value: Any) -> Any:
         value = value.to_dense()
     if value.is_complex():
         value = torch.view_as_real(value.resolve_conj())
-    return value.float() if value.is_floating_point() and value.element_size() < 4 else value
+    return value
+
+
+def pieces(*tensors: Any) -> Iterator[tuple[Any, ...]]:
+    """Matching chunks of tensors of one shape, with floats of at least 32 bits."""
+    for views in chunks(*tensors):
+        yield tuple(x.float() if x.is_floating_point() and x.element_size() < 4 else x for x in views)
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,16 @@ class Size:
         norm = torch.linalg.vector_norm(tensor if unit == 1.0 else tensor.double() / unit).item()
         return cls(unit * norm / math.sqrt(tensor.numel()), peak)
 
+    @classmethod
+    def of_all(cls, tensors: Iterable[Any]) -> "Size":
+        """Of all their elements together."""
+        sizes = [(cls.of(tensor), tensor.numel()) for tensor in tensors]
+        if any(math.isnan(size.peak) for size, _ in sizes):
+            return cls(math.nan, math.nan)
+        count = max(sum(n for _, n in sizes), 1)
+        rms = math.hypot(*(size.rms * math.sqrt(n / count) for size, n in sizes))
+        return cls(rms, max((size.peak for size, _ in sizes), default=0.0))
+
     def relative_to(self, scale: "Size") -> float:
         """Next to a tensor of zeros, which has no scale, a size counts as it is."""
         return max(self.rms / scale.rms, self.peak / scale.peak) if scale.rms else self.peak
@@ -86,23 +104,60 @@ class Gap:
 def gap(actual: Any, expected: Any) -> Gap:
     if not expected.is_floating_point():
         share = share_unequal(actual, expected)
-        return Gap((actual.double() - expected.double()).abs().max().item() if share else 0.0, share)
-    error, scale = Size.of(actual - expected), Size.of(expected)
-    if math.isfinite(error.peak) and (scale.peak < _MASK_SIZE or not error.peak):
+        error = Size.of_all(a.double() - b.double() for a, b in pieces(actual, expected) if share)
+        return Gap(error.peak, share)
+    error = Size.of_all(a - b for a, b in pieces(actual, expected))
+    if not error.peak:
+        return Gap(0.0, 0.0)
+    scale = Size.of_all(b for (b,) in pieces(expected))
+    if math.isfinite(error.peak) and scale.peak < _MASK_SIZE:
         return Gap(error.peak, error.relative_to(scale))
     kept = measurable(actual, expected)
-    error, scale = Size.of(actual[kept].double() - expected[kept].double()), Size.of(expected[kept])
-    return Gap(error.peak, error.relative_to(scale), bool((kinds(actual) != kinds(expected)).any()))
+    error, scale = size_of_difference(actual, expected, kept), size_of(expected, kept)
+    return Gap(error.peak, error.relative_to(scale), not same_kinds(actual, expected))
 
 
-def measurable(actual: Any, expected: Any) -> Any:
-    """The finite elements, less the huge fill values of a mask, which would swamp the scale."""
-    finite = actual.isfinite() & expected.isfinite()
-    size = expected.abs().nan_to_num(0, 0)
-    peak = size.max() if size.numel() else 0.0
-    fill = (actual == expected) & (size >= _MASK_SIZE) & (size >= peak / 2)
-    rest = size.masked_fill(fill, 0)
-    return finite & ~fill if fill.any() and rest.max() < peak / 100 else finite
+def size_of(tensor: Any, kept: Any) -> Size:
+    """Of the elements that the mask keeps, or of all if it is None."""
+    if kept is None:
+        return Size.of_all(x for (x,) in pieces(tensor))
+    return Size.of_all(x[mask] for x, mask in pieces(tensor, kept))
+
+
+def size_of_difference(one: Any, other: Any, kept: Any) -> Size:
+    if kept is None:
+        return Size.of_all(a.double() - b for a, b in pieces(one, other))
+    return Size.of_all((a.double() - b)[mask] for a, b, mask in pieces(one, other, kept))
+
+
+def measurable(actual: Any, expected: Any, *others: Any) -> Any:
+    """A mask of the elements that are finite in all, less the huge fill values of a mask, which would swamp the scale.
+
+    None stands for all elements.
+    """
+    peaks = [size_of(tensor, None).peak for tensor in (expected, actual, *others)]
+    if all(map(math.isfinite, peaks)) and peaks[0] < _MASK_SIZE:
+        return None
+    peak = Size.of_all(b.nan_to_num(0, 0, 0) for (b,) in pieces(expected)).peak
+
+    def fill(a: Any, b: Any) -> Any:
+        return (a == b) & (b.abs() >= max(_MASK_SIZE, peak / 2))
+
+    rest = Size.of_all(b.nan_to_num(0, 0, 0).masked_fill(fill(a, b), 0) for a, b in pieces(actual, expected)).peak
+    kept = torch.ones_like(expected, dtype=torch.bool)
+    for mask, *values in pieces(kept, actual, expected, *others):
+        for each in values:
+            mask.logical_and_(each.isfinite())
+        if rest < peak / 100:
+            mask.logical_and_(~fill(*values[:2]))
+    return kept
+
+
+def same_kinds(one: Any, other: Any) -> bool:
+    """Whether NaN and the infinities lie in the same places."""
+    if not one.is_floating_point() or all(math.isfinite(size_of(x, None).peak) for x in (one, other)):
+        return True
+    return all(torch.equal(kinds(a), kinds(b)) for a, b in pieces(one, other))
 
 
 def kinds(tensor: Any) -> Any:
@@ -111,4 +166,4 @@ def kinds(tensor: Any) -> Any:
 
 
 def share_unequal(actual: Any, expected: Any) -> float:
-    return float((actual != expected).sum().item() / max(expected.numel(), 1))
+    return float(sum(int((a != b).sum()) for a, b in pieces(actual, expected)) / max(expected.numel(), 1))

@@ -1,11 +1,12 @@
 """Holds code that draws its own random numbers against eager, by what it gives over many seeds."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from torchblame.checks.eager.distance import numbers
+from torchblame.checks.eager.distance import numbers, pieces, size_of
 from torchblame.compiler.reference.wrappers import parts_of
 
 SEEDS = 14
@@ -34,7 +35,11 @@ def _moments(results: list[Any]) -> dict[tuple[int, str], float]:
     found = {}
     for index, whole in enumerate(results):
         result = next(iter(parts_of(whole).values()), None)
-        if isinstance(result, torch.Tensor) and result.numel() and (values := numbers(result).float()).isfinite().all():
-            found[index, "mean"] = values.mean().item()
-            found[index, "root mean square"] = values.square().mean().sqrt().item()
+        if not (isinstance(result, torch.Tensor) and result.numel()):
+            continue
+        values = numbers(result)
+        size = size_of(values if values.is_floating_point() else values.float(), None)
+        if math.isfinite(size.peak):
+            found[index, "mean"] = sum(float(x.double().sum()) for (x,) in pieces(values)) / values.numel()
+            found[index, "root mean square"] = size.rms
     return found

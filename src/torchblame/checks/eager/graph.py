@@ -14,9 +14,11 @@ from torchblame.compiler.fakes.tensors import leaves, map_leaves
 from torchblame.compiler.origins import Graph
 from torchblame.compiler.reference import effects, graphs
 from torchblame.compiler.reference.ambient import Ambient, accelerators_of
+from torchblame.compiler.reference.blocks import UncopyableError
 from torchblame.compiler.reference.collectives import Simulation
-from torchblame.compiler.reference.snapshots import Snapshot, UncopyableError
+from torchblame.compiler.reference.snapshots import Snapshot, holds_the_same, lie_in_much_memory
 from torchblame.compiler.reference.wrappers import type_name
+from torchblame.compiler.reference.writes import WriteFinder, storages_of
 from torchblame.compiler.switchboard import Backend
 from torchblame.model.comparison import Skip
 
@@ -60,7 +62,10 @@ class _CheckedGraph:
             graphs.multiplies(gm),
             graphs.convolves(gm),
             effects.may_communicate(gm),
+            graphs.may_use_offsets(gm),
         )
+        self.seeks_writes = not self.subject.whole_storage
+        """Whether it is still to be found which inputs the graph writes to. That is only worth it for large ones."""
 
     def alone(self) -> AbstractContextManager[None]:
         """Keeps what runs inside from the other ranks, with made-up results for its collectives."""
@@ -77,18 +82,38 @@ class _CheckedGraph:
         mute = effects.MuteOps() if effects.has_mute_ops(self.eager) else None
         try:
             inputs = self._inputs(graphs.concrete(example_inputs))
-            snapshot = Snapshot(inputs.tensors, whole_storage=self.subject.whole_storage)
             ambient = Ambient.now(accelerators_of(inputs.tensors))
-            with ambient.again(), self.alone():
-                copies, _ = snapshot.copies()
-                with mute or nullcontext():
-                    inputs.eager(copies)
+            with ambient.again(), self.alone(), mute or nullcontext():
+                if not self._find_writes(inputs):
+                    inputs.eager(self._copies(inputs))
                 drew = ambient.random.has_moved()
         except Exception:  # The calls will meet the same trouble, and be counted.
             drew = False
         if mute and mute.acts_elsewhere:
             self.obstacle = Skip.SIDE_EFFECT
         return drew and not self.obstacle
+
+    def _copies(self, inputs: Inputs) -> list[Any]:
+        whole, offsets, every = self.subject.whole_storage, self.subject.true_offsets, range(len(inputs.tensors))
+        return Snapshot(inputs.tensors, whole_storage=whole, true_offsets=offsets, read_only=every).copies()[0]
+
+    def _find_writes(self, inputs: Inputs) -> bool:
+        """Runs the graph on copies to find the inputs that it only reads, if that is due. Says whether it has run."""
+        if not (self.seeks_writes and inputs.arguments and lie_in_much_memory(inputs.tensors)):
+            return False
+        copies, finder = self._copies(inputs), WriteFinder(self.eager)
+        self.seeks_writes = False
+        storages = [storages_of([copy]) for copy in copies]
+        try:
+            finder.run(*inputs.arguments(copies), enable_io_processing=False)
+        except Exception:  # Then all inputs are copied.
+            return False
+        self.subject.read_only = {
+            index
+            for index, (own, copy, tensor) in enumerate(zip(storages, copies, inputs.tensors, strict=True))
+            if not own & finder.written and holds_the_same(copy, tensor)
+        }
+        return True
 
     def run(self, *args: Any) -> Any:
         if graphs.is_dry_run():
@@ -103,6 +128,8 @@ class _CheckedGraph:
             self.ledger.forward(Skip.UNCOPYABLE, self.subject.name)
             comparison = None
         else:
+            if self.seeks_writes:
+                self._find_writes_late(inputs)
             comparison = begin(self.ledger, self.subject, number, inputs)
         if comparison is None:
             return self.compiled(*args)
@@ -110,6 +137,13 @@ class _CheckedGraph:
             result = self.compiled(*args)
         comparison.finish(leaves_of(result))
         return result
+
+    def _find_writes_late(self, inputs: Inputs) -> None:
+        """For a graph whose example inputs were small, or fake as those of a DDP bucket are."""
+        with suppress(Exception):
+            if lie_in_much_memory(inputs.tensors):
+                with Ambient.now(accelerators_of(inputs.tensors)).again(), self.alone():
+                    self._find_writes(inputs)
 
     def _inputs(self, args: Sequence[Any]) -> Inputs:
         """Reads list arguments now, because the graphs of compiled autograd empty them."""
@@ -135,6 +169,7 @@ class _CheckedGraph:
             None if self.held else flat(self.compiled),
             flat(self.twin) if self.twin else None,
             Traced(self.origin, self.eager, arguments) if self.origin else None,
+            arguments,
         )
 
 

@@ -6,12 +6,13 @@ Eager cannot repeat those draws. But under one seed the outputs must move as the
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torchblame.checks.eager.distance import pieces, size_of
 from torchblame.checks.eager.subject import Run
 
 _SEEDS, _LEAST, _FACTOR = 3, 0.2, 10
 
-Shifted = Callable[[int, dict[int, Any]], Run]
-"""Makes the call under a seed, with these amounts added to its inputs."""
+Shifted = Callable[[int, dict[int, tuple[Any, float]]], Run]
+"""Makes the call under a seed, with these multiples of these tensors added to its inputs."""
 
 
 def contradiction(
@@ -34,16 +35,16 @@ def _miss(call: Shifted, seed: int, incoming: dict[int, Any], wanted: Sequence[i
     gradients = {
         i: g for i, g in zip(wanted, run.gradients(incoming, wanted), strict=True) if g is not None and g.any()
     }
-    shifts = {i: g * (step * _size(run.inputs[i]) / _size(g)) for i, g in gradients.items()}
-    up, down = (call(seed, {i: sign * shift for i, shift in shifts.items()}).results for sign in (1, -1))
-    predicted = 2 * sum(_dot(gradients[i], shift) for i, shift in shifts.items())
-    moved = sum(_dot(given, up[i].double() - down[i].double()) for i, given in incoming.items())
-    return abs(moved - predicted) / predicted if predicted else 0.0
+    factors = {i: step * size_of(run.inputs[i].detach(), None).rms / size_of(g, None).rms for i, g in gradients.items()}
+    del run
 
+    def reached(sign: int) -> float:
+        results = call(seed, {i: (gradients[i], sign * factor) for i, factor in factors.items()}).results
+        return sum(_dot(given, results[i]) for i, given in incoming.items())
 
-def _size(tensor: Any) -> float:
-    return float(tensor.detach().double().square().mean().sqrt())
+    predicted = 2 * sum(factor * _dot(gradients[i], gradients[i]) for i, factor in factors.items())
+    return abs(reached(1) - reached(-1) - predicted) / predicted if predicted else 0.0
 
 
 def _dot(one: Any, other: Any) -> float:
-    return float((one.detach().double() * other.detach().double()).sum())
+    return sum(float((a.double() * b.double()).sum()) for a, b in pieces(one.detach(), other.detach()))

@@ -30,6 +30,11 @@ class Subject:
     convolves: bool = True
     communicates: bool = False
     """Whether its runs need the other ranks simulated."""
+    true_offsets: bool = False
+    read_only: set[int] = field(default_factory=set)
+    """The places of the tensors that eager is known not to write to, nor the program before their backward."""
+    proven: bool = False
+    """Set once a call of the compiled code has been seen through with all its inputs copied."""
     streams_differ: bool = False
     """Set once the compiled code has been seen to draw other random numbers than eager."""
     sampled: bool = False
@@ -52,6 +57,8 @@ class Inputs:
     twin: Flat | None = None
     """Compiled to draw eager's random numbers. If there is one, it is compared in place of the program's own call."""
     traced: Traced | None = None
+    arguments: Callable[[list[Any]], list[Any]] | None = None
+    """For a graph: puts tensors in their places among its other arguments."""
 
 
 @dataclass(frozen=True)

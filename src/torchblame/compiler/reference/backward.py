@@ -59,9 +59,16 @@ class Boundary:
 
 
 class Tap:
-    """Reports the first backward pass through one call. It holds none of the call's nodes, so it dies with them."""
+    """Reports the first backward pass through one call. It holds none of the call's nodes, so it dies with them.
 
-    def __init__(self, listener: Listener, give_up: Callable[[Skip], None], log: Log | None = None) -> None:
+    If all gradients leave by one node, as those of compiled code do, it reports as soon as that node has run. Nothing
+    has touched them or the inputs by then, so it copies none. Otherwise it reports at the end of the pass.
+    """
+
+    def __init__(
+        self, listener: Listener, give_up: Callable[[Skip], None], on_start: Callable[[], None], log: Log | None
+    ) -> None:
+        self._on_start: Callable[[], None] | None = on_start
         self._log, self._recording = log, ExitStack()
         self._listener: Listener | None = listener
         self._give_up = give_up
@@ -104,7 +111,7 @@ class Tap:
         for handle in self._handles:
             handle.remove()
         self._recording.close()
-        self._listener = None
+        self._listener = self._on_start = None
         self._handles, self._inputs, self._arrived, self._internal, self._left = [], {}, {}, {}, {}
         if reason:
             self._give_up(reason)
@@ -114,33 +121,39 @@ class Tap:
         for (node, slot), index in entries.items():
             slots.setdefault(node, {})[slot] = index
         self._handles = [node.register_prehook(self._adder(self._arrived, each)) for node, each in slots.items()]
+        only_exit = sum(any(edge in exits for edge in node.next_functions) for node in nodes) == 1
         for node in nodes:
-            for sums, edges in ((self._internal, entries), (self._left, exits)):
+            for sums, edges, last in ((self._internal, entries, False), (self._left, exits, only_exit)):
                 if each := {slot: edges[edge] for slot, edge in enumerate(node.next_functions) if edge in edges}:
-                    self._handles.append(node.register_hook(self._adder(sums, each)))
+                    self._handles.append(node.register_hook(self._adder(sums, each, last=last)))
 
-    def _adder(self, sums: Gradients, indices: dict[int, int]) -> Callable[..., None]:
+    def _adder(self, sums: Gradients, indices: dict[int, int], *, last: bool = False) -> Callable[..., None]:
         @never_traced
         def hook(gradients: Sequence[Any], *_: Any) -> None:
             # Compiled autograd traces hooks, and should find nothing in this one.
             if not torch.compiler.is_compiling():
-                self._add(sums, indices, gradients)
+                self._add(sums, indices, gradients, last)
 
         return hook
 
     @torch.compiler.disable
-    def _add(self, sums: Gradients, indices: dict[int, int], gradients: Sequence[Any]) -> None:
-        if self._listener is None or compiled_autograd.in_compiled_autograd_region:
+    def _add(self, sums: Gradients, indices: dict[int, int], gradients: Sequence[Any], last: bool) -> None:
+        if self._listener is None or self._on_start is None or compiled_autograd.in_compiled_autograd_region:
             return
-        if self._wanted is None:
-            self._wanted = [index for index, node in self._inputs.items() if node is None or _is_wanted(node)]
-            torch.autograd.Variable._execution_engine.queue_callback(self._finish)
         try:
+            if self._wanted is None:
+                self._wanted = [index for index, node in self._inputs.items() if node is None or _is_wanted(node)]
+                torch.autograd.Variable._execution_engine.queue_callback(self._finish)
+                self._on_start()
             for slot, index in indices.items():
-                if (gradient := gradients[slot]) is not None:
-                    sums[index] = _sum(sums[index], gradient) if index in sums else map_parts(_cloned, gradient)
+                if (gradient := gradients[slot]) is not None and index in sums:
+                    sums[index] = _sum(sums[index], gradient)
+                elif gradient is not None:
+                    sums[index] = map_parts(_as_it_is if last else _cloned, gradient)
         except Exception:  # Whatever goes wrong on our side, the program carries on.
             self.close(Skip.FAILED)
+        if last:
+            self._finish()
 
     @torch.compiler.disable
     def _finish(self) -> None:
@@ -159,7 +172,14 @@ class Tap:
         if shared:
             self._give_up(Skip.SHARED_HISTORY)
         elif came:
-            listener(came, {index: left.get(index) for index in self._wanted or ()})
+            wanted = {index: left.get(index) for index in self._wanted or ()}
+            for sums in (arrived, internal, left):  # The listener may then free what it is done with.
+                sums.clear()
+            listener(came, wanted)
+
+
+def _as_it_is(path: str, part: Any) -> Any:
+    return part
 
 
 def _cloned(path: str, part: Any) -> Any:
@@ -169,7 +189,7 @@ def _cloned(path: str, part: Any) -> Any:
 def _sum(total: Any, gradient: Any, sign: int = 1) -> Any:
     """DTensors are added part by part, since their own addition may communicate."""
     if not hasattr(total, "placements"):
-        return total.add(map_parts(lambda _, part: part, gradient), alpha=sign)
+        return total.add(map_parts(_as_it_is, gradient), alpha=sign)
     if not arranged_alike(total, gradient):
         raise TypeError("these gradients cannot be added without the other ranks")
     others = parts_of(gradient)

@@ -32,7 +32,7 @@ def why_not_twice(gm: Any) -> Skip | None:
             return Skip.COLLECTIVE
         if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() in _EFFECTFUL_HIGHER_ORDER:
             return Skip.SIDE_EFFECT
-        for op in _overloads(node.target):
+        for op in overloads(node.target):
             custom = operator_of(op).custom
             # There is no telling whether a custom op communicates.
             if (_communicates(op) and not can_be_simulated(op)) or (custom and _has_peers()):
@@ -44,7 +44,7 @@ def why_not_twice(gm: Any) -> Skip | None:
 
 def may_communicate(gm: Any) -> bool:
     """Whether the graph has a collective in it, or a tensor that may hide one."""
-    if any(_communicates(op) for node in all_nodes(gm) for op in _overloads(node.target)):
+    if any(_communicates(op) for node in all_nodes(gm) for op in overloads(node.target)):
         return True
     return has_process_group() and (holds_wrappers(gm) or any(_is_distributed(node.target) for node in all_nodes(gm)))
 
@@ -64,7 +64,7 @@ def _declares_effects(op: Any, custom: bool) -> bool:
     return bool(op in kept or op.overloadpacket in kept or has_effects(op))
 
 
-def _overloads(target: Any) -> Iterator[Any]:
+def overloads(target: Any) -> Iterator[Any]:
     if isinstance(target, CustomOpDef):
         yield target._opoverload
     elif isinstance(target, torch._ops.OpOverload):
@@ -78,7 +78,7 @@ def _has_peers() -> bool:
 
 
 def has_mute_ops(gm: Any) -> bool:
-    return any(_is_mute(op) for node in all_nodes(gm) for op in _overloads(node.target))
+    return any(_is_mute(op) for node in all_nodes(gm) for op in overloads(node.target))
 
 
 def _is_mute(op: Any) -> bool:

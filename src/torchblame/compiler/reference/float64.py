@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from torchblame.compiler.reference.chunks import CHUNK, chunks
 from torchblame.compiler.reference.interception import Interceptor, Site, base_name
 from torchblame.compiler.reference.jumps import Jump, jump_of, margin_of
 from torchblame.compiler.reference.recording import Recording, is_seeded
@@ -15,6 +16,7 @@ from torchblame.compiler.reference.snapshots import is_plain
 from torchblame.compiler.reference.wrappers import widened
 
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
+_MANTISSA = 53
 
 
 def _widen(value: Any) -> Any:
@@ -84,7 +86,7 @@ class Rounding(Float64):
 
     def __init__(self, recording: Recording, bits: int, seed: int) -> None:
         super().__init__(recording)
-        self.steps, self.seed = 2.0**bits, seed
+        self.step, self.seed = 1 << (_MANTISSA - bits), seed
         self.generators: dict[Any, Any] = {}
 
     def decide(self, site: Site, jump: Jump) -> Any:
@@ -100,13 +102,14 @@ class Rounding(Float64):
                 continue
             if tensor.is_complex() and not tensor.is_conj():
                 self._round(torch.view_as_real(tensor))
-            elif tensor.is_floating_point() and 0 not in tensor.stride():
+            elif tensor.is_floating_point() and 0 not in tensor.stride() and not tensor.is_neg():
                 self._round(tensor)
 
     def _round(self, tensor: Any) -> None:
+        """Adds chance to the bits that are to go, and clears them. That leaves zeros and infinities as they are."""
         if tensor.device not in self.generators:
             self.generators[tensor.device] = torch.Generator(tensor.device).manual_seed(self.seed)
-        chance = torch.rand(tensor.shape, generator=self.generators[tensor.device], device=tensor.device)
-        mantissa, exponent = torch.frexp(tensor)
-        rounded = mantissa.mul_(self.steps).add_(chance).floor_().div_(self.steps)
-        tensor.copy_(rounded.mul_(exponent.double().exp2_()))
+        size, generator = min(tensor.numel(), CHUNK), self.generators[tensor.device]
+        chance = torch.randint(self.step, (size,), generator=generator, device=tensor.device)
+        for (bits,) in chunks(tensor.view(torch.int64)):
+            bits.add_(chance[: bits.numel()].view(bits.shape)).bitwise_and_(-self.step)

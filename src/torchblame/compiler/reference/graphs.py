@@ -16,6 +16,7 @@ from torchblame.compiler.traits import input_name
 _VIEW_OR_COPY = ("dropout", "contiguous", "reshape", "flatten", "ravel", "resolve_")
 _MULTIPLYING = ("mm", "matmul", "linear", "einsum", "attention", "tensordot", "cdist", "conv", "lstm", "gru", "rnn")
 _REACH_PAST_A_VIEW = ("as_strided", "resize_", "set_", "storage")
+_MADE_OF_AS_STRIDED = ("unfold", "diag", "trace")
 
 
 def copy_graph(gm: Any) -> Any:
@@ -93,6 +94,11 @@ def may_view_or_copy(gm: Any) -> bool:
 
 def reads_whole_storage(gm: Any) -> bool:
     return _calls_any(gm, _REACH_PAST_A_VIEW)
+
+
+def may_use_offsets(gm: Any) -> bool:
+    """Whether a decomposition may write the storage offset of an input into the graph."""
+    return _calls_any(gm, _MADE_OF_AS_STRIDED)
 
 
 def multiplies(gm: Any) -> bool:

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchblame.compiler.fakes.operators import is_higher_order, operator_of
 from torchblame.compiler.reference.graphs import is_dry_run
+from torchblame.compiler.reference.widening import in_full
 
 Site = tuple[Any, int]
 """An op and how often it was met before, which pairs the ops of two runs of one graph."""
@@ -36,7 +37,7 @@ class Interceptor(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if is_higher_order(op):
-            return op(*tree_map_only(torch.fx.GraphModule, self._inside, args), **kwargs)
+            return op(*tree_map_only(torch.fx.GraphModule, self._inside, in_full(args)), **kwargs)
         if is_dry_run():  # DTensor works out shapes on fake tensors, unless it has them cached.
             return op(*args, **kwargs)
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
