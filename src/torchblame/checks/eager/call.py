@@ -25,6 +25,7 @@ from torchblame.compiler.reference.backward import Boundary, Gradients, Tap
 from torchblame.compiler.reference.blocks import UncopyableError
 from torchblame.compiler.reference.collectives import CommunicationError, Log, Simulation
 from torchblame.compiler.reference.float64 import Float64
+from torchblame.compiler.reference.heap import release_free_memory
 from torchblame.compiler.reference.interception import Dtypes
 from torchblame.compiler.reference.recording import Draws, Reseeding
 from torchblame.compiler.reference.reduced import reduced_dtypes
@@ -74,7 +75,9 @@ class Comparison:
 
     def finish(self, outputs: list[Any]) -> None:
         call = self._call
-        call.ledger.forward(_guarded(call.compare, Run(outputs, self._tensors), self._boundary), call.subject.name)
+        outcome = _guarded(call.compare, Run(outputs, self._tensors), self._boundary)
+        call.tidy(outcome)
+        call.ledger.forward(outcome, call.subject.name)
         call.ledger.keep(call.evidence(None) if call.awaits_backward else None)
 
 
@@ -113,6 +116,11 @@ class _Call:
     def evidence(self, incoming: Gradients | None) -> Evidence | None:
         traced = self.inputs.traced
         return Evidence(traced, self.number, self.snapshot, self.ambient, incoming, self.log) if traced else None
+
+    def tidy(self, outcome: Outcome) -> None:
+        """Leaves as much memory as it can to whoever is about to be told of a fault."""
+        if self.snapshot.is_large and _has_fault(outcome):
+            release_free_memory()
 
     @cached_property
     def precision(self) -> Precision:
@@ -200,6 +208,7 @@ class _Call:
                 self.ledger.keep(self.evidence(incoming))
                 outcome = _guarded(self._compare_gradients, incoming, left)
                 self.waiting.clear()
+                self.tidy(outcome)
                 self.ledger.backward(Skip.CHANGED if tampering.happened and _has_fault(outcome) else outcome)
                 self.ledger.keep(None)
 
@@ -252,6 +261,8 @@ class _Call:
         """The program's backward has been compiled by now, so running another changes nothing about it."""
 
         def shifted(function: Flat, seed: int, shifts: dict[int, tuple[Any, float]]) -> Run:
+            if self.snapshot.is_large:
+                release_free_memory()
             with self.ambient.again():
                 self.ambient.random.seed(seed)
                 copies = self.snapshot.copies()
@@ -390,6 +401,8 @@ class _Call:
         return [results[place] for place in places]
 
     def _run(self, function: Flat, mode: Any = None) -> Run:
+        if mode and self.snapshot.is_large:
+            release_free_memory()
         with self.ambient.again():
             copies = self.snapshot.copies(wide=isinstance(mode, Float64), lend=function is self.inputs.eager)
             with mode or nullcontext():

@@ -105,7 +105,7 @@ def shape_can_vary(index: int, evaluate: Evaluate, devices: frozenset[Any]) -> b
 def _trials(recording: Recording, precision: Precision) -> Iterator[Float64]:
     for seed in range(_ROUNDING_TRIALS):
         yield Rounding(recording, precision.bits, seed)
-        if seed == 0:
+        if seed == 0 and recording.margins:
             yield from (Leaning(recording, 1), Leaning(recording, -1))
 
 

@@ -1,18 +1,11 @@
 """The bytes of one storage that a call's inputs cover: copied, or borrowed from the program under a fingerprint."""
 
-import ctypes
-import mmap
 from typing import Any
 
 import torch
 
-_memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
-    ("memcmp", ctypes.CDLL(None))
-)
-_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
-    ("madvise", ctypes.CDLL(None))
-)
-_HUGE_PAGES_FROM = 4 << 20
+from torchblame.compiler.reference.heap import room_for, same_memory
+
 _ALIGNMENT = 512
 _FAR = 64 << 10
 _ROW = 8 * 509
@@ -41,7 +34,7 @@ class Block:
 
     def keep(self, *, for_now: bool = False) -> None:
         """Copies the bytes. A copy made `for_now` is given up by `settle`, unless it is needed."""
-        self._data = _room(self.size, self._device).copy_(self._bytes())
+        self._data = room_for(self.size, self._device).copy_(self._bytes())
         if not for_now:
             self._source = None
 
@@ -78,11 +71,11 @@ class Block:
         """A new storage with these numbers, converted to `wanted`."""
         start, size = self.start - self.shift, self.size
         if wanted is dtype:
-            room = _room(start + size, self._device)
+            room = room_for(start + size, self._device)
             room[start:].copy_(self._bytes())
         else:
             start, size = (each // dtype.itemsize * wanted.itemsize for each in (start, size))
-            room = _room(start + size, self._device)
+            room = room_for(start + size, self._device)
             room[start:].view(wanted).copy_(self._bytes().view(dtype))
         return room.untyped_storage()
 
@@ -107,15 +100,6 @@ class Block:
         return torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage, self.start, (self.size,), (1,))
 
 
-def same_memory(a: Any, b: Any) -> bool:
-    """Whether two contiguous tensors hold the same bytes."""
-    if a.nbytes != b.nbytes or not a.nbytes or (a.data_ptr() == b.data_ptr() and a.device == b.device):
-        return bool(a.nbytes == b.nbytes)
-    if a.is_cpu and b.is_cpu:
-        return bool(_memcmp(a.data_ptr(), b.data_ptr(), a.nbytes) == 0)
-    return bool(torch.equal(a, b))
-
-
 def _fingerprint(raw: Any) -> Any:
     """Sums of the bytes as rows of words, in one pass, and the bytes left over at both ends.
 
@@ -128,12 +112,3 @@ def _fingerprint(raw: Any) -> Any:
         return raw.clone()
     sums = raw[first:last].view(torch.int64).view(rows, -1).sum(0)
     return torch.cat([raw[:first], sums.view(torch.uint8), raw[last:]])
-
-
-def _room(size: int, device: Any) -> Any:
-    """Most of the time of a large copy would go on faulting in small pages, so this asks for huge ones."""
-    room = torch.empty(size, dtype=torch.uint8, device=device)
-    if size >= _HUGE_PAGES_FROM and room.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -room.data_ptr() % mmap.PAGESIZE
-        _madvise(room.data_ptr() + skipped, size - skipped, mmap.MADV_HUGEPAGE)
-    return room

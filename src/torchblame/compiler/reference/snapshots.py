@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from torchblame.compiler.reference import wrappers
-from torchblame.compiler.reference.blocks import Block, UncopyableError, same_memory
+from torchblame.compiler.reference.blocks import Block, UncopyableError
+from torchblame.compiler.reference.heap import same_memory
 from torchblame.compiler.reference.widening import Widened
 from torchblame.compiler.reference.wrappers import widened
 

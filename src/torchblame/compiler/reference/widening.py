@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from torchblame.compiler.reference.heap import room_for
+
 _aten = torch.ops.aten
 _PICKING = (_aten.embedding, _aten.index_select, _aten.index, _aten.gather, _aten.take)
 
@@ -39,4 +41,10 @@ class Widened(torch.Tensor):
 
 def in_full(tree: Any) -> Any:
     """The same with real float64 tensors in place of the stand-ins."""
-    return tree_map_only(Widened, lambda wide: wide.narrow.to(torch.float64, copy=True), tree)
+    return tree_map_only(Widened, _converted, tree)
+
+
+def _converted(wide: Widened) -> Any:
+    like = torch.empty_like(wide.narrow, device="meta")
+    room = room_for(8 * like.numel(), wide.device).view(torch.float64)
+    return room.as_strided(like.shape, like.stride()).copy_(wide.narrow)
