@@ -176,6 +176,14 @@ def test_a_weight_that_changes_during_the_backward(bench, aot, faulty, habit):
     assert bench.tally.backward_compared >= 1
 
 
+def test_a_jagged_view_of_a_borrowed_input_has_a_float64_reference(bench):
+    def build(values, offsets):
+        return torch.tanh(torch.nested.nested_tensor_from_jagged(values, offsets))
+
+    bench.compile(build, {torch.tanh: torch.sin}, aot=True)(torch.randn(SIZE, SIZE), torch.tensor([0, 2, SIZE]))
+    assert 0 < bench.fault.eager_error < 1e-6
+
+
 def test_judging_stops_at_the_first_faulty_batch(bench, monkeypatch):
     batches, judge = [], values.judge
     monkeypatch.setattr(values, "_FIRST_BATCH", 4 * SIZE * SIZE)

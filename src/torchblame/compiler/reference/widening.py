@@ -9,6 +9,7 @@ from torchblame.compiler.reference.heap import room_for
 
 _aten = torch.ops.aten
 _PICKING = (_aten.embedding, _aten.index_select, _aten.index, _aten.gather, _aten.take)
+_RETYPING = (_aten.view.dtype, _aten._nested_view_from_jagged.default, _aten._nested_view_from_buffer.default)
 
 
 class Widened(torch.Tensor):
@@ -32,7 +33,7 @@ class Widened(torch.Tensor):
         first = args[0] if isinstance(args[0], cls) else None
         if op._schema.is_mutable and isinstance(kwargs.get("out", first), cls):
             raise TypeError(f"{op} writes to an input only in float64")
-        if first is not None and op.is_view and op is not _aten.view.dtype:
+        if first is not None and op.is_view and op not in _RETYPING:
             return tree_map_only(torch.Tensor, cls, op(first.narrow, *args[1:], **kwargs))
         if first is not None and op.overloadpacket in _PICKING and "out" not in kwargs:
             return op(first.narrow, *args[1:], **kwargs).double()
