@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from torchblame.compiler.reference.heap import room_for
@@ -46,6 +47,7 @@ def in_full(tree: Any) -> Any:
 
 
 def _converted(wide: Widened) -> Any:
-    like = torch.empty_like(wide.narrow, device="meta")
-    room = room_for(8 * like.numel(), wide.device).view(torch.float64)
-    return room.as_strided(like.shape, like.stride()).copy_(wide.narrow)
+    with _disable_current_modes():  # A mode is still on if it has left this op to a wrapper among the arguments.
+        like = torch.empty_like(wide.narrow, device="meta")
+        room = room_for(8 * like.numel(), wide.device).view(torch.float64)
+        return room.as_strided(like.shape, like.stride()).copy_(wide.narrow)
