@@ -169,10 +169,12 @@ class _Case:
         if self.verdict:
             return
         trial = self._numbers(value)
-        if trial.shape != self.shape or not same_kinds(trial, self.exact):
+        error = self._relative(self._apart(trial, self.exact, self.kept)) if trial.shape == self.shape else None
+        all_finite = self.kept is None and error != math.inf
+        if error is None or not (all_finite or same_kinds(trial, self.exact)):
             self._settle(Judgement.UNDECIDED, "it is unstable, or depends on uninitialised memory")
             return
-        self.noise = max(self.noise, self._relative(self._apart(trial, self.exact, self.kept)))
+        self.noise = max(self.noise, error)
         if self._within(self.noise):
             detail = "a tie or a threshold falls the other way" if close_call else ""
             self._settle(Judgement.ROUNDING, detail, close_call=close_call)
