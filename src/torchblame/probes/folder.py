@@ -2,17 +2,23 @@
 
 import fcntl
 import hashlib
+import json
 import os
 import shutil
+import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from torchblame.model import capture
 from torchblame.model.errors import UsageError
-from torchblame.model.results import EXAMPLE, GRAPHS, RESULTS
+from torchblame.model.results import EARLIER, EXAMPLE, GRAPHS, RESULTS
+from torchblame.model.results import STATE as STATE
+from torchblame.probes.files import is_unfinished, recover
 
-STATE = ".torchblame"
+_REAPER_SECONDS = 60
 
 
 class Folder:
@@ -24,7 +30,10 @@ class Folder:
         self.capture = path / capture.FOLDER
         self.scratch = path / STATE / "scratch"
         self.by_hand = path / STATE / "by-hand"
+        self.originals = path / STATE / "originals"
+        self.reaper_lock = path / STATE / "reaper-lock"
         self._written = path / STATE / "written"
+        self._moving = path / STATE / "moving"
 
     def write(self, name: str, content: bytes) -> Path:
         assert name in (*RESULTS, EXAMPLE) or name.startswith(f"{GRAPHS}/")
@@ -43,15 +52,50 @@ class Folder:
         for name in (*names, *self._graph_files()):
             self._check(name)
 
+    def set_aside(self, names: Sequence[str] = RESULTS, *, with_capture: bool = False) -> Path | None:
+        """Moves these results and the graphs' files, if there are any, to a new folder in `earlier/`. Returns it."""
+        self.check_results(names)
+        if with_capture:
+            self.check_capture()
+        names = (*names, *self._graph_files(), *([capture.FOLDER] if with_capture else []))
+        if not (present := [name for name in names if os.path.lexists(self.path / name)]):
+            return None
+        earlier = self.path / EARLIER
+        earlier.mkdir(exist_ok=True)
+        last = max((int(name) for name in os.listdir(earlier) if name.isdecimal()), default=0)
+        # The list is written first, so that after a kill the rest joins what has been moved.
+        draft = self.path / STATE / "draft"
+        draft.write_text(json.dumps([str(last + 1), present]))
+        draft.replace(self._moving)
+        return self.finish_moving()
+
+    def finish_moving(self) -> Path | None:
+        """Carries out the move that `set_aside` has listed, if there is one."""
+        if not self._moving.exists():
+            return None
+        number, names = json.loads(self._moving.read_text())
+        place = Path(self.path, EARLIER, number)
+        for name in names:
+            (place / name).parent.mkdir(parents=True, exist_ok=True)
+            if os.path.lexists(self.path / name) and not os.path.lexists(place / name):
+                shutil.move(self.path / name, place / name)
+            self._forget(name)
+        self._moving.unlink()
+        return place
+
+    def _forget(self, name: str) -> None:
+        (self._written / name).unlink(missing_ok=True)
+        for parent in Path(name).parents[:-1]:
+            for root in (self.path, self._written):
+                with suppress(OSError):  # It goes only if it is empty.
+                    (root / parent).rmdir()
+
     def clear_results(self, names: Sequence[str] = RESULTS) -> None:
         """Removes results of an earlier run, and the files of its graphs, so that none is taken for this run's."""
         self.check_results(names)
         for name in (*names, *self._graph_files()):
-            for root in (self.path, self._written):
-                (root / name).unlink(missing_ok=True)
-                for parent in Path(name).parents[:-1]:
-                    with suppress(OSError):  # It goes only if it is empty.
-                        (root / parent).rmdir()
+            (self.path / name).unlink(missing_ok=True)
+            self._forget(name)
 
     def _graph_files(self) -> list[str]:
         return [str(path.relative_to(self._written)) for path in self._written.glob(f"{GRAPHS}/**/*") if path.is_file()]
@@ -89,6 +133,32 @@ def _not_ours(path: Path) -> UsageError:
     )
 
 
+def _finish_last_run(folder: Folder) -> None:
+    """Does what a killed run had still to do, unless its reaper does."""
+    try:
+        folder.finish_moving()
+        if not is_unfinished(folder.originals):
+            return
+        deadline = time.monotonic() + _REAPER_SECONDS
+        with folder.reaper_lock.open("a") as lock:
+            while not _try_lock(lock):
+                if time.monotonic() > deadline:
+                    raise UsageError(f"the last run in {folder.path} is still putting files back. Wait for it.")
+                time.sleep(0.05)
+            for note in recover(folder.originals, is_stale=True):
+                print(note, file=sys.stderr)
+    except OSError as error:
+        raise UsageError(f"cannot finish what the last run in {folder.path} left undone: {error}.") from error
+
+
+def _try_lock(file: IO[str]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 @contextmanager
 def claimed(path: Path, *, replacing: Sequence[str] = RESULTS) -> Iterator[Folder]:
     """The folder, for this process alone, with an empty scratch folder that is removed afterwards."""
@@ -105,10 +175,9 @@ def claimed(path: Path, *, replacing: Sequence[str] = RESULTS) -> Iterator[Folde
         reason = "it is not a folder" if isinstance(error, (FileExistsError, NotADirectoryError)) else error.strerror
         raise UsageError(f"cannot use {path} for output: {reason}. Choose another --out.") from error
     with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(f"another torchblame is using {path}. Wait for it, or choose another --out.") from None
+        if not _try_lock(lock):
+            raise UsageError(f"another torchblame is using {path}. Wait for it, or choose another --out.")
+        _finish_last_run(folder)
         # A kill may have left a half-built kernel behind.
         shutil.rmtree(folder.scratch, ignore_errors=True)
         folder.scratch.mkdir(exist_ok=True)

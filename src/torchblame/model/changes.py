@@ -1,0 +1,60 @@
+"""What a job did to the user's files."""
+
+import os
+from collections.abc import Iterable
+from enum import Enum
+from pathlib import PurePath
+
+from msgspec import Struct
+
+_MOST_NAMED, _LONGEST_NAME = 3, 60
+
+
+class How(str, Enum):
+    CREATED = "created"
+    CHANGED = "changed"
+    APPENDED = "appended"
+    REMOVED = "removed"
+
+
+class Change(Struct, frozen=True):
+    path: str
+    """Absolute. That of a folder ends with a slash."""
+    how: How
+
+
+def outermost(changes: Iterable[Change]) -> tuple[Change, ...]:
+    """Sorts the changes, and lets a created or removed folder stand for its contents."""
+    result: list[Change] = []
+    folder = None
+    for change in sorted(set(changes), key=lambda change: change.path):
+        if not (folder and change.path.startswith(folder)):
+            result.append(change)
+            if change.path.endswith("/") and change.how in (How.CREATED, How.REMOVED):
+                folder = change.path
+    return tuple(result)
+
+
+def summary(changes: Iterable[Change]) -> str:
+    """One line, such as `created results/ and latest.pt; appended to metrics.csv`. It is empty for no changes."""
+    changes, clauses = outermost(changes), []
+    for how in How:
+        if paths := [change.path for change in changes if change.how is how]:
+            clauses.append(f"{'appended to' if how is How.APPENDED else how.value} {named(paths)}")
+    return "; ".join(clauses)
+
+
+def named(paths: Iterable[str]) -> str:
+    """The first few paths in a phrase, relative to the current directory where they are under it."""
+    paths = list(paths)
+    names = [_short(path) for path in paths[:_MOST_NAMED]]
+    if len(paths) > _MOST_NAMED:
+        names.append(f"{len(paths) - _MOST_NAMED} more")
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def _short(path: str) -> str:
+    if PurePath(path).is_relative_to(os.getcwd()):
+        path = os.path.relpath(path) + ("/" if path.endswith("/") else "")
+    path = "".join(letter if letter.isprintable() else "?" for letter in path)
+    return path if len(path) <= _LONGEST_NAME else "..." + path[3 - _LONGEST_NAME :]
