@@ -2,6 +2,8 @@
 
 import os
 import random
+import signal
+import sys
 
 import pytest
 
@@ -55,6 +57,19 @@ sys.addaudithook(lambda event, args: next(steps, 1) or os.kill(os.getpid(), sign
 """
 
 
+def until_killed(step, *actions):
+    """Does the driver's work in a fork, which dies at the n-th audited event."""
+    if not (child := os.fork()):
+        try:
+            exec(killed_at(step), {"os": os, "signal": signal, "sys": sys})
+            for action in actions:
+                action()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) in (0, -9)
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TORCHBLAME_TEST_SEEDS", 12))))
 def test_each_start_finds_what_the_first_found_and_the_end_is_what_the_first_left(place, folder, seed, monkeypatch):
     chance, setup, operations = random.Random(seed), "", OPERATIONS
@@ -86,4 +101,11 @@ def test_each_start_finds_what_the_first_found_and_the_end_is_what_the_first_lef
 
     assert files.close() == ()
     assert place.state() == left
-    assert files.notes() == ()
+    assert (files.notes(), place.kept()) == ((), [])
+
+    for _ in range(3):  # The driver is killed in the middle of its own work, and then so is the reaper.
+        files = UsersFiles(folder, ".", resume=True)
+        until_killed(chance.randrange(250), files.begin, files.close)
+        until_killed(chance.randrange(60), lambda: recover(folder.originals, is_stale=False))
+        recover(folder.originals, is_stale=True)
+        assert place.state() == left

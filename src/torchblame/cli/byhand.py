@@ -1,5 +1,6 @@
 """`torchblame start`, `good`, `bad`, `skip` and `end`: the search, for a job that a person launches and judges."""
 
+import json
 import os
 import shlex
 import shutil
@@ -12,6 +13,7 @@ import click
 from msgspec import structs
 from rich.console import Console
 
+from torchblame.cli.earlier import tell_where
 from torchblame.cli.reporting import store_diagnosis, write_report
 from torchblame.investigate.findings import Notebook, Scope
 from torchblame.investigate.lab import Lab
@@ -21,7 +23,7 @@ from torchblame.model.diagnosis import Diagnosis
 from torchblame.model.errors import UsageError
 from torchblame.model.plan import Watch
 from torchblame.model.probing import Silence
-from torchblame.model.results import DEFAULT_FOLDER
+from torchblame.model.results import DEFAULT_FOLDER, DIAGNOSIS, TRACE
 from torchblame.model.workload import Form, Workload
 from torchblame.probes import journal, preflight
 from torchblame.probes.byhand import ByHand
@@ -70,7 +72,7 @@ def start(out: Path, words: Sequence[str], read_options: ReadOptions, *, resume:
                     f"a search by hand is under way in {out}. `torchblame start --resume` shows its step, "
                     "and `torchblame end` ends it."
                 )
-            folder.clear_results()
+            tell_where(folder.set_aside())
             folder.by_hand.mkdir(exist_ok=True)
             workload = Workload(Form.COMMAND, "start", tuple(words), os.getcwd())
             header = journal.Header(workload=workload, torch=None, timeout=None, checks=CheckOptions(), files={})
@@ -126,9 +128,19 @@ def _go_on(search: _Search) -> int:
     return 0
 
 
+def _has_only_our_results(folder: Folder) -> bool:
+    """Whether the results are this search's. Another command may have used the folder between two of its steps."""
+    diagnosis = folder.path / DIAGNOSIS
+    is_ours = diagnosis.exists() and json.loads(diagnosis.read_bytes()).get("command") == "start"
+    return is_ours and not (folder.path / TRACE).exists()
+
+
 def _conclude(search: _Search, diagnosis: Diagnosis) -> None:
     console = Console(soft_wrap=True)
     console.print(diagnosis_text(diagnosis, search.folder.path))
-    search.folder.clear_results()
+    if _has_only_our_results(search.folder):
+        search.folder.clear_results()
+    else:
+        tell_where(search.folder.set_aside())
     store_diagnosis(diagnosis, search.folder)
     write_report(diagnosis, search.folder, search.folder.by_hand / _JOURNAL, console, "the job was run by hand")

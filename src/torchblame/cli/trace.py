@@ -11,6 +11,7 @@ import click
 from msgspec.structs import replace
 from rich.console import Console
 
+from torchblame.cli.earlier import tell_where
 from torchblame.cli.reporting import store_trace
 from torchblame.model.diagnosis import Verdict
 from torchblame.model.errors import UsageError
@@ -34,7 +35,7 @@ def trace_workload(workload: Workload, out: Path, timeout: float | None) -> int:
     preflight.torch_version()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with claimed(out, replacing=(TRACE, REPORT)) as folder:
-        folder.clear_results((TRACE, REPORT))
+        tell_where(folder.set_aside((TRACE, REPORT)))
         click.echo(printable(f"Tracing one run of {workload.target}."), err=True)
         with launching(workload, folder.scratch, warm=False, input=repeatable_input()) as launcher:
             trace, outcome = traced(launcher, workload, TRACED, timeout)
@@ -59,7 +60,7 @@ def trace_block(directory: str | os.PathLike[str]) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             folder = stack.enter_context(claimed(Path(directory, _own_subfolder()), replacing=(TRACE, REPORT)))
-            folder.clear_results((TRACE, REPORT))
+            tell_where(folder.set_aside((TRACE, REPORT)))
         except UsageError as error:
             raise ValueError(str(error).replace("another --out", "another folder")) from None
         try:

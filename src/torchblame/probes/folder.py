@@ -14,7 +14,7 @@ from typing import IO
 
 from torchblame.model import capture
 from torchblame.model.errors import UsageError
-from torchblame.model.results import EARLIER, EXAMPLE, GRAPHS, RESULTS
+from torchblame.model.results import EARLIER, EXAMPLE, GRAPHS, RESULTS, TRACE
 from torchblame.model.results import STATE as STATE
 from torchblame.probes.files import is_unfinished, recover
 
@@ -53,21 +53,25 @@ class Folder:
             self._check(name)
 
     def set_aside(self, names: Sequence[str] = RESULTS, *, with_capture: bool = False) -> Path | None:
-        """Moves these results and the graphs' files, if there are any, to a new folder in `earlier/`. Returns it."""
+        """Moves these results (if any) to a new folder in `earlier/`, and returns it. Graphs go with a trace."""
         self.check_results(names)
         if with_capture:
             self.check_capture()
-        names = (*names, *self._graph_files(), *([capture.FOLDER] if with_capture else []))
+        names = (*names, *(self._graph_files() if TRACE in names else ()), *([capture.FOLDER] if with_capture else ()))
         if not (present := [name for name in names if os.path.lexists(self.path / name)]):
             return None
-        earlier = self.path / EARLIER
-        earlier.mkdir(exist_ok=True)
-        last = max((int(name) for name in os.listdir(earlier) if name.isdecimal()), default=0)
-        # The list is written first, so that after a kill the rest joins what has been moved.
-        draft = self.path / STATE / "draft"
-        draft.write_text(json.dumps([str(last + 1), present]))
-        draft.replace(self._moving)
-        return self.finish_moving()
+        earlier, draft = self.path / EARLIER, self.path / STATE / "draft"
+        try:
+            earlier.mkdir(exist_ok=True)
+            last = max((int(name) for name in os.listdir(earlier) if name.isdecimal()), default=0)
+            # The list is written first, so that after a kill the rest joins what has been moved.
+            draft.write_text(json.dumps([str(last + 1), present]))
+            draft.replace(self._moving)
+            return self.finish_moving()
+        except OSError as error:
+            raise UsageError(
+                f"cannot move the last results to {earlier}: {error.strerror}. Choose another --out."
+            ) from error
 
     def finish_moving(self) -> Path | None:
         """Carries out the move that `set_aside` has listed, if there is one."""

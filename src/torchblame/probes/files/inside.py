@@ -122,13 +122,15 @@ class _Watch:
     def install(self, lifetime: ExitStack) -> None:
         if self._is_installed:
             return
-        self._is_installed = True
+        self._is_installed, watched = True, {*_EVENTS, *_STARTS_A_PROGRAM}
 
         def audit(event: str, args: tuple[Any, ...]) -> None:
+            if event not in watched or _EVENTS is None:  # Python clears a module's names as it shuts down.
+                return
             if event in _EVENTS:
                 if event != "open" or args[2] & _WRITING:
                     self.before(partial(_EVENTS[event], *args), sys._getframe().f_back)
-            elif event in _STARTS_A_PROGRAM:
+            else:
                 self.before(partial(_program, sys._getframe().f_back), None)
 
         def saves(path: object) -> None:
@@ -151,16 +153,12 @@ class _Watch:
         self._busy.is_set, refused = True, None
         try:
             # Bad arguments are for the operation itself to report, and a log that cannot be written stops nothing.
-            with suppress(OSError, ValueError, TypeError):
+            with suppress(Exception):
                 refused = self._keep(list(intents()), caller)
+            if refused and self.forbidden:
+                self.forbidden()
         finally:
             self._busy.is_set = False
-        if refused and self.forbidden:
-            then, self.forbidden = self.forbidden, None  # It may write files itself.
-            try:
-                then()
-            finally:
-                self.forbidden = then
         if refused:
             raise PermissionError(errno.EACCES, "torchblame has no room to keep the original", refused)
 
@@ -173,7 +171,7 @@ class _Watch:
         if not intents:
             return None
         changed = [(path, act) for path, act in intents if act not in (Act.PROGRAM, Act.TEMPORARY)]
-        if self.log is None:
+        if self.log is None or (self.forbidden and not os.path.isdir(self.log.folder)):
             return next((path for path, _ in changed), None)
         with self._lock, self.log.locked() as log:
             self.temporary |= log.temporary
@@ -185,7 +183,7 @@ class _Watch:
         return None
 
     def _may_change(self, log: UndoLog, path: str, act: Act) -> bool:
-        if act is Act.NAME and not is_for_temporary_files(folder := os.path.dirname(path)):
+        if not is_for_temporary_files(folder := os.path.dirname(path)):
             log.keep(folder, Act.STAMP)
         if log.keep(path, act):
             return True

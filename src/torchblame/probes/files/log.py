@@ -96,24 +96,24 @@ class UndoLog:
     def give_up(self, path: str) -> None:
         """Records that the file is about to change although its content has not been kept."""
         if (original := self.by_inode.get(look(path).inode)) and original.inode not in self._lost:
-            for name in (original.link, original.copy):
+            # The link still serves if the file turns out to be replaced, or not written after all.
+            held = original.size if has_room(self.folder, self._held + original.size) else 0
+            for name in (original.copy,) if held else (original.copy, original.link):
                 with suppress(OSError):
                     os.unlink(name)
-            self._append(Act.STAMP, path, lost=original.inode)
+            self._append(Act.STAMP, path, held=held, lost=original.inode)
 
     def _keep_content(self, path: str, original: Version, act: Act, unchanged: int) -> None:
         if look(original.copy).exists and not uncopied(original):
             return
         if not is_kept(original, path):
             return  # It has changed unseen, which a copy would only hide.
-        if not (is_linked := look(original.link).exists):
-            if act is Act.NAME and self._budget is not None:  # The job may be removing it to make room.
+        with suppress(OSError):
+            os.link(path, original.link)
+        if (is_linked := look(original.link).exists) and act is Act.NAME:
+            if self._budget is not None:  # The job may be removing it to make room.
                 self._check_room(self._held + original.size)
-            with suppress(OSError):
-                os.link(path, original.link)
-                is_linked = True
-                self._append(act, path, held=original.size if act is Act.NAME else 0)
-        if act is Act.NAME and is_linked:
+                self._append(act, path, held=original.size)
             return
         if act is Act.STAMP or (act is Act.APPEND and original.size > _SMALL):
             unchanged = original.size

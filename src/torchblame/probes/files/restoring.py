@@ -82,12 +82,15 @@ def _steps(path: str, version: Version) -> Iterator[tuple[str, Act, int]]:
     """What restoring the path does, as arguments for `UndoLog.keep`."""
     now = look_directly(path)
     holder = holder_of(version, path) if version.is_file else None
-    if (version.is_folder and now.is_folder) or (holder and look(holder).inode == now.inode):
+    if version.is_folder and now.is_folder:
         yield path, Act.STAMP, 0
     elif look_directly(folder := os.path.dirname(path)).is_folder:
         if not is_for_temporary_files(folder):
             yield folder, Act.STAMP, 0
-        yield from ((name, Act.NAME, 0) for name in tree(path))
+        if holder and look(holder).inode == now.inode:
+            yield path, Act.STAMP, 0
+        else:
+            yield from ((name, Act.NAME, 0) for name in tree(path))
     if holder and (holder == path or os.lstat(holder).st_nlink > 1):
         yield holder, Act.STAMP if has_content(holder, version) else Act.WRITE, uncopied(version)
 

@@ -168,8 +168,9 @@ class UsersFiles:
 
 
 def is_unfinished(originals: Path) -> bool:
-    """Whether a search has left the user's files in an earlier state, or has left a message."""
-    return any(any(originals.glob(pattern)) for pattern in ("rewound", "later-*", "ahead", "notes"))
+    """Whether a search has left the user's files in an earlier state, or has left a log or a message to deal with."""
+    is_cut_short = (originals / "first").exists() and not (originals / "first" / "effects").exists()
+    return is_cut_short or any(any(originals.glob(pattern)) for pattern in ("rewound", "later-*", "ahead", "notes"))
 
 
 def recover(originals: Path, *, is_stale: bool) -> list[str]:

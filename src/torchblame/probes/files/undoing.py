@@ -173,6 +173,8 @@ class Undoing:
 
     def _shrink_first(self) -> None:
         """Unlinks what is still among the user's files, and keeps the other originals only if they are small."""
+        if not (self.first / "effects").exists():
+            store.discard(self.first)
         effects = self.first_effects()
         needed = {effect.found.copy for effect in effects.values()}
         needed |= {each.found.link for path, each in effects.items() if look(path).inode != each.found.inode}
