@@ -151,6 +151,41 @@ def test_a_file_that_native_code_creates_is_set_aside_and_put_back(place, files)
     assert "Set aside while the job was started again, and put back: table-1.h5" in files.notes()[0]
 
 
+def test_in_the_home_folder_a_new_file_of_unknown_author_is_never_moved(place, files, monkeypatch):
+    monkeypatch.setenv("HOME", str(place.work))
+    place.run(files, "", meanwhile=lambda: place.fill({"download": "theirs"}))
+    assert files.obstacles() == (f"{place.work}/download",)
+    place.run(files, "os.system('true')", meanwhile=lambda: place.fill({"another": "theirs"}))
+    assert Path("download").read_text() == Path("another").read_text() == "theirs"
+
+
+def test_read_only_files_and_folders_are_put_back(place, files):
+    place.fill({"frozen/weights": "old"})
+    job = """
+os.makedirs("release/inner")
+for name in ("frozen/weights", "frozen/new", "release/inner/weights"):
+    Path(name).write_text(str(os.getpid()))
+    os.chmod(name, 0o444)
+for name in ("frozen", "release/inner", "release"):
+    os.chmod(name, 0o555)
+"""
+    place.run(files, job)
+    left = place.state()
+    place.run(files, job)
+    assert files.close() == ()
+    assert place.state() == left
+
+
+def test_the_file_that_takes_our_own_output_is_not_the_jobs(place, folder, capfd):
+    with capfd.disabled(), open("log.txt", "w") as log:
+        usual = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        files = UsersFiles(folder, ".")
+        os.dup2(usual, 2)
+        os.close(usual)
+    assert place.run(files, "", meanwhile=lambda: place.fill({"log.txt": "progress"})) == ()
+
+
 def test_a_file_that_the_first_start_overwrites_unseen_is_an_obstacle_and_still_ends_as_it_was_left(place, files):
     place.fill({"table.h5": "old"})
     place.run(files, natively("table.h5", "first"))

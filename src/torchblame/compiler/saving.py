@@ -10,12 +10,14 @@ from torchblame.compiler.patching import UnavailableError, resolve, wrapped
 NATIVE_WRITERS = {
     "torch.serialization": [("_open_zipfile_writer", 0, "name_or_buffer")],
     "torch.jit._script": [
-        ("RecursiveScriptModule.save", 1, "f"),
-        ("RecursiveScriptModule._save_for_lite_interpreter", 1, "f"),
+        (f"{module}.{method}", 1, "f")
+        for module in ("ScriptModule", "RecursiveScriptModule")
+        for method in ("save", "_save_for_lite_interpreter")
     ],
+    "torch.jit._serialization": [("save", 1, "f")],
     "torch.package.package_exporter": [("PackageExporter.__init__", 1, "f")],
     "torch.export.pt2_archive._package": [("PT2ArchiveWriter.__init__", 1, "archive_path_or_buffer")],
-    "safetensors": [("serialize_file", 1, "filename")],
+    **{f"safetensors{part}": [("serialize_file", 1, "filename")] for part in ("", ".torch", ".numpy")},
 }
 """For each module: a function, and the position and name of the parameter that takes the file."""
 

@@ -39,6 +39,11 @@ class Territory(NamedTuple):
             return False
         return not any(is_under(path, root) and not is_under(self.cwd, root) for root in self._others())
 
+    @property
+    def is_crowded(self) -> bool:
+        """Whether the working directory is one in which many programs write."""
+        return self.cwd in ("/", _real(os.path.expanduser("~"))) or is_for_temporary_files(self.cwd)
+
     def _others(self) -> list[str]:
         # The job may choose its caches as it runs.
         caches = [*_CACHES, *filter(None, map(os.environ.get, _CACHE_VARIABLES))]

@@ -58,6 +58,8 @@ class Undoing:
         versions = _versions(effects)
         stuck = {path for path, effect in effects.items() if effect.is_shared or not is_kept(effect.found, path)}
         stuck |= edited & effects.keys()
+        if self.territory.is_crowded:
+            stuck |= _unexplained(effects)
         stuck.update(too_large_to_keep(outside(versions, stuck), str(self.folder)))
         return outside(versions, stuck), stuck
 
@@ -74,12 +76,7 @@ class Undoing:
         versions = outside(versions, unkept)
         self.unlike_found |= unkept | set(restore(versions))
         store.save(self.rewound / "placed", {path: look_directly(path) for path in {*log.found, *versions}})
-        made = _made_folders(effects)
-        self._set_aside = {
-            path
-            for path in versions
-            if effects[path].is_real and not effects[path].is_logged and made.isdisjoint(parents(path))
-        }
+        self._set_aside = _unexplained(effects) & versions.keys()
 
     def effects(self, log: UndoLog, starts: Collection[int] | None) -> dict[str, Effect]:
         """What later starts have changed. An unlogged change counts only where something speaks for the job."""
@@ -89,8 +86,11 @@ class Undoing:
         listing = store.load(Path(log.folder, "listing"))
         effects = effects_of(log, starts, store.listing_from(listing), self.territory) if listing else {}
         effects = {path: each._replace(found=kept_ahead(each.found, str(self.ahead))) for path, each in effects.items()}
-        ran_programs, made = any(entry.act is Act.PROGRAM for entry in log.entries), _made_folders(effects)
+        ran_programs = any(entry.act is Act.PROGRAM for entry in log.entries) and not self.territory.is_crowded
+        made = _made_folders(effects)
         known = {_shape(path) for path, first in self.first_effects().items() if first.is_real and not first.is_logged}
+        if self.territory.is_crowded:
+            known.clear()
         made |= {path for path, effect in effects.items() if not effect.found.exists and _shape(path) in known}
         logged = {entry.path for entry in log.entries}
         doubtful = {
@@ -204,6 +204,14 @@ def _versions(effects: dict[str, Effect]) -> dict[str, Version]:
 
 def _made_folders(effects: dict[str, Effect]) -> set[str]:
     return {path for path, each in effects.items() if each.is_logged and each.left.is_folder and not each.found.exists}
+
+
+def _unexplained(effects: dict[str, Effect]) -> set[str]:
+    """The unlogged changes, other than those in a folder that the job made."""
+    made = _made_folders(effects)
+    return {
+        path for path, each in effects.items() if each.is_real and not each.is_logged and not made & {*parents(path)}
+    }
 
 
 def _shape(path: str) -> str:
