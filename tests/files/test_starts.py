@@ -133,6 +133,17 @@ os._exit(0)
     assert place.state() == left
 
 
+@pytest.mark.parametrize(
+    "job", ["os.link('../other/data', 'alias'); Path('alias').write_text('new')", "os.utime('../other', (5, 5))"]
+)
+def test_an_indirect_change_is_undone(place, files, job):
+    place.fill({"../other/data": "old"})
+    found = place.state()
+    place.run(files, job)
+    files.begin()
+    assert place.state() == found
+
+
 def test_a_name_that_is_not_unicode_is_handled(place, files):
     job = r"open(b'caf\xe9', 'x').close()"
     assert summary(place.run(files, job)) == summary(place.run(files, job)) == "created caf?"
@@ -331,14 +342,17 @@ may_end = True
 
 def test_the_native_writers_of_torch_and_safetensors_are_seen(place, files):
     pytest.importorskip("safetensors")
-    names = ["saved", "scripted", "traced", "safe"]
+    names = ["saved", "scripted", "traced", "safe", "exported.pt2", "package"]
     place.fill({f"../other/{name}": "old" for name in names})
     job = """
-import torch, safetensors.torch
+import torch, torch.package, safetensors.torch
 os.chdir("../other")
 torch.save(torch.ones(1), "saved")
 torch.jit.save(torch.jit.script(torch.nn.ReLU()), "scripted")
 torch.jit.trace(torch.nn.ReLU(), torch.ones(1)).save("traced")
+torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(1),)), "exported.pt2")
+with torch.package.PackageExporter("package") as package:
+    package.save_text("notes", "text", "")
 safetensors.torch.save_file({"x": torch.ones(1)}, "safe")
 """
     found = place.state()

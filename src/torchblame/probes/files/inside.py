@@ -65,6 +65,13 @@ def _create(path: Any, folder: int | None = None) -> Intents:
         yield path, Act.NAME
 
 
+def _link(source: Any, path: Any, source_folder: int | None, folder: int | None) -> Intents:
+    """The source is logged too, since it can from now on be changed under the new name."""
+    for intent in _create(path, folder):
+        yield from _stamp(source, source_folder)
+        yield intent
+
+
 def _remove(path: Any, folder: int | None) -> Intents:
     if look(path := _real(path, folder)).exists:
         yield path, Act.NAME
@@ -97,7 +104,7 @@ _EVENTS: dict[str, Callable[..., Intents]] = {
     "os.truncate": _write,
     "os.mkdir": lambda path, _mode, folder: _create(path, folder),
     "os.symlink": lambda _source, path, folder: _create(path, folder),
-    "os.link": lambda _source, path, _source_folder, folder: _create(path, folder),
+    "os.link": _link,
     "os.remove": _remove,
     "os.rmdir": _remove,
     "os.rename": _rename,

@@ -68,7 +68,7 @@ class Undoing:
         versions, stuck = self.plan_rewind()
         self.unlike_found |= stuck
         effects = self.first_effects()
-        if not any(effects[path].is_real for path in versions):
+        if not any(effects[path].is_real or effects[path].found.mtime != effects[path].left.mtime for path in versions):
             return
         self.rewound.mkdir(exist_ok=True)
         with UndoLog(str(self.rewound)).locked() as log:
