@@ -28,14 +28,20 @@ lint: $(VENV)/.ready
 test-hooks: $(VENV)/.ready
 	$(PYTEST) -m hooks
 
-corpus: $(VENV)/.ready
-	$(BIN)/python corpus/check.py corpus/planted/*.py corpus/real/*.py
+corpus: $(VENV)/.ready-for-jobs
+	$(BIN)/python corpus/check.py corpus/planted/*.py corpus/real/*.py corpus/jobs/*.py
 
-benchmark: $(VENV)/.ready
+benchmark: $(VENV)/.ready-for-jobs
 	$(BIN)/python benchmarks/bisector.py
+	$(BIN)/python benchmarks/jobs.py
+	$(BIN)/python benchmarks/memory.py
 
 # Python compiles the few modules that are used as it goes, so it must be allowed to keep them.
 unexport PYTHONDONTWRITEBYTECODE
+
+$(VENV)/.ready-for-jobs: $(VENV)/.ready
+	$(INSTALL) torch==$(TORCH) transformers accelerate lightning
+	touch $@
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -5,6 +5,7 @@ Beside each NAME.py is a NAME.json with the truth, which is model-labelled from 
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
@@ -38,7 +39,9 @@ def misses(case: Path, diagnosis: dict[str, Any]) -> Iterator[str]:
     # The stage of a real bug can be argued about.
     if truth["source"] == "planted" and truth.get("stage", diagnosis["stage"]) != diagnosis["stage"]:
         yield f"the stage is {diagnosis['stage']}"
-    culprits = {" ".join([c["kind"], c["name"], *c["ops"][:6]]).lower(): c for c in diagnosis["culprits"][:TOP]}
+    if diagnosis["starts"] > truth.get("starts", math.inf):
+        yield f"{diagnosis['starts']} starts"
+    culprits = {_label(culprit): culprit for culprit in diagnosis["culprits"][:TOP]}
     places = set()
     for words in wanted_words(truth):
         named = [culprit for label, culprit in culprits.items() if any(word in label for word in words)]
@@ -49,6 +52,12 @@ def misses(case: Path, diagnosis: dict[str, Any]) -> Iterator[str]:
     has_line = "lines" not in truth or any((case.name, line) in places for line in truth["lines"])
     if not has_line or truth.get("file", "") not in {"", *(file for file, _ in places)}:
         yield f"it points at {sorted(places)}"
+
+
+def _label(culprit: dict[str, Any]) -> str:
+    """The words by which a culprit is known. A statement goes by its text."""
+    text = [source["text"] for source in culprit["source"][:1] if culprit["kind"] == "statement"]
+    return " ".join([culprit["kind"], culprit["name"], *culprit["ops"][:6], *text]).lower()
 
 
 def sequel_misses(diagnosis: dict[str, Any]) -> Iterator[str]:
@@ -72,6 +81,7 @@ def check(case: Path, options: argparse.Namespace, work: Path, cache: Path) -> b
     flags = [*truth_of(case).get("options", []), *["--culprit-only"] * (not options.whole)]
     command = [sys.executable, "-m", "torchblame", "run", *flags, case.name]
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(cache)}
+    environment["STARTS_LOG"] = str(work / f"{case.stem}.starts")
     run = subprocess.run(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     try:
         diagnosis = json.loads((folder / "torchblame-out" / "diagnosis.json").read_text())
