@@ -65,7 +65,7 @@ class FakeCompiler:
     def count(self):
         return len(self.outcomes)
 
-    def run(self, requests):
+    def run(self, requests, hold=False):
         for request in requests:
             if request not in self.outcomes:
                 if self.count == self.most_probes:

@@ -41,12 +41,12 @@ def test_calls_that_are_not_selected_are_counted_and_the_blind_spot_is_named(tmp
 
 
 @pytest.mark.slow
-def test_a_call_above_the_capture_limit_is_searched_in_the_script(tmp_path):
+def test_a_call_above_the_capture_limit_is_searched_where_it_is_held(tmp_path):
     diagnosis, printed = diagnose(tmp_path, BAD_GRADIENT, "--capture-limit", 0)
-    assert (diagnosis["summary"], diagnosis["replay"]) == ("wrong gradient, in a decomposition", None)
+    assert (diagnosis["summary"], diagnosis["replay"]["folder"]) == ("wrong gradient, in a decomposition", "")
     assert diagnosis["culprits"][0]["source"][0]["text"].endswith("# guilty")
     assert "--capture-limit is 0" in printed
-    assert "ran the whole script" in printed
+    assert "shown in the job itself, held at call 2 of model" in printed
     assert not (tmp_path / "torchblame-out" / "capture").exists()
 
 

@@ -23,14 +23,14 @@ def folder(tmp_path):
 
 
 def job(folder, mishap=""):
-    (folder / "runs").mkdir()
+    (folder / "__pycache__/runs").mkdir(parents=True)
     script = f"""
         import os, signal, sys
         from stand_in import compile_and_run
 
         passes = compile_and_run(13)
-        os.mkdir(f"runs/{{os.getpid()}}")
-        runs = len(os.listdir("runs"))
+        os.mkdir(f"__pycache__/runs/{{os.getpid()}}")
+        runs = len(os.listdir("__pycache__/runs"))
         {mishap}
         sys.exit(0 if passes else 1)
     """
@@ -85,11 +85,11 @@ def test_a_journal_that_is_cut_anywhere_resumes(folder):
 
 def test_it_survives_being_killed_again_and_again(folder):
     job(folder)
-    moments = random.Random(0)
+    moments, runs = random.Random(0), folder / "__pycache__/runs"
     for kill in range(4):
         process = start(*RUN, *["--resume"] * bool(kill), *JOB, cwd=folder)
-        until = len(os.listdir(folder / "runs")) + moments.randint(1, 5)
-        eventually(lambda until=until, run=process: len(os.listdir(folder / "runs")) >= until or run.poll() is not None)
+        until = len(os.listdir(runs)) + moments.randint(1, 5)
+        eventually(lambda until=until, run=process: len(os.listdir(runs)) >= until or run.poll() is not None)
         process.kill()
         process.communicate()
     assert torchblame(*RUN, "--resume", *JOB, cwd=folder).returncode == 1

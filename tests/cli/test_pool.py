@@ -19,6 +19,7 @@ SAMPLE = Path(__file__).parents[1] / "samples" / "capture-1"
 
 class FailingOnRepeats:
     def __init__(self):
+        self.files, self.release = None, lambda limit, hold: None
         self.cancelled, self.together = threading.Event(), threading.Barrier(2, timeout=300)
 
     def launch(self, request, limit, **options):

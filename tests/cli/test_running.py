@@ -15,15 +15,15 @@ from command_line import COMMAND, diagnosis_in, eventually, is_gone, start, torc
 PYTHON = ["--", sys.executable]
 RUN = ["run", "--culprit-only"]
 
-# It marks its runs with folders, since writing files would make the probes take turns.
+# It marks its runs in a cache folder, since its changes to the user's files are undone.
 PAUSING = """
     import os, subprocess, sys, time
     from stand_in import compile_and_run
 
-    os.mkdir(f"runs/{os.getpid()}")
-    if len(os.listdir("runs")) > 5 and os.path.exists("pause"):
+    os.mkdir(f"__pycache__/runs/{os.getpid()}")
+    if len(os.listdir("__pycache__/runs")) > 5 and os.path.exists("__pycache__/pause"):
         escapee = subprocess.Popen(["sleep", "600"], start_new_session=True)
-        os.mkdir(f"paused/{os.getpid()}"), os.mkdir(f"paused/{escapee.pid}")
+        os.mkdir(f"__pycache__/paused/{os.getpid()}"), os.mkdir(f"__pycache__/paused/{escapee.pid}")
         time.sleep(600)
     sys.exit(0 if compile_and_run(13) else 1)
 """
@@ -32,7 +32,7 @@ PAUSING = """
 @pytest.fixture
 def folder(tmp_path):
     place = tmp_path / "a földer"
-    for name in ("runs", "paused"):
+    for name in ("__pycache__/runs", "__pycache__/paused"):
         (place / name).mkdir(parents=True)
     shutil.copy(Path(__file__).parents[1] / "stand_in.py", place)
     return place
@@ -44,14 +44,14 @@ def blamed(folder):
 
 def paused(folder, *options):
     write(folder / "job.py", PAUSING)
-    (folder / "pause").touch()
+    (folder / "__pycache__/pause").touch()
     process = start(*RUN, "--jobs", 1, *options, *PYTHON, "job.py", cwd=folder)
-    eventually(lambda: len(os.listdir(folder / "paused")) == 2)
+    eventually(lambda: len(os.listdir(folder / "__pycache__/paused")) == 2)
     return process
 
 
 def all_gone(folder):
-    return all(is_gone(int(pid)) for pid in os.listdir(folder / "paused"))
+    return all(is_gone(int(pid)) for pid in os.listdir(folder / "__pycache__/paused"))
 
 
 def test_a_diagnosis_and_its_two_commands(folder):
@@ -103,12 +103,12 @@ def test_a_stopped_run_leaves_no_process_and_resumes(folder, how):
     if how is not signal.SIGKILL:
         assert (process.returncode, diagnosis_in(folder)["summary"]) == (4, "the search was interrupted")
 
-    (folder / "pause").unlink()
+    (folder / "__pycache__/pause").unlink()
     journal = folder / "torchblame-out" / ".torchblame" / "journal.jsonl"
     journal.write_bytes(journal.read_bytes() + b'{"request": {"pl')
     assert torchblame(*RUN, "--jobs", 1, "--resume", *PYTHON, "job.py", cwd=folder).returncode == 1
     assert blamed(folder) == ["op13"]
-    assert len(os.listdir(folder / "runs")) == diagnosis_in(folder)["probes"] + 1
+    assert len(os.listdir(folder / "__pycache__/runs")) == diagnosis_in(folder)["probes"] + 1
 
 
 @pytest.mark.parametrize("changed", ["job.py", "stand_in.py"])
@@ -136,7 +136,7 @@ def test_a_second_run_keeps_out_of_the_first_ones_folder_and_works_in_its_own(fo
     try:
         assert "another torchblame is using" in torchblame(*RUN, *PYTHON, "stand_in.py", 2, cwd=folder).stderr
         assert torchblame(*RUN, "--out", "other", *PYTHON, "stand_in.py", 2, cwd=folder).returncode == 1
-        assert not any(is_gone(int(pid)) for pid in os.listdir(folder / "paused"))
+        assert not any(is_gone(int(pid)) for pid in os.listdir(folder / "__pycache__/paused"))
     finally:
         process.terminate()
         process.communicate()
@@ -149,10 +149,10 @@ def test_the_budget_ends_a_probe_in_flight(folder):
 
 
 def test_a_timeout_ends_the_whole_family_and_blames_nobody(folder):
-    write(folder / "job.sh", "setsid sleep 600 & mkdir paused/$! paused/$$; sleep 600")
+    write(folder / "job.sh", "setsid sleep 600 & mkdir __pycache__/paused/$! __pycache__/paused/$$; sleep 600")
     result = torchblame(*RUN, "--timeout", 1, "--", "sh", "job.sh", cwd=folder)
     assert (result.returncode, "larger --timeout" in result.stdout) == (4, True)
-    assert os.listdir(folder / "paused")
+    assert os.listdir(folder / "__pycache__/paused")
     assert all_gone(folder)
 
 
@@ -170,8 +170,8 @@ def test_a_script_with_a_footprint_runs_one_at_a_time(folder, habit, named):
         import os, sys, time
         from stand_in import compile_and_run
 
-        first = not os.listdir("runs")
-        os.mkdir(f"runs/{{os.getpid()}}")
+        first = not os.listdir("__pycache__/runs")
+        os.mkdir(f"__pycache__/runs/{{os.getpid()}}")
         os.mkdir("busy")
         {habit}
         time.sleep(0.05)
@@ -224,3 +224,82 @@ def test_a_file_that_is_written_only_after_the_failure_makes_probes_take_turns(f
     result = torchblame(*RUN, "--jobs", 4, *PYTHON, "job.py", cwd=folder)
     assert "checkpoint.pt, so probes will run one at a time" in result.stderr
     assert blamed(folder) == ["op3"]
+
+
+OVERWRITING = """
+    import subprocess, sys
+    from stand_in import compile_and_run
+
+    subprocess.run("echo trained >> data.h5", shell=True)
+    sys.exit(0 if compile_and_run(3) else 1)
+"""
+
+
+def test_with_no_terminal_a_file_that_cannot_be_put_back_stops_the_search_until_it_is_allowed(folder):
+    write(folder / "job.py", OVERWRITING)
+    (folder / "data.h5").write_text("old\n")
+    result = torchblame(*RUN, *PYTHON, "job.py", cwd=folder)
+    assert (result.returncode, diagnosis_in(folder)["starts"]) == (4, 1)
+    assert all(words in result.stdout for words in ("data.h5", "--allow-writes", "exit status 1"))
+    assert (folder / "data.h5").read_text() == "old\ntrained\n"
+    assert torchblame(*RUN, "--resume", "--allow-writes", *PYTHON, "job.py", cwd=folder).returncode == 1
+    assert blamed(folder) == ["op3"]
+
+
+@pytest.mark.parametrize(("answer", "status"), [(b"y\n", 1), (b"n\n", 4)])
+def test_on_a_terminal_the_user_is_asked_first(folder, answer, status):
+    write(folder / "job.py", OVERWRITING)
+    (folder / "data.h5").write_text("old\n")
+    ours, theirs = os.openpty()
+    command, shown = [*COMMAND, *RUN, *PYTHON, "job.py"], b""
+    with subprocess.Popen(command, cwd=folder, stdin=theirs, stderr=theirs, stdout=subprocess.DEVNULL) as process:
+        os.close(theirs)
+        with open(ours, "r+b", buffering=0) as terminal, pytest.raises(OSError):
+            while b"Go ahead?" not in shown:
+                shown += terminal.read(4096)
+            assert (b"data.h5" in shown, (folder / "data.h5").read_text()) == (True, "old\ntrained\n")
+            terminal.write(answer)
+            while True:
+                terminal.read(4096)
+    assert process.returncode == status
+
+
+def test_a_shared_log_in_the_temporary_folder_is_named_and_never_cut_back(folder, tmp_path):
+    script = f"""
+        import sys
+        from stand_in import compile_and_run
+
+        for log in ({str(tmp_path / "shared.log")!r}, "own.log"):
+            with open(log, "a") as file:
+                print("start", file=file)
+        sys.exit(0 if compile_and_run(3) else 1)
+    """
+    write(folder / "job.py", script)
+    result = torchblame(*RUN, *PYTHON, "job.py", cwd=folder, env=os.environ | {"TMPDIR": str(tmp_path)})
+    assert "It also adds to" in result.stderr
+    assert len((tmp_path / "shared.log").read_text().split()) == diagnosis_in(folder)["starts"] > 1
+    assert (folder / "own.log").read_text() == "start\n"
+
+
+def test_a_new_search_that_dies_of_a_typo_keeps_the_last_results(folder):
+    torchblame(*RUN, *PYTHON, "stand_in.py", 7, cwd=folder)
+    before = (folder / "torchblame-out" / "diagnosis.json").read_bytes()
+    write(folder / "job.py", "import torhc")
+    assert "torchblame-out/earlier/1" in torchblame(*RUN, *PYTHON, "job.py", cwd=folder).stderr
+    assert (folder / "torchblame-out" / "earlier" / "1" / "diagnosis.json").read_bytes() == before
+
+
+def test_the_jobs_last_line_is_shown_while_it_runs(folder):
+    script = """
+        import os, time
+
+        while not os.path.exists("__pycache__/seen"):
+            print("\\x1b[1mloading 10%\\rloading 20%", flush=True)
+            time.sleep(0.1)
+    """
+    write(folder / "job.py", script)
+    with start(*RUN, *PYTHON, "job.py", cwd=folder) as process:
+        shown = next(line for line in process.stderr if "the job prints" in line)
+        (folder / "__pycache__" / "seen").touch()
+        process.communicate()
+    assert shown.endswith("the job prints: loading 20%\n")

@@ -24,12 +24,12 @@ TRAINING = """
         hidden = torch.minimum(hidden, limit) if limit is not None else hidden  # guilty
         return hidden.sum(1)
 
-    os.mkdir(f"runs/{os.getpid()}")
+    os.mkdir(f"__pycache__/runs/{os.getpid()}")
     torch.manual_seed(0)
     compiled, weight = torch.compile(model), torch.randn(24, 24)
     for step in range(40):
         compiled(torch.randn(24, 24), weight, torch.rand(24) if step >= 30 else None)
-    os.mkdir(f"ends/{os.getpid()}")
+    os.mkdir(f"__pycache__/ends/{os.getpid()}")
 """
 
 
@@ -42,7 +42,7 @@ def python(*args, cwd, **environment):
 def diagnosed(tmp_path_factory, used_before):
     folder = tmp_path_factory.mktemp("silent")
     for name in ("runs", "ends"):
-        (folder / name).mkdir()
+        (folder / "__pycache__" / name).mkdir(parents=True)
     write(folder / "train.py", TRAINING)
     result = torchblame("run", "train.py", cwd=folder)
     assert result.returncode == 1, result.stdout + result.stderr
@@ -66,7 +66,7 @@ def test_the_call_the_kernel_and_the_culprit_are_named(diagnosed):
 
 def test_the_script_is_stopped_at_that_call_and_run_again_only_to_try_cures(diagnosed):
     folder, _, diagnosis = diagnosed
-    runs, ends = (len(os.listdir(folder / name)) for name in ("runs", "ends"))
+    runs, ends = (len(os.listdir(folder / "__pycache__" / name)) for name in ("runs", "ends"))
     assert diagnosis["replay"]["confirmed"]
     assert runs == ends + 1
     assert runs < diagnosis["probes"] / 3

@@ -100,10 +100,10 @@ def test_a_run_that_was_started_early_is_believed_only_if_it_passes(tmp_path):
         waits = read_order().gate is not None
         passes = compile_and_run(6)
         if waits:
-            os.mkdir("waited")
+            os.makedirs("__pycache__/waited")
         sys.exit(0 if passes and not waits else 1)
     """
     write(tmp_path / "job.py", job)
     torchblame("run", "--culprit-only", "--jobs", 2, "--", sys.executable, "job.py", cwd=tmp_path)
-    assert os.path.exists(tmp_path / "waited")
+    assert os.path.exists(tmp_path / "__pycache__" / "waited")
     assert diagnosis_in(tmp_path)["culprits"][0]["name"] == "op6"

@@ -16,6 +16,8 @@ PRELUDE = """
 import contextlib, os, shutil, signal, subprocess, sys
 from pathlib import Path
 from torchblame.probes.files.inside import forbid_changes, keep_originals
+from torchblame.probes.files.territory import Territory
+Territory.is_for_scratch_logs = lambda self, path: False  # `other` stands for any folder, though it is a temporary one.
 lifetime = contextlib.ExitStack()
 keep_originals(sys.argv[1], lifetime)
 """

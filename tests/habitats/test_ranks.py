@@ -92,7 +92,7 @@ def test_a_fault_on_one_rank_of_a_ddp_job_with_loader_workers(folder, port):
     culprit = diagnosis["culprits"][0]
     assert (culprit["name"], culprit["source"][0]["text"]) == ("aten.tanh.default", "return self.b(x).tanh()  # guilty")
     assert "on rank 1, in call" in result.stdout
-    assert diagnosis["replay"]["confirmed"]
+    assert (diagnosis["replay"]["held"], diagnosis["starts"]) == (True, 1)
     steps = (folder / "torchblame-out" / "capture" / "capture.json").read_text().count('"op": "linear"')
     assert steps == 1, "DDP split the graph, and only the guilty bucket was captured"
 

@@ -8,6 +8,7 @@ from torch._inductor import config, lowering, metrics
 from torch._inductor.utils import run_and_get_code
 
 from torchblame.model.decision import Kind
+from torchblame.model.plan import Watch
 
 
 def two_tanh(x):
@@ -227,3 +228,13 @@ def test_writing_a_mutated_input_back_has_the_line_of_the_mutation(under):
     outcome = under(EVERYTHING, lambda: torch.compile(update)(torch.ones(2), torch.ones(2)))[1]
     copy = named(outcome, Kind.LOWERING, "aten.copy_.default")
     assert [source.line for source in copy.source] == [line_of(update, "add_")]
+
+
+def test_a_kernel_that_reads_a_view_of_random_numbers_is_not_taken_for_wrong(under, tanh_as_sin):
+    def attend(weights, values):
+        return (F.dropout(weights.softmax(-1), 0.5) @ values).tanh()
+
+    inputs = torch.randn(2, 2, 8, 8), torch.randn(2, 2, 8, 8)
+    with config.patch(fallback_random=True):
+        _, outcome = under(EVERYTHING.watching(Watch.KERNELS), lambda: torch.compile(attend)(*inputs))
+    assert ["aten.tanh.default" in kernel.ops for kernel in outcome.kernels if kernel.wrong] == [True]

@@ -4,7 +4,7 @@ import pytest
 from fake_compiler import CAPTURE, FAULT, ROUNDING, TYPICAL, ComparingCompiler, decisions, needs
 from msgspec.structs import replace
 
-from torchblame.investigate.replays import is_same
+from torchblame.investigate.calls import is_same
 from torchblame.model.comparison import Judgement, Skip, Tally
 from torchblame.model.decision import Kind, Stage
 from torchblame.model.diagnosis import Verdict

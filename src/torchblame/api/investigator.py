@@ -27,6 +27,10 @@ class Investigator:
     """Minutes for the whole search."""
     repeat: int = 1
     jobs: int | None = None
+    confirm: bool | None = None
+    """Whether to call the function again to confirm a cure. By default it is, if it was quick and left no trace."""
+    allow_writes: bool = False
+    """Whether it may be called again even if the files that it changes cannot be put back."""
 
     def __post_init__(self) -> None:
         for name in ("timeout", "budget", "repeat", "jobs"):
@@ -63,10 +67,11 @@ class Investigator:
         call, out = Call(function, args, kwargs), Path(self.out)
         options = Options(
             out,
-            Scope(culprit_only=self.culprit_only, whole_callable=call.needs_compiling),
+            Scope(culprit_only=self.culprit_only, whole_callable=call.needs_compiling, confirm=self.confirm),
             Limits(self.timeout, self.jobs, self.budget and self.budget * 60),
             CheckOptions(checking=Checking(whole_callable=call.needs_compiling)),
             self.repeat,
+            allow_writes=self.allow_writes,
             hosting=call.host,
         )
         try:

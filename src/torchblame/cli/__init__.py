@@ -60,13 +60,14 @@ def main() -> None:
 @click.option(
     "--confirm/--no-confirm",
     default=None,
-    help="Try what cures the capture on the script too. [default: if it took at most 5 minutes]",
+    help="Start the script again to confirm the cure. [default: if it took at most a minute, and left no trace]",
 )
-def run(workload: Workload, no_compare: bool, confirm: bool | None, **options: Any) -> None:
+@click.option("--go-on", is_flag=True, help="Put the cure into force in the held job, and let that run to its end.")
+def run(workload: Workload, no_compare: bool, confirm: bool | None, go_on: bool, **options: Any) -> None:
     """Find what makes a script fail under torch.compile.
 
     The script is run unedited. It fails if it exits with a status other than 0, or if a compiled call disagrees
-    with eager. Where it can, the search replays that one call and leaves the script alone.
+    with eager. Where it can, the search holds the job at that call and probes it there, so it starts only once.
 
     \b
     Exit status: 0 healthy or expected difference, 1 fault, 2 wrong usage,
@@ -75,7 +76,12 @@ def run(workload: Workload, no_compare: bool, confirm: bool | None, **options: A
     checks = _checks(options)
     if no_compare and checks != CheckOptions():
         raise click.UsageError("--no-compare cannot go with options that say how to compare.")
-    scope = _scope(options, compare=not no_compare, whole_callable=checks.checking.whole_callable, confirm=confirm)
+    if go_on and (no_compare or options["ray"]):
+        raise click.UsageError("--go-on needs the job to be held, which it is not with --no-compare or --ray.")
+    if go_on and (options["resume"] or options["repeat"] > 1):
+        raise click.UsageError("--go-on cannot go with --resume or --repeat: only a job's first start keeps its files.")
+    whole = checks.checking.whole_callable
+    scope = _scope(options, compare=not no_compare, whole_callable=whole, confirm=confirm, go_on=go_on)
     _diagnose("run", workload, scope=scope, checks=checks, **options)
 
 
@@ -153,7 +159,7 @@ def _diagnose(
     from torchblame.probes.pool import Limits
 
     capture_limit = int(options.pop("capture_limit", capture.DEFAULT_LIMIT / _MIB) * _MIB)
-    limits = Limits(timeout, jobs, budget and budget * 60, capture_limit)
+    limits = Limits(timeout, jobs, budget and budget * 60, capture_limit, "scope" in options and options["scope"].go_on)
     sys.exit(
         diagnose(command, workload, Options(limits=limits, input=repeatable_input(), **options)).verdict.exit_status
     )

@@ -99,6 +99,9 @@ probing_options = _together(
     click.option("--jobs", type=count, metavar="N", help="Probes to run at once. [default: by cores and memory]"),
     click.option("--budget", type=minutes, metavar="MINUTES", help="Stop after this long, with what is known."),
     click.option("--resume", is_flag=True, help="Go on from the journal in the output folder."),
+    click.option(
+        "--allow-writes", is_flag=True, help="Start the script again even if its files cannot be put back afterwards."
+    ),
     click.option("--ray", metavar="ADDRESS", help="Send probes to this Ray cluster."),
 )
 """Those of every command that runs the script many times."""

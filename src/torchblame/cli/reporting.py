@@ -92,7 +92,7 @@ def _trace_failure(diagnosis: Diagnosis, tracing: Tracing) -> Trace:
     assert diagnosis.workload is not None
     click.echo("Tracing one more run for the report. Ctrl-C ends it early.", err=True)
     plan = diagnosis.proof.failing if diagnosis.proof else Plan()
-    captured = Path(diagnosis.replay.folder) if diagnosis.replay else None
+    captured = Path(diagnosis.replay.folder) if diagnosis.replay and diagnosis.replay.folder else None
     if diagnosis.command == "replay":
         captured = Path(diagnosis.workload.target).absolute()
     trace, outcome = traced(tracing.launcher, diagnosis.workload, plan, tracing.timeout, captured)

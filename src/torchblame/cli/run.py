@@ -1,40 +1,44 @@
 """`torchblame run`, `replay` and `crossref`: joins the probes, the investigation and the report."""
 
+import functools
 import signal
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import click
 from msgspec import structs
 from rich.console import Console
 
+from torchblame.cli.earlier import make_way, tell_where
 from torchblame.cli.reporting import Tracing, store_diagnosis, write_report
 from torchblame.cli.sequel import follow_up
 from torchblame.investigate.crossref import cross_check
 from torchblame.investigate.findings import Notebook, Scope
 from torchblame.investigate.lab import Lab
-from torchblame.investigate.replays import is_affordable
+from torchblame.investigate.replays import QUICK, is_affordable
 from torchblame.investigate.run import cause_in, find_cause, investigate
 from torchblame.model import capture
+from torchblame.model.changes import named
 from torchblame.model.checks import CheckOptions
 from torchblame.model.diagnosis import Diagnosis, Verdict
 from torchblame.model.errors import UsageError
 from torchblame.model.workload import Workload
 from torchblame.probes import bisector, journal, preflight
+from torchblame.probes.files import UsersFiles
 from torchblame.probes.folder import Folder, claimed
 from torchblame.probes.launcher import Hosting, Launcher, launching
 from torchblame.probes.pool import FIRST_TIMEOUT, Limits, Pool
-from torchblame.report.progress import showing_progress
-from torchblame.report.text import diagnosis_text, sequel_text
+from torchblame.report.progress import Lines, showing_progress
+from torchblame.report.text import diagnosis_text, printable, sequel_text
 from torchblame.repro.reduce import DEFAULT_SECONDS
 
-_WARNING = (
-    "torchblame will run {} many times, some of them at once. Whatever it sends or changes, it will do each time."
-)
+_OPENING = "Running {}."
 CAPTURE_IS_CODE = "A capture is code, and {} will now be run. `torchblame replay --show` prints it without running it."
 
 
@@ -48,6 +52,7 @@ class Options:
     resume: bool = False
     reduce_seconds: float = DEFAULT_SECONDS
     ray: str | None = None
+    allow_writes: bool = False
     input: int | None = None
     """A descriptor, from which each probe gets its standard input."""
     hosting: Hosting | None = None
@@ -61,7 +66,7 @@ def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
     if saved:
         inquiry, warning = cause_in(capture.load(saved)), CAPTURE_IS_CODE
     else:
-        inquiry, warning = cross_check if command == "crossref" else find_cause, _WARNING
+        inquiry, warning = cross_check if command == "crossref" else find_cause, _OPENING
         preflight.check_workload(workload)
     torch = preflight.torch_version()
     preflight.check_settings(options.scope.extra_settings)
@@ -74,17 +79,20 @@ def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
         if options.hosting is None:  # The process is ours. Ray has a handler of its own, which would skip the report.
             signal.signal(signal.SIGTERM, signal.default_int_handler)
         folder = run.enter_context(claimed(options.out))
-        record = _begin(
-            command, folder, journal.header_for(workload, torch, options.limits.timeout, options.checks), options
-        )
+        header = journal.header_for(workload, torch, options.limits.timeout, options.checks)
+        record = _begin(command, folder, header, options)
+        files = UsersFiles(folder, workload.cwd, resume=bool(record), allow_writes=options.allow_writes)
         launcher = run.enter_context(
             launching(workload, folder.scratch, options.checks, hosting=options.hosting, input=options.input)
         )
+        launcher.files = None if saved else files
+        run.callback(_put_back, launcher, files)
         with showing_progress() as progress:
             progress.tell(
                 f"Resuming after {len(record)} probes." if options.resume else warning.format(workload.target)
             )
-            pool = Pool(launcher, record, progress, options.limits, folder, saved and saved / capture.TENSORS)
+            consent = functools.partial(_consent, progress, options)
+            pool = Pool(launcher, record, progress, options.limits, folder, saved and saved / capture.TENSORS, consent)
             if options.ray:
                 cluster = _ray().RayCluster(
                     workload, options.checks, torch, options.limits.jobs, pool.tensors, progress
@@ -92,14 +100,21 @@ def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
                 pool.cluster = remote.enter_context(closing(cluster))
             lab = Lab(pool, progress, options.repeat)
             diagnosis = investigate(inquiry, lab, options.scope, notebook)
+            was_cut_short = launcher.cancelled.is_set()
+            with suppress(KeyboardInterrupt):
+                pool.release()
+            first = notebook.first
+            captured = saved or (folder.capture if notebook.capture else "")
             diagnosis = structs.replace(
                 diagnosis,
+                changes=(*files.first_changes(), *files.scratch_logs(first.footprint.written if first else ())),
+                starts=0 if saved else launcher.starts,
                 command=command,
                 flags=options.checks.checking.flags,
                 workload=workload,
                 torch=torch,
                 seconds=round(time.monotonic() - started, 1),
-                replay=diagnosis.replay and structs.replace(diagnosis.replay, folder=str(saved or folder.capture)),
+                replay=diagnosis.replay and structs.replace(diagnosis.replay, folder=str(captured)),
                 notes=(*diagnosis.notes, *filter(None, _remarks(launcher, notebook, diagnosis))),
             )
             with progress.paused():
@@ -114,26 +129,43 @@ def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
                 diagnosis = follow_up(lab, notebook, diagnosis, folder, options.reduce_seconds, compare=compare)
         if goes_on:
             console.print(sequel_text(diagnosis, folder.path, diagnosis.notes[told:]))
-            store_diagnosis(
-                diagnosis := structs.replace(diagnosis, seconds=round(time.monotonic() - started, 1)), folder
-            )
-        write_report(diagnosis, folder, folder.journal, console, _tracing(launcher, pool, notebook, options))
+            seconds, starts = round(time.monotonic() - started, 1), 0 if saved else launcher.starts
+            store_diagnosis(diagnosis := structs.replace(diagnosis, seconds=seconds, starts=starts), folder)
+        was_cut_short = was_cut_short or launcher.cancelled.is_set() or notebook.interrupted or pool.seconds_left <= 0
+        tracing = "the search was cut short" if was_cut_short else _tracing(launcher, pool, notebook, options)
+        write_report(diagnosis, folder, folder.journal, console, tracing)
     return diagnosis
 
 
 def _begin(command: str, folder: Folder, header: journal.Header, options: Options) -> journal.Journal:
-    """Wherever a kill comes, it leaves no journal that speaks of a capture which is gone."""
+    """Starts or resumes the journal, and moves the results of an earlier search aside."""
     captures = command not in ("replay", "crossref")
     try:
         if captures:
             folder.check_capture()
         record = (journal.resume if options.resume else journal.start)(folder.journal, header)
-        if captures and not record.has_capture:
-            folder.clear_capture()
-        folder.clear_results()
+        tell_where(make_way(folder, record, captures=captures))
     except OSError as error:
         raise UsageError(f"cannot write to {folder.path}: {error.strerror}.") from error
     return record
+
+
+def _consent(progress: Lines, options: Options, paths: tuple[str, ...]) -> bool:
+    """Asks whether the job may be started again, if there is somebody to ask."""
+    if options.allow_writes or options.hosting or not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
+        return options.allow_writes
+    with progress.paused(), suppress(click.Abort):
+        question = f"The job must be started again, and that may change {named(paths)} for good. Go ahead?"
+        return click.confirm(printable(question), err=True)
+    return False
+
+
+def _put_back(launcher: Launcher, files: UsersFiles) -> None:
+    """Ends what is left of the job, and leaves the user's files as its first start did."""
+    launcher.close()
+    failed = files.close()
+    for note in (*files.notes(), *[f"torchblame could not put back {named(failed)}."] * bool(failed)):
+        click.echo(printable(note), err=True)
 
 
 def _remarks(launcher: Launcher, notebook: Notebook, diagnosis: Diagnosis) -> Iterator[str | None]:
@@ -144,12 +176,12 @@ def _remarks(launcher: Launcher, notebook: Notebook, diagnosis: Diagnosis) -> It
 
 
 def _tracing(launcher: Launcher, pool: Pool, notebook: Notebook, options: Options) -> Tracing | str:
-    if notebook.interrupted or launcher.cancelled.is_set() or pool.seconds_left <= 0:
-        return "the search was cut short"
     if options.scope.culprit_only:
         return "--culprit-only leaves out the traced run"
-    if notebook.first and not notebook.replay and not is_affordable(notebook.first, options.scope):
-        return "the script is run again only if it is quick, or with --confirm"
+    is_cheap = not notebook.first or is_affordable(notebook.first, options.scope)
+    was_searched = launcher.starts > 2 and notebook.first and notebook.first.seconds <= QUICK
+    if not (notebook.replay and notebook.capture) and not (is_cheap or was_searched):
+        return "the script is started again for that only if it is quick and leaves no trace, or with --confirm"
     return Tracing(launcher, min(options.limits.timeout or FIRST_TIMEOUT, pool.seconds_left))
 
 

@@ -24,7 +24,7 @@ def follow_up(
 
     def find_workaround() -> None:
         nonlocal diagnosis
-        if _may_run_the_script(notebook):
+        if notebook.first and notebook.top:
             diagnosis = structs.replace(diagnosis, cures=())
             for cure, is_workaround in verified_cures(lab, notebook, diagnosis.torch or "", compare=compare):
                 if is_workaround:
@@ -66,13 +66,11 @@ def follow_up(
     return structs.replace(diagnosis, notes=(*diagnosis.notes, *notes), probes=lab.prober.count)
 
 
-def _may_run_the_script(notebook: Notebook) -> bool:
-    return bool(notebook.first and notebook.top) and (notebook.replay is None or notebook.replay.confirmed)
-
-
 def _why_no_workaround(notebook: Notebook) -> str:
     if notebook.top is None:
         return "clearing the cache is all that it takes"
-    if not _may_run_the_script(notebook):
-        return "one is offered only after it has been run on the script itself"
+    if notebook.first is None:
+        return "one is offered only where the script is at hand"
+    if notebook.replay and not notebook.replay.confirmed:
+        return "none could be shown to work on the one call. --resume --confirm tries them on the script"
     return "no change that keeps the rest compiled made the script pass"

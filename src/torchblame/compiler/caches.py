@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from msgspec import Struct
 
@@ -64,7 +63,7 @@ def hook(board: Switchboard, places: Places) -> Iterator[None]:
     as_it_is = board.plan.caches is Caches.USER
     theirs = users_cache(places)
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, {CACHE_VARIABLE: places.kernels}))
+        stack.enter_context(_compiling_into(places.kernels))
         stack.enter_context(borrowing_kernels(theirs if as_it_is else Path(places.first_kernels), links=as_it_is))
         for setting in _SHARED_STORES:
             with suppress(UnavailableError):
@@ -81,6 +80,20 @@ def hook(board: Switchboard, places: Places) -> Iterator[None]:
         if as_it_is and (backend := resolve("torch._inductor.compiler_bisector:CompilerBisector").get_backend()):
             board.emit(Note(_STALE_BISECTOR.format(backend=backend, folder=theirs / "bisect")))
         yield
+
+
+@contextmanager
+def _compiling_into(folder: str) -> Iterator[None]:
+    """Sets the cache folder. Only that variable is put back afterwards, since the job may have set others meanwhile."""
+    before = os.environ.get(CACHE_VARIABLE)
+    os.environ[CACHE_VARIABLE] = folder
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(CACHE_VARIABLE, None)
+        else:
+            os.environ[CACHE_VARIABLE] = before
 
 
 @contextmanager

@@ -112,7 +112,7 @@ def _identify(board: Switchboard, tracing: _Tracing, op: Any, detail: str) -> De
     graph = board.graph
     if graph is None or (tracing.enclosing and tracing.enclosing[-1][0] is op):
         return None
-    if (autograd_node := torch._C._current_autograd_node()) is not None:
+    if (autograd_node := torch._C._current_autograd_node()) is not None and autograd_node is not graph.outer_node:
         number = autograd_node._sequence_nr()
         if number not in graph.anchors and tracing.graph is not None:
             graph.learn_anchors(tracing.graph.nodes)

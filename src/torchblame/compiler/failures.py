@@ -4,6 +4,7 @@ import os
 import re
 import traceback
 from collections.abc import Sequence
+from types import FrameType
 
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.source import Owner, Source, owner, pick_sources
@@ -14,10 +15,12 @@ _CONTROL_FLOW = {"RestartAnalysis", "SkipFrame", "Unsupported", "UserError"}
 _COMPILED_CALL = os.path.join("_dynamo", "eval_frame.py")
 
 
-def describe(error: BaseException, *, compiling: bool = False) -> Failure:
+def describe(error: BaseException, *, compiling: bool = False, called_from: FrameType | None = None) -> Failure:
+    """The failure that an exception stands for. One that is still on its way up needs the frames above it."""
     compiling = compiling or any(kind.__name__ == "TorchDynamoException" for kind in type(error).__mro__)
     root = _unwrapped(error)
-    stack = _stack(error)
+    above = traceback.StackSummary.extract(traceback.walk_stack(called_from), lookup_lines=False) if called_from else []
+    stack = [*reversed(above), *_stack(error)]
     raised_at = next(reversed(_stack(root) or stack), None)
     parts = []
     if raised_at and owner(raised_at.filename) in (Owner.TORCH, Owner.LIBRARY):
@@ -31,16 +34,23 @@ def describe(error: BaseException, *, compiling: bool = False) -> Failure:
     if caller and not compiling:
         parts.append(f"{os.path.basename(caller.filename)}:{caller.lineno}")
     traced = getattr(root, "real_stack", None) or getattr(error, "real_stack", None) or ()
+    followed = traced or _traced_before(error)
     return Failure(
         Ending.EXCEPTION,
         type(root).__name__,
         " ".join(parts),
         _text(root)[:LONGEST_MESSAGE],
-        _sources([*(stack[:entered] if compiling else stack), *traced]),
+        _sources([*(stack[:entered] if compiling else stack), *followed]),
         compiling,
         _sources(traced),
         in_generated_code=not compiling and any(map(_is_generated, stack)),
+        traced_calls=tuple((frame.filename, frame.lineno or 0) for frame in list(followed)[1:]),
     )
+
+
+def _traced_before(error: BaseException) -> Sequence[traceback.FrameSummary]:
+    """What Dynamo was tracing when it met an error of its own, which it raises as a new one."""
+    return getattr(error.__context__, "real_stack", None) or ()
 
 
 def _is_generated(frame: traceback.FrameSummary) -> bool:

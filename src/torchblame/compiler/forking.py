@@ -1,6 +1,7 @@
 """Makes the user's own process fit to be forked, where that can be done."""
 
 import ctypes
+import functools
 import mmap
 import os
 import sys
@@ -10,33 +11,51 @@ from unittest import mock
 import psutil
 import torch
 
+from torchblame.model.environment import NO_FORK_VARIABLE
+
 _SOFT_PAUSE = 1
 _MAP_FIXED = 0x10
 _PRIVATE_IN_PLACE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
 
 
 def obstacle_to_forking() -> str | None:
-    """If there is none, OpenMP's idle threads have been let go. The next parallel op starts new ones."""
+    """Why this process must not be forked. If it may, OpenMP's idle threads have been let go."""
     if sys.platform != "linux":
         return "forking is safe only on Linux"
+    if os.environ.get(NO_FORK_VARIABLE):
+        return f"{NO_FORK_VARIABLE} is set"
     with mock.patch.dict(os.environ, {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
         if torch.accelerator.is_available():
             return "an accelerator does not survive a fork"
+    _openmp_libraries.cache_clear()
+    try:
+        return None if _forks_can_differentiate() else "autograd has started threads that do not survive a fork"
+    except OSError as error:
+        return f"it could not be forked ({error})"
+
+
+def fork() -> int:
+    """Like `os.fork`, for a process that has run parallel ops. The child can run them too, and can compile."""
     # A child would wait for ever for the threads of GNU's pool. The other runtimes look after this themselves.
+    for path in _openmp_libraries():
+        pause = getattr(ctypes.CDLL(path), "omp_pause_resource_all", None)
+        if pause is None or pause(_SOFT_PAUSE) != 0:
+            raise OSError(f"the threads of {os.path.basename(path)} cannot be stopped")
+    pid = os.fork()
+    if pid == 0 and (compiling := sys.modules.get("torch._inductor.async_compile")):
+        compiling.AsyncCompile.pool.cache_clear()  # Its threads have stayed behind.
+    return pid
+
+
+@functools.cache
+def _openmp_libraries() -> set[str]:
     loaded = {region.path for region in psutil.Process().memory_maps()}
-    for path in (path for path in loaded if os.path.basename(path).startswith("libgomp")):
-        try:
-            is_paused = ctypes.CDLL(path).omp_pause_resource_all(_SOFT_PAUSE) == 0
-        except (OSError, AttributeError):
-            is_paused = False
-        if not is_paused:
-            return f"the threads of {os.path.basename(path)} cannot be stopped"
-    return None if _forks_can_differentiate() else "autograd has started threads that do not survive a fork"
+    return {path for path in loaded if os.path.basename(path).startswith("libgomp")}
 
 
 def _forks_can_differentiate() -> bool:
     """A build for GPUs starts them even with none present, once it has traced a backward. Only trying tells."""
-    if (child := os.fork()) == 0:
+    if (child := fork()) == 0:
         try:
             with torch.inference_mode(False), torch.enable_grad():
                 torch.ones((), device="cpu", requires_grad=True).neg().backward()

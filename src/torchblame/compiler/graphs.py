@@ -18,6 +18,7 @@ from torchblame.compiler.origins import Graph, op_name, ops_of
 from torchblame.compiler.patching import resolve, wrapped
 from torchblame.compiler.rungs import backend_for
 from torchblame.compiler.switchboard import Backend, Switchboard
+from torchblame.compiler.traits import odd_inputs
 from torchblame.model.decision import Decision, Kind, decision_id
 from torchblame.model.events import GraphSeen
 from torchblame.model.plan import Rung, Watch
@@ -55,33 +56,37 @@ class _Planned:
 
     def __call__(self, gm: Any, example_inputs: list[Any], **kwargs: Any) -> Any:
         graph = identify(self.board, self.code, gm)
+        graph.backend = self.theirs, kwargs
         with self.board.within(graph):
-            return self._compile(graph, gm, example_inputs, kwargs)
+            return compile_as_planned(self.board, graph, gm, example_inputs)
 
-    def _compile(self, graph: Graph, gm: Any, example_inputs: list[Any], kwargs: dict[str, Any]) -> Any:
-        board, rung = self.board, self.board.plan.rung
-        name, options, function = _describe(self.theirs)
-        places = {x.device for x in example_inputs if isinstance(x, torch.Tensor)}
-        devices = tuple(sorted({place.type for place in places}))
-        board.emit(GraphSeen(name, devices, max((p.index + 1 for p in places if p.type == "cuda"), default=0)))
-        settings.offer(board, options, devices)
-        whole = Decision(
-            Kind.GRAPH, board.id(Kind.GRAPH), graph.name, ops_of(gm.graph.nodes), graph.definition, graph.name
-        )
-        is_custom = name != INDUCTOR and rung is Rung.FULL
-        if not board.decide(whole) or (is_custom and not board.decide(_custom_backend(name, function))):
-            # A run is no cure unless it is seen to get as far as the wrong call, so calls must still be counted.
-            eager = backend_for(Rung.DYNAMO, {})
-            counts = Watch.EAGER in board.plan.watch or board.plan.until
-            return (board.adapt(eager, graph) if counts else eager)(gm, example_inputs)
-        chosen = functools.partial(self.theirs, **kwargs) if rung is Rung.FULL else backend_for(rung, options)
 
-        def planned(gm: Any, example_inputs: list[Any]) -> Any:
-            with board.within(graph):
-                return ops.compile_allowed(board, gm, example_inputs, chosen)
+def compile_as_planned(
+    board: Switchboard, graph: Graph, gm: Any, example_inputs: list[Any], fakes: list[Any] | None = None
+) -> Any:
+    """Sends the graph to the backend of the plan's rung. If there are `fakes`, that gets them as its inputs."""
+    (theirs, kwargs), rung = graph.backend, board.plan.rung
+    name, options, function = _describe(theirs)
+    places = {x.device for x in example_inputs if isinstance(x, torch.Tensor)}
+    devices = tuple(sorted({place.type for place in places}))
+    board.emit(GraphSeen(name, devices, max((p.index + 1 for p in places if p.type == "cuda"), default=0)))
+    settings.offer(board, options, devices)
+    whole = Decision(Kind.GRAPH, board.id(Kind.GRAPH), graph.name, ops_of(gm.graph.nodes), graph.definition, graph.name)
+    is_custom = name != INDUCTOR and rung is Rung.FULL
+    if not board.decide(whole) or (is_custom and not board.decide(_custom_backend(name, function))):
+        # A run is no cure unless it is seen to get as far as the wrong call, so calls must still be counted.
+        eager = backend_for(Rung.DYNAMO, {})
+        counts = Watch.EAGER in board.plan.watch or board.plan.until
+        return (board.adapt(eager, graph) if counts else eager)(gm, example_inputs)
+    chosen = functools.partial(theirs, **kwargs) if rung is Rung.FULL else backend_for(rung, options)
 
-        graph.keywords = _keywords(self.theirs, name, options, function)
-        return board.adapt(planned, graph)(gm, example_inputs)
+    def planned(gm: Any, example_inputs: list[Any]) -> Any:
+        with board.within(graph):
+            return ops.compile_allowed(board, gm, list(fakes or example_inputs), chosen)
+
+    graph.oddities = odd_inputs(gm, example_inputs)
+    graph.keywords = _keywords(theirs, name, options, function)
+    return board.adapt(planned, graph)(gm, example_inputs)
 
 
 def backend_name(output: Any) -> str:

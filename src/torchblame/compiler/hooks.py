@@ -56,7 +56,9 @@ DECISION_HOOKS: dict[str, Hook] = {
 
 
 @contextmanager
-def in_force(plan: Plan, places: Places, emit: Callable[[Event], None], adapt: Adapt | None = None) -> Iterator[None]:
+def in_force(
+    plan: Plan, places: Places, emit: Callable[[Event], None], adapt: Adapt | None = None
+) -> Iterator[Switchboard]:
     board = Switchboard(plan, emit, adapt)
     emit(Hooked(str(torch.__version__)))
     with ExitStack() as stack:
@@ -70,7 +72,7 @@ def in_force(plan: Plan, places: Places, emit: Callable[[Event], None], adapt: A
         if not plan.is_undisturbed:
             stack.enter_context(algebra.shared_in(places.shared("algebra")))
             stack.enter_context(deciding(board))
-        yield
+        yield board
 
 
 @contextmanager

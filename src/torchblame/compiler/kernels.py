@@ -113,14 +113,18 @@ class _Comparison(torch.fx.Interpreter):
         if copy is None or not isinstance(expected, torch.Tensor) or copy.value.shape != expected.shape:
             return expected
         members = self._inlined_into(node)
-        if not any(map(_is_arbitrary, members)):
+        differs = any(map(_is_arbitrary, members))
+        if not differs:
             found = self._judged(copy, expected, members)
+            differs = found.wrong
             known = self.worst.setdefault(copy.launch, found)
             # One C++ kernel may hold several loops. The first that is wrong says most.
             if not known.wrong and (found.wrong or found.error > known.error):
                 self.worst[copy.launch] = found
         is_view = getattr(node.target, "is_view", False) or 0 in expected.stride()
-        return expected if is_view else expected.copy_(copy.value)
+        if is_view:  # It cannot be written to, and stays a view unless later kernels were given other numbers.
+            return _copied(copy.value) if differs else expected
+        return expected.copy_(copy.value)
 
     def _inlined_into(self, node: Any) -> list[Any]:
         found, unseen = {node: None}, [node]

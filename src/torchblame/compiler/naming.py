@@ -1,12 +1,14 @@
 """Names for the functions that Dynamo traces."""
 
+import inspect
 import os
 from contextlib import suppress
 from types import CodeType
+from typing import Any
 
 from torchblame.compiler.disguise import identity_of
 from torchblame.compiler.patching import UnavailableError, resolve
-from torchblame.model.source import Source, live_frames, pick_sources
+from torchblame.model.source import Owner, Source, live_frames, owner, pick_sources
 
 
 def as_written(code: CodeType) -> CodeType:
@@ -31,14 +33,22 @@ def function_name(code: CodeType) -> str:
 
 
 def graph_name(code: CodeType) -> str:
-    """For the function that is being traced. A decorator's `wrapper` goes by the module whose method it wraps."""
+    """For the function that is being traced. A decorator's `wrapper` goes by the module that it wraps or is given."""
     name = function_name(code)
     if "<locals>" in getattr(as_written(code), "co_qualname", "") and "." not in name:
         with suppress(AttributeError, UnavailableError):
             tracer = resolve("torch._dynamo.symbolic_convert:InstructionTranslator").current_tx()
-            module = tracer.f_locals.get("self")
-            name = type(module).__name__ if isinstance(module, resolve("torch.nn:Module")) else name
+            name = _module_behind(as_written(code), tracer.f_locals) or name
     return name + ("" if as_written(code) is code else ", resumed after a graph break")
+
+
+def _module_behind(code: CodeType, values: dict[str, Any]) -> str | None:
+    """The class of the module that is the function's `self`, or else that a library's wrapper passes its call on to."""
+    candidates = [values.get("self")]
+    if (rest := inspect.getargs(code).varargs) and owner(code.co_filename) is not Owner.USER:
+        candidates += [*values.get(rest, ())[:1], *map(values.get, code.co_freevars)]
+    objects = (each.__self__ if inspect.ismethod(each) else each for each in candidates)
+    return next((type(each).__name__ for each in objects if isinstance(each, resolve("torch.nn:Module"))), None)
 
 
 def function_id(code: CodeType) -> str:

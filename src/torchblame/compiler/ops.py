@@ -12,7 +12,6 @@ from torchblame.compiler.fake_kernels import is_taken_out
 from torchblame.compiler.origins import op_name
 from torchblame.compiler.splitting import compile_runs
 from torchblame.compiler.switchboard import Backend, Switchboard
-from torchblame.compiler.traits import odd_inputs
 from torchblame.model.decision import Kind, decision_id
 from torchblame.model.remedies import How
 
@@ -21,7 +20,6 @@ def compile_allowed(board: Switchboard, gm: Any, example_inputs: list[Any], back
     """Gives the backend each run of ops that are on."""
     graph = board.graph
     assert graph is not None
-    graph.oddities = odd_inputs(gm, example_inputs)
     seen: Counter[str] = Counter()
     allowed = {}
     for node in filter(_is_op, gm.graph.nodes):

@@ -25,6 +25,8 @@ class Graph:
     call_stack: tuple[Frame, ...]
     """The stack of the call that was compiled. A node's own trace may hold nothing but torch's frames."""
     definition: tuple[Source, ...] = ()
+    backend: tuple[Any, dict[str, Any]] = field(default_factory=lambda: (None, {}))
+    """The script's own backend, and the keywords that it is called with."""
     keywords: dict[str, Any] = field(default_factory=dict)
     """The arguments with which torch.compile would choose the same backend and options."""
     settings: list[tuple[str, str, Any]] = field(default_factory=list)
@@ -32,6 +34,8 @@ class Graph:
     op_sources: dict[str, tuple[Source, ...]] = field(default_factory=dict)
     oddities: dict[str, str] = field(default_factory=dict)
     """For the ops that read an unusual input of the graph, what is unusual about it."""
+    outer_node: Any = None
+    """The autograd node that was running when its compile began, as in a job that is held in a backward pass."""
     anchors: dict[int, str] = field(default_factory=dict)
     """For each autograd sequence number, the op that made it. Backward nodes have no other link to the forward."""
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+from msgspec import structs
+
 from torchblame.compiler.patching import resolve, wrapped
 from torchblame.compiler.switchboard import Switchboard
 from torchblame.model.decision import Kind
@@ -45,12 +47,13 @@ def hook(board: Switchboard) -> Iterator[None]:
     def run(graph: Any, phase: str, name: str, slot: str, apply: Callable[[], Any], skipped: object) -> Any:
         detail = f"{phase} pass" + (f", set as {slot}" if slot != name else "")
         about = functools.partial(board.about, Kind.PASS, board.id(Kind.PASS, phase, slot, name), name)
-        if not board.decide(about(detail=detail)):
+        is_foreign = slot != name
+        if not board.decide(structs.replace(about(detail=detail), is_foreign=is_foreign)):
             return skipped
         before = _snapshot(graph)
         result = apply()
         if changed := _changed(before, _snapshot(graph)):
-            board.meet(about(changed, detail))
+            board.meet(structs.replace(about(changed, detail), is_foreign=is_foreign))
         return result
 
     def observed(original: Callable[..., Any], observer: Any, function: Any) -> Any:

@@ -14,6 +14,7 @@ from torchblame.model.plan import Rung
 def backend_for(rung: Rung, options: Mapping[str, Any]) -> Backend:
     """The backend of a rung, under the script's own Inductor options."""
     backends: dict[Rung, Callable[..., Any]] = {
+        Rung.NONE: _as_captured,
         Rung.DYNAMO: _as_captured,
         Rung.AOT_AUTOGRAD: _functionalized,
         Rung.DECOMPOSITION: _decomposed,

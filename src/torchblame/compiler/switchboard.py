@@ -37,7 +37,7 @@ class Switchboard:
         self._off, self._on = frozenset(plan.off), frozenset(plan.on)
         self._touched = {*plan.closed, *(Kind(i.partition(":")[0]) for i in plan.off)}
         self._told: dict[str, Decision | None] = {}
-        self._names: Counter[str] = Counter()
+        self.names: Counter[str] = Counter()
         self._position = _Position()
 
     @property
@@ -83,8 +83,8 @@ class Switchboard:
 
     def numbered(self, name: str) -> str:
         """`name` the first time, and `name~1`, `name~2` after that."""
-        self._names[name] += 1
-        return name if self._names[name] == 1 else f"{name}~{self._names[name] - 1}"
+        self.names[name] += 1
+        return name if self.names[name] == 1 else f"{name}~{self.names[name] - 1}"
 
     def id(self, kind: Kind, *parts: object) -> str:
         """The id of a decision in the graph and direction at hand."""
@@ -133,7 +133,8 @@ class Switchboard:
 
     def decide(self, decision: Decision, *other_ids: str) -> bool:
         """Whether to go ahead. Call it before doing so: the process may not survive the decision."""
-        allowed = self.allows(decision.kind, [decision.id, *other_ids, namesakes_id(decision)])
+        by_whole_name = decision_id(decision.kind, "*", decision.name)  # A stored workaround may have this form.
+        allowed = self.allows(decision.kind, [decision.id, *other_ids, namesakes_id(decision), by_whole_name])
         if allowed and not self.has_met(decision.id):
             self.meet(decision)
         return allowed

@@ -49,9 +49,22 @@ def guilty_statement(lab: Lab, scene: Scene) -> Cause | None:
     )
     if lab.answers(scene, [plans[count], plans[count - 1]]) != [Answer.FAILS, Answer.PASSES]:
         return None
-    return Cause(
-        (_sharpened(statements[count - 1], scene),), Stage.DYNAMO, lab.scene(plans[count]), (plans[count - 1],)
-    )
+    guilty, is_last = _sharpened(statements[count - 1], scene), scene.failure.compiling and count == len(ids)
+    return Cause((guilty,), Stage.DYNAMO, lab.scene(plans[count]), (plans[count - 1],), is_foretold=is_last)
+
+
+def with_callees(statement: Cause, scene: Scene) -> Cause:
+    """Also leaves alone the functions that the error passed through.
+
+    Once the statement runs eagerly, Dynamo would take each of them as a frame of its own, and raise again.
+    """
+    functions = [each for each in scene.decisions(Kind.FUNCTION)[1:] if each.source]
+    callees = {}
+    for file, line in scene.failure.traced_calls:
+        above = (each for each in functions if each.source[0].file == file and each.source[0].line <= line)
+        if function := max(above, key=lambda each: each.source[0].line, default=None):
+            callees[function.id] = function
+    return replace(statement, conditions=tuple(reversed(callees.values())), also_off=tuple(callees))
 
 
 def in_tracing(lab: Lab, scene: Scene) -> list[Cause]:

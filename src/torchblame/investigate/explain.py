@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torchblame.investigate import autograd, corruption, fakes, layers
-from torchblame.investigate.dynamo import in_tracing, stale_graph
+from torchblame.investigate import autograd, corruption, fakes, layers, verdicts
+from torchblame.investigate.dynamo import guilty_statement, in_tracing, stale_graph, with_callees
 from torchblame.investigate.findings import Cause, Notebook, Scope
 from torchblame.investigate.lab import InconclusiveError, Lab, Scene
 from torchblame.investigate.ladder import descend, has_custom_backend, stage_of
@@ -54,6 +54,7 @@ def _by_stage(lab: Lab, top: Scene, scope: Scope, notebook: Notebook) -> Iterato
     failing = descend(lab, top, notebook)
     if not notebook.untested:
         notebook.stage = notebook.stage or stage_of(failing[0])
+        lab.tell_once(verdicts.entry_sentence(stage_of(failing[0])))
         _require_stage(stage_of(failing[0]), scope)
     for scene in failing:
         if _in_scope(stage_of(scene), scope):
@@ -75,6 +76,8 @@ def _in_dynamo(lab: Lab, scene: Scene, scope: Scope, notebook: Notebook) -> Iter
     if shapes and not is_shapes:
         yield replace(shapes, stage=Stage.DYNAMO)
 
+    if scope.one_frame and scope.includes(Kind.STATEMENT) and (cause := guilty_statement(lab, scene)):
+        yield with_callees(cause, scene)
     if scope.includes(Kind.STATEMENT) or scope.includes(Kind.FUNCTION):
         yield from (cause for cause in in_tracing(lab, scene) if scope.includes(cause.decisions[0].kind))
 

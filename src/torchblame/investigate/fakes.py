@@ -25,7 +25,7 @@ _OF_SCHEMA = {Aspect.UNDECLARED_MUTATION, Aspect.UNDECLARED_ALIAS}
 
 
 def wants_survey(scope: Scope) -> bool:
-    return scope.includes(Kind.FAKE_KERNEL) and scope.stage in (None, Stage.FAKE_TENSOR)
+    return scope.includes(Kind.FAKE_KERNEL) and scope.stage in (None, Stage.FAKE_TENSOR) and not scope.one_frame
 
 
 def survey(lab: Lab, notebook: Notebook) -> list[Outcome]:

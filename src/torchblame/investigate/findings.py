@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass, field
 
-from torchblame.investigate.lab import Scene
+from torchblame.investigate.lab import Lab, Scene
 from torchblame.model.capture import Capture
 from torchblame.model.comparison import Tally
-from torchblame.model.decision import Decision, Kind, Stage, titled
+from torchblame.model.decision import Decision, Kind, Stage, lasting_id, titled
 from torchblame.model.diagnosis import Replay, Step
 from torchblame.model.kernels import KernelError
 from torchblame.model.mismatch import Coverage, Mismatch
 from torchblame.model.outcome import Outcome
 from torchblame.model.plan import Plan, Rung
+from torchblame.model.remedies import How, Remedy, lasting_place, remedies_in
 from torchblame.model.settings import Setting
 
 
@@ -27,7 +28,11 @@ class Scope:
     """Whether compiled calls are compared with eager."""
     whole_callable: bool = False
     confirm: bool | None = None
-    """Whether a cause that was found on a capture is tried on the script. By default it is, if the script is quick."""
+    """Whether a cause that was found in one call is tried in a new start. By default it is, if that is harmless."""
+    go_on: bool = False
+    """Whether the held job is given the cure, and runs on."""
+    one_frame: bool = False
+    """Set while the probes trace one held frame, and run nothing."""
 
     def includes(self, kind: Kind) -> bool:
         return not self.kinds or kind in self.kinds
@@ -46,6 +51,12 @@ class Cause:
     conditions: tuple[Decision, ...] = ()
     alike: tuple[str, ...] = ()
     """The ids of other decisions of the same kind and name, which must be off too."""
+    elsewhere: tuple[Decision, ...] = ()
+    """Those decisions, as far as they have been seen."""
+    also_off: tuple[str, ...] = ()
+    """The ids of conditions that must be off too."""
+    is_foretold: bool = False
+    """Whether an error or a wrong kernel pointed at it. Luck would not make probes agree, so few are repeated."""
 
     @property
     def control(self) -> Plan:
@@ -54,7 +65,19 @@ class Cause:
     @property
     def ids(self) -> tuple[str, ...]:
         """What to switch off to be rid of this cause."""
-        return (*(decision.id for decision in self.decisions), *self.alike)
+        return (*(decision.id for decision in self.decisions), *self.alike, *self.also_off)
+
+    @property
+    def lasting_ids(self) -> tuple[str, ...]:
+        """The same, in the form that survives edits to the user's files."""
+        places = {f"{s.file}:{s.line}": lasting_place(s) for decision in self.decisions for s in decision.source}
+        remedies = {
+            remedy.id: Remedy(remedy.how, remedy.op, places[remedy.place]).id
+            for how in How
+            for remedy in remedies_in(self.ids, how)
+            if remedy.place in places
+        }
+        return tuple(remedies.get(id) or lasting_id(id) for id in self.ids)
 
     def __str__(self) -> str:
         return " with ".join(titled(decision.kind, decision.name) for decision in self.decisions)
@@ -76,8 +99,12 @@ class Notebook:
     """The plainest scene that fails, once its causes are proven."""
     causes: list[Cause] = field(default_factory=list)
     curing_settings: list[tuple[str, ...]] = field(default_factory=list)
+    lasting_cure: tuple[str, ...] = ()
+    """Ids for `switch_off` that were seen to cure the held call."""
     capture: Capture | None = None
-    """If the scenes are of its replay."""
+    """Of the call that the causes were found in."""
+    call_lab: Lab | None = None
+    """If the scenes are of one call, the lab that makes it."""
     mismatches: dict[str, Mismatch] = field(default_factory=dict)
     coverage: Coverage | None = None
     kernels: tuple[KernelError, ...] = ()
@@ -86,10 +113,11 @@ class Notebook:
     interrupted: bool = False
     """Set by a Ctrl-C or a SIGTERM that came after the proof. The verdict stands, and nothing more may be run."""
 
-    def forget_the_replay(self, reason: str) -> None:
-        """What held for the replay need not hold for the script."""
-        notes = [*self.notes, f"The search ran the whole script for each probe, because {reason}."]
-        vars(self).update(vars(Notebook(self.first, notes=notes, kernels=self.kernels)))
+    def forget_the_call(self, reason: str) -> None:
+        """Starts afresh, since what held for one call need not hold elsewhere. The suspects stay on record."""
+        learned = [*self.learned, f"The search on the one call stopped, because {reason}."]
+        kept = Notebook(self.first, learned=learned, notes=self.notes, capture=self.capture, kernels=self.kernels)
+        vars(self).update(vars(kept))
 
     def step(self, rung: Rung, outcome: Outcome) -> None:
         if not outcome.void:

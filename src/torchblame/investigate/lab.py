@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torchblame.model.decision import Decision, Kind
 from torchblame.model.failure import Ending, Failure
+from torchblame.model.held import HeldProbe, Part
 from torchblame.model.kernels import KernelError, first_wrong
 from torchblame.model.outcome import Outcome
 from torchblame.model.plan import Plan
@@ -59,11 +60,16 @@ class Scene:
 
 
 class Lab:
-    def __init__(self, prober: Prober, progress: Progress, repeat: int = 1, variant: Variant | None = None) -> None:
+    def __init__(
+        self, prober: Prober, progress: Progress, repeat: int = 1, variant: Variant | HeldProbe | None = None
+    ) -> None:
         self.prober, self.progress, self.repeat = prober, progress, repeat
         self._variant, self._name = variant, prober.name_of(variant) if variant else ""
         self.settings_tried: dict[str, bool] = {}
         """By id: whether flipping it was part of a cure, or was seen to cure nothing."""
+        self.met: dict[str, Decision] = {}
+        """The decisions of every run that failed, by id."""
+        self._told: set[str] = set()
         self.fresh_only = False
         """Set when a short cut has been seen to change the result."""
         self.kernels: tuple[KernelError, ...] = ()
@@ -92,10 +98,25 @@ class Lab:
     def if_flaky(self) -> str:
         return f"If the script fails only now and then, run again with --repeat {self.more_repeats}."
 
-    def on(self, variant: Variant) -> "Lab":
+    @property
+    def is_held(self) -> bool:
+        return isinstance(self._variant, HeldProbe)
+
+    @property
+    def can_retrace(self) -> bool:
+        """Whether Dynamo's decisions are made again in each probe."""
+        return not isinstance(self._variant, HeldProbe) or self._variant.part is not Part.GRAPH
+
+    def tell_once(self, text: str) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            self.progress.tell(text)
+
+    def on(self, variant: Variant | HeldProbe) -> "Lab":
         """A lab whose probes run this variant of the original workload."""
         lab = Lab(self.prober, self.progress, self.repeat, variant)
         lab.settings_tried, lab.fresh_only = self.settings_tried, self.fresh_only
+        lab.met, lab._told = self.met, self._told
         return lab
 
     def replaying(self, program: Program) -> "Lab":
@@ -111,11 +132,11 @@ class Lab:
             outcomes.update(zip(open_, self.prober.run(requests), strict=True))
         return list(outcomes.values())
 
-    def run(self, plans: Sequence[Plan], *, fresh: bool = False) -> list[Outcome]:
-        """For each plan, the first of its repeats that does not pass, or else the last."""
+    def run(self, plans: Sequence[Plan], *, fresh: bool = False, hold: bool = False) -> list[Outcome]:
+        """For each plan, the first of its repeats that does not pass, or else the last. `hold` is the prober's."""
         keys = [self._key(plan, fresh) for plan in plans]
         new = [key for key in dict.fromkeys(keys) if key not in self._known]
-        self._known.update(zip(new, self._repeat(new, [self.repeat] * len(new)), strict=True))
+        self._known.update(zip(new, self._repeat(new, [self.repeat] * len(new), hold), strict=True))
         return [self._known[key] for key in keys]
 
     def knows(self, plan: Plan) -> bool:
@@ -137,6 +158,9 @@ class Lab:
     def once(self, plans: Sequence[Plan]) -> list[Outcome]:
         """For plans that are run for what they record, and not for whether they pass."""
         return self.prober.run([Request(plan, fresh=self.fresh_only, variant=self._name) for plan in plans])
+
+    def once_more(self, plan: Plan, *, hold: bool) -> Outcome:
+        return self._repeat([self._key(plan, True)], [self.repeat], hold)[0]
 
     def rerun(self, plans: Sequence[Plan], *, fresh: Sequence[Plan] = ()) -> list[Outcome]:
         """Runs plans anew, with as many repeats as it takes to rule out luck. A plan named twice is run twice.
@@ -170,13 +194,14 @@ class Lab:
     def _key(self, plan: Plan, fresh: bool) -> tuple[Plan, bool]:
         return plan, fresh or self.fresh_only or plan.is_as_launched
 
-    def _repeat(self, keys: Sequence[tuple[Plan, bool]], times: Sequence[int]) -> list[Outcome]:
+    def _repeat(self, keys: Sequence[tuple[Plan, bool]], times: Sequence[int], hold: bool = False) -> list[Outcome]:
         seen: list[list[Outcome]] = [[] for _ in keys]
         while open_ := [i for i, runs in enumerate(seen) if len(runs) < times[i] and all(run.passed for run in runs)]:
             share = max(1, self.width // len(open_))
             batch = [i for i in open_ for _ in range(min(share, times[i] - len(seen[i])))]
-            for i, outcome in zip(batch, self.prober.run([self._next(keys[i]) for i in batch]), strict=True):
+            for i, outcome in zip(batch, self.prober.run([self._next(keys[i]) for i in batch], hold=hold), strict=True):
                 seen[i].append(outcome)
+                self.met |= {decision.id: decision for decision in outcome.decisions if outcome.failure}
         for runs in seen:
             if failures := sum(run.failure is not None for run in runs):
                 self.failures += failures

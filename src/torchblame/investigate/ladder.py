@@ -59,6 +59,8 @@ def has_custom_backend(outcome: Outcome) -> bool:
 
 def _rungs_below(outcome: Outcome) -> list[Rung]:
     """Only stages that the script's own backend goes through, highest first."""
+    if outcome.failure and outcome.failure.compiling and not outcome.backends:
+        return [Rung.DYNAMO]
     if not has_custom_backend(outcome) or outcome.of(Kind.DIRECTION, Kind.PASS):
         return [Rung.DECOMPOSITION, Rung.AOT_AUTOGRAD, Rung.DYNAMO]
     return [Rung.AOT_AUTOGRAD, Rung.DYNAMO] if outcome.used_aot_autograd else [Rung.DYNAMO]

@@ -69,7 +69,7 @@ def search_layer(lab: Lab, scene: Scene, layer: Layer) -> tuple[Cause | None, Sc
         lab.asker(scene, lambda ids: scene.plan.only(layer, ids)),
         width=lab.width,
         likely=behind(lab.divergence, suspects.values()) or likely(scene, list(suspects.values())),
-        favourite=_loop_of(lab.divergence, suspects.values()),
+        favourite=_loop_of(lab.divergence, suspects.values()) or _foreign(suspects.values()),
         narrowed=lab.progress.suspects,
     )
     if found is None:
@@ -83,7 +83,15 @@ def search_layer(lab: Lab, scene: Scene, layer: Layer) -> tuple[Cause | None, Sc
         return None, witness
     on = {*found.needed, *found.supporting}
     controls = tuple(scene.plan.only(layer, on - {decision.id}) for decision in guilty)
-    return Cause(guilty, _STAGES.get(guilty[0].kind), witness, controls), witness
+    is_foretold = len(on) == 1 and _is_pointed_at(lab, scene, guilty[0])
+    return Cause(guilty, _STAGES.get(guilty[0].kind), witness, controls, is_foretold=is_foretold), witness
+
+
+def _is_pointed_at(lab: Lab, scene: Scene, decision: Decision) -> bool:
+    """Whether the compiler died in this very decision, or it went into the kernel that is wrong on right inputs."""
+    if scene.failure.compiling:
+        return decision.id == scene.outcome.last_decision
+    return lab.divergence is not None and decision.id in lab.divergence.lowerings
 
 
 def without_rewrites(cause: Cause) -> Plan | None:
@@ -121,6 +129,11 @@ def behind(kernel: KernelError | None, suspects: Iterable[Decision]) -> set[str]
 def about_main_op(ops: Sequence[str], lines: Sequence[Source], suspects: Iterable[Decision]) -> str | None:
     """A loop or a kernel stands for its first op, on its first line. This is the id of a decision that does too."""
     return next((d.id for d in suspects if (d.ops[:1], d.source[:1]) == (ops[:1], lines[:1])), None)
+
+
+def _foreign(suspects: Iterable[Decision]) -> str | None:
+    """The first that is not torch's own, and that changed something."""
+    return next((decision.id for decision in suspects if decision.is_foreign and decision.ops), None)
 
 
 def _loop_of(kernel: KernelError | None, suspects: Iterable[Decision]) -> str | None:

@@ -73,6 +73,10 @@ def namesakes(cause: Cause) -> list[str]:
     return [namesakes_id(decision) for decision in cause.decisions if decision.kind in _HAS_NAMESAKES]
 
 
+def with_namesakes(cause: Cause) -> Cause:
+    return replace(cause, alike=tuple(dict.fromkeys([*cause.alike, *namesakes(cause)])))
+
+
 def confirm(lab: Lab, top: Scene, causes: Sequence[Cause], cure: Plan, *, in_fresh: bool = True) -> None:
     """Runs everything that the verdict rests on again, since the search kept whatever happened to suit it.
 
@@ -82,6 +86,7 @@ def confirm(lab: Lab, top: Scene, causes: Sequence[Cause], cure: Plan, *, in_fre
     claims, plans = _claims(causes), _repeats(lab, causes)
     if lab.repeat > 1 and cure not in claims:
         claims[cure], plans = (top, Answer.PASSES), [cure, *plans]
+    in_fresh = in_fresh and not (lab.is_held and lab.run([cure])[0].fresh)  # It has already been shown in place.
     outcomes = lab.rerun(plans, fresh=[cure] * in_fresh)
     for plan, outcome in zip(plans, outcomes[in_fresh:], strict=True):
         _check(lab, *claims[plan], plan, outcome)
@@ -107,9 +112,10 @@ def _claims(causes: Sequence[Cause]) -> dict[Plan, tuple[Scene, Answer]]:
 def _repeats(lab: Lab, causes: Sequence[Cause]) -> list[Plan]:
     """Each plan of the proof, as often as it must be run again."""
     joint = any(len(cause.decisions) > 1 for cause in causes)
+    is_foretold = all(cause.is_foretold for cause in causes)
 
     def times(scene: Scene, expected: Answer) -> int:
-        if lab.repeat > 1 or (expected is Answer.FAILS and scene.failure.ending is Ending.TIMEOUT):
+        if lab.repeat > 1 or is_foretold or (expected is Answer.FAILS and scene.failure.ending is Ending.TIMEOUT):
             return 1
         least = max(1, LEAST_FAILURES - lab.failures) if expected is Answer.FAILS else CONTROL_RUNS
         return max(least, JOINT_RUNS) if joint else least
@@ -137,7 +143,7 @@ def _alike(top: Scene, still_failing: Outcome, cause: Cause) -> list[tuple[str, 
     """The other decisions with the same kind and name: those on the same line, and then all of them."""
     guilty = [decision for decision in cause.decisions if decision.kind not in (Kind.GRAPH, Kind.DIRECTION)]
     others = [d for d in (*top.outcome.decisions, *still_failing.decisions) if d.id not in cause.ids]
-    same_name = [d for d in others if any((d.kind, d.name) == (g.kind, g.name) for g in guilty)]
+    same_name = [d for d in others if any(namesakes_id(d) == namesakes_id(g) for g in guilty)]
     lines = {(source.file, source.line) for decision in guilty for source in decision.source[:1]}
     same_line = [d for d in same_name if any((source.file, source.line) in lines for source in d.source[:1])]
     groups = (tuple(dict.fromkeys(decision.id for decision in group)) for group in (same_line, same_name))

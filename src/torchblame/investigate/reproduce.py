@@ -31,6 +31,8 @@ def far_enough(first: Outcome) -> tuple[str, int] | None:
     """The call that a run must get past, if the first ended at one."""
     if fault := first.tally and first.tally.fault:
         return fault.function, fault.call
+    if first.held and first.held.call:
+        return first.held.function, first.held.call
     return (first.capture.program.identity.name, first.capture.call) if first.capture else None
 
 
@@ -58,8 +60,20 @@ def own_fault(lab: Lab, first: Outcome, notebook: Notebook) -> Diagnosis | None:
             f"even without the compiler the script has {plain.failure}", "Run again with a larger --timeout."
         )
     if not plain.failure.same_as(first.failure):
+        # Only if a compiled start still fails as the first did is this the script's doing, and not the rerun's.
+        again = lab.run([BASELINE], fresh=True)[0]
+        if again.failure is None or not again.failure.same_as(first.failure):
+            raise _unlike_the_first(again if again.failure else plain)
         notebook.notes.append(f"Compiled, it ends in another way: {first.failure}")
     return verdicts.fails_without_compile(plain.failure, "it also fails with no compiler at all")
+
+
+def _unlike_the_first(later: Outcome) -> InconclusiveError:
+    return InconclusiveError(
+        f"a later start of the script ends in a new way ({later.void or later.failure})",
+        "The first start may have left something behind that is not a file here, such as a row in a database or a "
+        "port in use. Make the script able to start twice, and run torchblame again.",
+    )
 
 
 def reproduce(lab: Lab, first: Scene, notebook: Notebook) -> Scene:
@@ -82,7 +96,9 @@ def reproduce(lab: Lab, first: Scene, notebook: Notebook) -> Scene:
         raise InconclusiveError(f"the script cannot be probed: {outcome.void}")
     again = lab.rerun([first.plan])[0]
     if first.judge(first.plan, again) is not Answer.FAILS:
-        raise lab.flaky(f"the script failed once, and then {'passed' if again.passed else 'ended in another way'}")
+        if not again.passed:
+            raise _unlike_the_first(again)
+        raise lab.flaky("the script failed once, and then passed")
     compared_in_vain = Watch.EAGER in first.plan.watch and not baseline.watch
     if compared_in_vain and lab.answer(first, AS_IT_IS) is not Answer.FAILS:
         raise InconclusiveError(

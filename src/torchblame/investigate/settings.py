@@ -32,7 +32,7 @@ def statements(ids: tuple[str, ...]) -> str:
 
 def guilty_settings(lab: Lab, scene: Scene, scope: Scope) -> Cause | None:
     lab.progress.question("Does a setting cure it?")
-    return _cure(lab, scene, _candidates(scene, scope))
+    return _cure(lab, scene, _candidates(lab, scene, scope))
 
 
 def with_settings_needed(lab: Lab, cause: Cause, scope: Scope) -> tuple[Cause, tuple[str, ...]]:
@@ -42,7 +42,7 @@ def with_settings_needed(lab: Lab, cause: Cause, scope: Scope) -> tuple[Cause, t
     merely a blunter switch for it.
     """
     # Dynamo's settings rename the graphs, after which the witness would have everything off.
-    candidates = [s for s in _candidates(cause.witness, scope) if _STAGES[s.namespace] is not Stage.DYNAMO]
+    candidates = [s for s in _candidates(lab, cause.witness, scope) if _STAGES[s.namespace] is not Stage.DYNAMO]
     lab.progress.question("Does a setting cure it too?")
     found = _cure(lab, cause.witness, candidates)
     if found is None:
@@ -53,7 +53,7 @@ def with_settings_needed(lab: Lab, cause: Cause, scope: Scope) -> tuple[Cause, t
     return cause, found.ids
 
 
-def _candidates(scene: Scene, scope: Scope) -> list[Setting]:
+def _candidates(lab: Lab, scene: Scene, scope: Scope) -> list[Setting]:
     offered = settings_in(tuple(decision.id for decision in scene.decisions(Kind.SETTING)))
     below_inductor = scene.plan.rung not in (Rung.FULL, Rung.INDUCTOR)
     table = [
@@ -63,7 +63,8 @@ def _candidates(scene: Scene, scope: Scope) -> list[Setting]:
         and not (setting.id in _HARMLESS and scene.failure.could_be_a_check)
     ]
     extra = [setting for setting in scope.extra_settings if setting.id not in scene.plan.off]
-    return [*extra, *(setting for setting in table if setting.name not in {own.name for own in extra})]
+    both = [*extra, *(setting for setting in table if setting.name not in {own.name for own in extra})]
+    return [setting for setting in both if lab.can_retrace or _STAGES[setting.namespace] is not Stage.DYNAMO]
 
 
 def _cure(lab: Lab, scene: Scene, settings: Sequence[Setting]) -> Cause | None:

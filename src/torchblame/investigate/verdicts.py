@@ -8,7 +8,7 @@ from torchblame.investigate.findings import Cause, Notebook
 from torchblame.investigate.lab import Lab
 from torchblame.investigate.settings import statements
 from torchblame.model.decision import CAPTURE, Decision, Kind, Stage, namesakes_id
-from torchblame.model.diagnosis import Culprit, Cure, Diagnosis, Proof, Role, Verdict
+from torchblame.model.diagnosis import Culprit, Cure, Diagnosis, Place, Proof, Role, Verdict
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.plan import Plan, Rung
 from torchblame.model.remedies import How, remedies_in
@@ -112,8 +112,12 @@ def fails_without_compile(failure: Failure, summary: str) -> Diagnosis:
     )
 
 
+def entry_sentence(stage: Stage | None) -> str:
+    return f"The failure enters {_PLACES[stage]}."
+
+
 def inconclusive(notebook: Notebook, reason: str, advice: Sequence[str]) -> Diagnosis:
-    entered = [f"The failure enters {_PLACES[notebook.stage]}."] if notebook.stage else []
+    entered = [entry_sentence(notebook.stage)] if notebook.stage else []
     return Diagnosis(
         verdict=Verdict.INCONCLUSIVE,
         summary=reason,
@@ -194,8 +198,13 @@ def _statement(cause: Cause) -> str:
 def _culprits(cause: Cause, number: int) -> Iterator[Culprit]:
     first, *rest = cause.decisions
     everywhere = namesakes_id(first) in cause.alike
+    own = Place(first.graph, first.direction, first.source)
+    places = dict.fromkeys(Place(each.graph, each.direction, each.source) for each in cause.elsewhere)
     yield structs.replace(
-        _culprit(first, Role.CAUSE, number), alike=len(cause.alike) - everywhere, everywhere=everywhere
+        _culprit(first, Role.CAUSE, number),
+        alike=len(cause.alike) - everywhere,
+        everywhere=everywhere,
+        elsewhere=tuple(place for place in places if place != own),
     )
     # The second of several lowerings says less than the pass or the setting that they all depend on.
     conditions = [_culprit(decision, Role.CONDITION, number) for decision in cause.conditions]

@@ -64,6 +64,8 @@ class Decision(Struct, frozen=True, omit_defaults=True):
     detail: str = ""
     parent: str | None = None
     """The id of a decision without which this one cannot arise."""
+    is_foreign: bool = False
+    """Whether it runs code that the program has plugged into the compiler, which is worth suspecting first."""
 
 
 def titled(kind: Kind, name: str) -> str:
@@ -82,8 +84,9 @@ def steps_in(id: str) -> list[str]:
 
 
 def namesakes_id(decision: Decision) -> str:
-    """Switches off every decision of this kind and name, in whichever graph."""
-    return decision_id(decision.kind, "*", decision.name)
+    """Switches off every decision of this kind and name, in whichever graph, and whatever is odd about its inputs."""
+    is_ops = decision.kind in (Kind.LOWERING, Kind.OP) and decision.ops and decision.name.startswith(decision.ops[0])
+    return decision_id(decision.kind, "*", decision.ops[0] if is_ops else decision.name)
 
 
 @lru_cache(maxsize=1 << 16)

@@ -4,6 +4,7 @@ from enum import Enum
 
 from msgspec import Struct
 
+from torchblame.model.changes import Change
 from torchblame.model.comparison import Tally
 from torchblame.model.decision import Kind, Stage
 from torchblame.model.failure import Failure
@@ -34,6 +35,12 @@ class Role(str, Enum):
     """The failure needs it too, but it is a less specific explanation."""
 
 
+class Place(Struct, frozen=True):
+    graph: str | None = None
+    direction: str | None = None
+    source: tuple[Source, ...] = ()
+
+
 class Culprit(Struct, frozen=True):
     kind: Kind
     name: str
@@ -50,6 +57,8 @@ class Culprit(Struct, frozen=True):
     """How many more decisions of the same kind and name must be off as well."""
     everywhere: bool = False
     """Whether the script passes only with every decision of that kind and name off, in all its graphs."""
+    elsewhere: tuple[Place, ...] = ()
+    """Where those other decisions are made."""
 
 
 class Step(Struct, frozen=True):
@@ -67,19 +76,26 @@ class Proof(Struct, frozen=True):
 
 
 class Replay(Struct, frozen=True):
-    """The search ran on a saved call, and not on the script."""
+    """The search ran on one call, and not on the script."""
 
     call: str
     """Such as `call 151 of Scorer.forward`."""
     confirmed: bool = False
     """Whether the script itself was then seen to pass under the proof's passing plan."""
     folder: str = ""
+    """That of the call's capture, if it has one."""
     unfinished: str = ""
     """If the script was run under that plan and outlasted its timeout, words that say so."""
+    held: bool = False
+    """Whether the probes ran in the job itself, which was held at that call, and not on the capture."""
+    traced_only: bool = False
+    """Whether they traced the function again, and did not run it."""
+    went_on: bool = False
+    """Whether the held job was given the cure, and ran to its end with it."""
 
 
 class Cure(Struct, frozen=True):
-    """A change that was seen to make the script pass."""
+    """A change that was seen to make the script pass, or the call that went wrong in it."""
 
     description: str
     code: str = ""
@@ -88,6 +104,7 @@ class Cure(Struct, frozen=True):
     """The share of the compiled speed that it keeps."""
     unmeasured: str = ""
     """Why there is no speed."""
+    tried_on: str = "the script"
 
     @property
     def speed_text(self) -> str:
@@ -139,6 +156,10 @@ class Diagnosis(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     unavailable: tuple[str, ...] = ()
     """Hooks and settings that do not fit the installed torch, and so were not searched."""
+    changes: tuple[Change, ...] = ()
+    """What the job's first start did to the user's files. No later start leaves a trace in them."""
+    starts: int = 0
+    """How often the job was started."""
     command: str = "run"
     flags: tuple[str, ...] = ()
     """The options that say how to compare, which the proof needs too."""

@@ -3,6 +3,8 @@
 import os
 import re
 
+NO_FORK_VARIABLE = "TORCHBLAME_NO_FORK"
+"""If it is set, no probe is a fork, as on a GPU."""
 _STEERING = re.compile(r"(TORCH)?INDUCTOR_|TORCHDYNAMO_|ATEN_CPU_CAPABILITY|NVIDIA_TF32_OVERRIDE|TORCH_ALLOW_TF32")
 _LOCAL = re.compile(r"DIR|CACHE|PATH|HOST|PORT|VERBOSE|THREADS")
 

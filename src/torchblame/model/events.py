@@ -5,6 +5,7 @@ from msgspec import Struct
 from torchblame.model.comparison import Tally
 from torchblame.model.decision import Decision
 from torchblame.model.failure import Failure
+from torchblame.model.held import HeldCall
 from torchblame.model.kernels import KernelError
 from torchblame.model.mismatch import Coverage, Mismatch
 from torchblame.model.outcome import Flow
@@ -88,6 +89,23 @@ class Waiting(_Event, frozen=True):
     """When the probe's time was up, this rank was waiting for the others."""
 
 
+class Noticed(_Event, frozen=True):
+    """A compiled call has just gone wrong."""
+
+    failure: Failure
+    may_be_caught: bool = False
+
+
+class Holding(_Event, frozen=True):
+    """This process has stopped at that call, and waits for probes."""
+
+    call: HeldCall
+
+
+class WentOn(_Event, frozen=True):
+    """This process has been given a cure. What went wrong before no longer counts."""
+
+
 class Sufficed(_Event, frozen=True):
     """The process got as far as its plan asks, and ends itself."""
 
@@ -153,6 +171,14 @@ class Listened(_Event, frozen=True):
     port: int
 
 
+class Connected(_Event, frozen=True):
+    pass
+
+
+class SetEnvironment(_Event, frozen=True):
+    """The script set a variable before it imported torch."""
+
+
 class Imported(_Event, frozen=True):
     paths: tuple[str, ...]
 
@@ -171,6 +197,9 @@ Event = (
     | Raised
     | RankEnded
     | Waiting
+    | Noticed
+    | Holding
+    | WentOn
     | Sufficed
     | Flowed
     | Mismatched
@@ -186,5 +215,7 @@ Event = (
     | Wrote
     | Read
     | Listened
+    | Connected
+    | SetEnvironment
     | Imported
 )

@@ -34,6 +34,8 @@ class Failure(Struct, frozen=True):
     ranks: tuple[int, ...] = ()
     """In a job of several processes, those that were seen to go wrong. The others are ended as soon as one does."""
     in_generated_code: bool = False
+    traced_calls: tuple[tuple[str, int], ...] = ()
+    """For an error from Dynamo, the file and the line in each function that it had followed a call into."""
 
     @classmethod
     def of(cls, difference: Difference) -> "Failure":

@@ -3,9 +3,11 @@
 from msgspec import Struct
 
 from torchblame.model.capture import Capture
+from torchblame.model.changes import Change
 from torchblame.model.comparison import Tally
 from torchblame.model.decision import Decision, Kind
 from torchblame.model.failure import Failure
+from torchblame.model.held import HeldCall
 from torchblame.model.kernels import KernelError
 from torchblame.model.mismatch import Coverage, Mismatch
 from torchblame.model.program import Sample
@@ -25,6 +27,16 @@ class Footprint(Struct, frozen=True, omit_defaults=True):
     """Other files under its working directory that it opened."""
     cores: float = 0.0
     """How many it kept busy, on average."""
+    changes: tuple[Change, ...] = ()
+    connects: bool = False
+    """Whether it opened a network connection."""
+    sets_environment: bool = False
+    """Whether it did so before importing torch, which in a fork of the warm parent would come too late."""
+
+    @property
+    def is_traceless(self) -> bool:
+        """Whether, as far as can be seen, nothing outside the job's own processes knows that it ran."""
+        return not (self.written or self.changes or self.ports or self.connects)
 
 
 class Flow(Struct, frozen=True):
@@ -62,6 +74,8 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     coverage: Coverage | None = None
     tally: Tally | None = None
     capture: Capture | None = None
+    held: HeldCall | None = None
+    """If the job has not ended, but waits at the call that went wrong."""
     kernels: tuple[KernelError, ...] = ()
     samples: dict[str, Sample] = {}
     call_seconds: float | None = None

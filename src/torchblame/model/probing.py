@@ -5,9 +5,13 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from torchblame.model.held import HeldProbe
 from torchblame.model.outcome import Outcome
 from torchblame.model.plan import Plan
 from torchblame.model.program import Disguise
+
+HELD = "held-"
+"""Opens the name of a variant that is a held call."""
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
@@ -18,6 +22,10 @@ class Request(Struct, frozen=True, omit_defaults=True):
     """Asks for the workload exactly as the user would start it, with no short cut."""
     variant: str = ""
     """A digest of what is changed about the workload."""
+
+    @property
+    def is_in_held_job(self) -> bool:
+        return self.variant.startswith(HELD)
 
 
 class Variant(Struct, frozen=True):
@@ -31,10 +39,17 @@ class Variant(Struct, frozen=True):
     """Code that runs first, as if the workload imported it at its top."""
     devices: tuple[str, ...] = ()
     timeout: float | None = None
+    is_the_job: bool = False
+    """Whether the script is the user's own, cut down."""
+    imports_users_code: bool = False
 
 
 class StoppedError(Exception):
     """No more probes can be run. The message says why."""
+
+
+class RefusedError(StoppedError):
+    """Another start of the job could harm the user's files, and they have not allowed it."""
 
 
 class OnlyTheWorkloadError(Exception):
@@ -52,7 +67,8 @@ class Prober(Protocol):
     def count(self) -> int:
         """How many probes have run."""
 
-    def run(self, requests: Sequence[Request]) -> list[Outcome]: ...
+    def run(self, requests: Sequence[Request], *, hold: bool = False) -> list[Outcome]:
+        """With `hold`, a start of the job that compares its calls may stop at the first that goes wrong, and wait."""
 
     @property
     def seconds_left(self) -> float:
@@ -62,10 +78,16 @@ class Prober(Protocol):
     def tensors(self) -> tuple[str, ...]:
         """The files that hold the tensors of the captured call."""
 
-    def name_of(self, variant: Variant) -> str:
+    def name_of(self, variant: Variant | HeldProbe) -> str:
         """What a request calls this variant of the workload."""
 
-    def width_of(self, variant: Variant) -> int: ...
+    def width_of(self, variant: Variant | HeldProbe) -> int: ...
+
+    def release(self, *, hold: bool = False) -> Outcome | None:
+        """Lets a job that is held fail as it would have. Returns how it ended, if it did so by itself.
+
+        With `hold`, a job that outlives its error may stop at a later failure.
+        """
 
     def stand_by(self) -> None:
         """A hint that a fresh run of the workload will be asked for."""
@@ -83,6 +105,8 @@ class Progress(Protocol):
 
     def tell(self, text: str) -> None: ...
 
+    def job_printed(self, line: str) -> None: ...
+
 
 class Silence:
     """Progress that goes nowhere."""
@@ -97,4 +121,7 @@ class Silence:
         pass
 
     def tell(self, text: str) -> None:
+        pass
+
+    def job_printed(self, line: str) -> None:
         pass

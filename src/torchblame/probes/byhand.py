@@ -13,6 +13,7 @@ from msgspec import structs
 from torchblame.model import events
 from torchblame.model.errors import UsageError
 from torchblame.model.failure import Ending, Failure
+from torchblame.model.held import HeldProbe
 from torchblame.model.outcome import Outcome
 from torchblame.model.plan import Plan
 from torchblame.model.probing import OnlyTheWorkloadError, Request, StoppedError, Variant
@@ -43,18 +44,21 @@ class ByHand:
     def count(self) -> int:
         return len(self._journal)
 
-    def run(self, requests: Sequence[Request]) -> list[Outcome]:
+    def run(self, requests: Sequence[Request], *, hold: bool = False) -> list[Outcome]:
         plain = [Request(each.plan, int(min(each.attempt, self._last_attempt)), fresh=True) for each in requests]
         if missing := next((request for request in plain if request not in self._journal), None):
             self.wanted = self.wanted or missing
             raise StoppedError("the search was ended before it had an answer")
         return [self._journal[request] for request in plain]
 
-    def name_of(self, variant: Variant) -> str:
+    def name_of(self, variant: Variant | HeldProbe) -> str:
         raise OnlyTheWorkloadError
 
-    def width_of(self, variant: Variant) -> int:
+    def width_of(self, variant: Variant | HeldProbe) -> int:
         return 1
+
+    def release(self, *, hold: bool = False) -> None:
+        """No job is ever held."""
 
     def stand_by(self) -> None:
         """There is nothing that could be started early."""

@@ -1,4 +1,4 @@
-"""Inside the script's process: compares compiled calls with eager, and ends the run at the first that is wrong."""
+"""Inside the script's process: compares compiled calls with eager, and stops the job at the first that is wrong."""
 
 import os
 import sys
@@ -9,39 +9,50 @@ from contextlib import ExitStack
 from msgspec import structs
 
 from torchblame.checks.eager import Checker
+from torchblame.checks.eager.evidence import Evidence
 from torchblame.compiler import callables
 from torchblame.compiler.failures import describe, raised_in_backward
 from torchblame.compiler.origins import Graph
 from torchblame.compiler.switchboard import Backend
 from torchblame.compiler.transcript.settings import changed_settings
 from torchblame.model.comparison import Difference
-from torchblame.model.events import Compared, Event
+from torchblame.model.events import Compared, Event, Noticed
 from torchblame.model.failure import Failure
 from torchblame.model.plan import Watch
 from torchblame.probes import capturing
+from torchblame.probes.hold.holder import Holder
 from torchblame.probes.leaving import at_exit, leave_at_once
 from torchblame.probes.order import Order
+from torchblame.probes.steering import Steering
 from torchblame.probes.sufficing import Finish, followed_by
 
 _REPORT_EVERY = 2.0
 
 
 class Comparing:
-    def __init__(self, order: Order, emit: Callable[[Event], None], lifetime: ExitStack) -> None:
+    def __init__(self, order: Order, emit: Callable[[Event], None], steering: Steering, lifetime: ExitStack) -> None:
         self._order, self._emit = order, emit
         options = structs.replace(order.checks.checking, strict=Watch.STRICT in order.plan.watch)
         self._checker = Checker(options, self._stop_at)
         self._process = os.getpid()
         self._reported = -_REPORT_EVERY
         self._finish = Finish(order.plan, emit, self._checker.calls)
+        self._is_saved = False
+        self._holder = Holder(order, emit, self._checker, steering, self._save) if order.hold else None
+        if self._holder:
+            self._holder.watch_for_errors(lifetime)
         if options.whole_callable:
             lifetime.enter_context(callables.wrapping(self._checker.callable))
         at_exit(self._at_exit)
 
     def adapt(self, backend: Backend, graph: Graph) -> Backend:
-        if self._order.capture:
+        is_kept = self._order.capture or self._holder
+        if is_kept:
             graph.settings = list(changed_settings())
-        checked = self._checker.backend(backend, graph.name, graph if self._order.capture else None)
+        if self._holder:
+            checked = self._holder.adapt(backend, graph)
+        else:
+            checked = self._checker.backend(backend, graph.name, graph if is_kept else None)
         return self._finish.adapt(followed_by(checked, self._after_call), graph)
 
     def _after_call(self) -> None:
@@ -55,16 +66,21 @@ class Comparing:
             self._emit(Compared(os.getpid(), self._checker.tally))
 
     def _stop_at(self, difference: Difference) -> None:
+        self._emit(Noticed(Failure.of(difference)))
         self._report()
-        print(f"torchblame: {difference}", file=sys.stderr)
-        if self._order.capture and (evidence := self._checker.evidence):
-            capturing.write(self._order.capture, evidence, Failure.of(difference), self._emit)
-        leave_at_once(1)
+        if evidence := self._checker.evidence:
+            self._save(evidence, Failure.of(difference))
+        if not (self._holder and self._holder.wrong_result(difference)):
+            print(f"torchblame: {difference}", file=sys.stderr)
+            leave_at_once(1)
+
+    def _save(self, evidence: Evidence, failure: Failure) -> None:
+        if self._order.capture and not self._is_saved:
+            self._is_saved = True
+            capturing.write(self._order.capture, evidence, failure, self._emit)
 
     def _at_exit(self) -> None:
         self._report()
         error, evidence = getattr(sys, "last_value", None), self._checker.evidence
-        if not (self._order.capture and evidence and isinstance(error, Exception)):
-            return
-        if evidence.incoming is not None or raised_in_backward(error):
-            capturing.write(self._order.capture, evidence, describe(error), self._emit)
+        if evidence and isinstance(error, Exception) and (evidence.incoming is not None or raised_in_backward(error)):
+            self._save(evidence, describe(error))

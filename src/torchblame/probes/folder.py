@@ -104,11 +104,6 @@ class Folder:
     def _graph_files(self) -> list[str]:
         return [str(path.relative_to(self._written)) for path in self._written.glob(f"{GRAPHS}/**/*") if path.is_file()]
 
-    def clear_capture(self) -> None:
-        self.check_capture()
-        if self.capture.exists():  # It goes in one step, since half a capture would no longer count as ours.
-            shutil.rmtree(self.capture.rename(self.scratch / "old-capture"))
-
     def check_capture(self) -> None:
         if not os.path.lexists(self.capture):
             return

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from torchblame.compiler import saving
-from torchblame.model.events import Event, Imported, Listened, Read, Wrote
+from torchblame.model.events import Connected, Event, Imported, Listened, Read, SetEnvironment, Wrote
 from torchblame.model.source import Owner, owner
 from torchblame.probes.imports import when_imported
 from torchblame.probes.leaving import at_exit
@@ -48,6 +48,11 @@ def watch(emit: Callable[[Event], None], lifetime: ExitStack) -> None:
             wrote(args[0])
         elif event == "socket.bind" and isinstance(args[1], tuple) and args[1][1]:
             emit(Listened(int(args[1][1])))
+        elif event in ("socket.connect", "socket.sendto") and isinstance(args[1], tuple) and event not in seen:
+            seen.add(event)
+            emit(Connected())
+        elif event == "os.putenv" and "torch" not in sys.modules:
+            emit(SetEnvironment())
 
     sys.addaudithook(audit)
     when_imported("torch", lambda: lifetime.enter_context(saving.watched(wrote, hidden_from_dynamo=audit)))

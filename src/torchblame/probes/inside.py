@@ -15,8 +15,10 @@ from torchblame.compiler.failures import describe
 from torchblame.compiler.patching import UnavailableError
 from torchblame.model.events import Void
 from torchblame.probes import footprint, telling, watching
+from torchblame.probes.files.inside import keep_originals
 from torchblame.probes.imports import uncollected, when_imported
 from torchblame.probes.order import Order, read_order
+from torchblame.probes.steering import Steering
 from torchblame.probes.telling import Emit
 
 _SLOW_TO_IMPORT = ("torch._dynamo", "torch._inductor.lowering")
@@ -42,18 +44,21 @@ def enter() -> None:
     if order.disguise:
         disguise.wear(order.disguise)
         gc.set_threshold(50_000)  # A replay is over before its garbage matters.
+    if order.undo_log:
+        keep_originals(order.undo_log, _for_life)
     if order.watch_footprint:
         footprint.watch(emit, _for_life)
     when_imported("torch", lambda: watching.from_the_start(order, emit, _for_life))
 
+    steering = Steering(order.places, emit)
+    _for_life.callback(steering.lift)
+
     @functools.cache
     def install() -> None:
         with uncollected():
-            from torchblame.compiler.hooks import in_force
-
             final = _when_known(order) if order.gate else order
-            adapt = watching.around_backends(final, emit, _for_life)
-            _for_life.enter_context(in_force(final.plan, order.places, emit, adapt))
+            steering.adapt = watching.around_backends(final, emit, steering, _for_life)
+            steering.enforce(final.plan)
             watching.around_hooks(final, _for_life)
         if order.watch_footprint:
             footprint.report_imports(emit)

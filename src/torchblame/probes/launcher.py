@@ -16,9 +16,12 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
+from torchblame.model.changes import named
 from torchblame.model.checks import CheckOptions
 from torchblame.model.comparison import Checking
+from torchblame.model.environment import NO_FORK_VARIABLE
 from torchblame.model.errors import UsageError
+from torchblame.model.held import HeldProbe, NotHeldError, Part
 from torchblame.model.outcome import Outcome
 from torchblame.model.places import Places
 from torchblame.model.plan import Caches, Plan
@@ -27,12 +30,17 @@ from torchblame.model.program import Disguise
 from torchblame.model.workload import Form, Workload
 from torchblame.probes import bisector
 from torchblame.probes.feeding import Feeder
-from torchblame.probes.order import EVENTS, Capturing, Order, environment_for, places_for, users_cache
-from torchblame.probes.process import Child, Limit, spawn, supervise
-from torchblame.probes.reading import outcome_of, read_events
+from torchblame.probes.files import Start, UsersFiles
+from torchblame.probes.hold.job import HeldJob
+from torchblame.probes.hold.mail import Probe
+from torchblame.probes.order import EVENTS, Order, environment_for, places_for, users_cache
+from torchblame.probes.process import Child, Limit, spawn
 from torchblame.probes.reaper import reaping
+from torchblame.probes.running import Listener, Running
 from torchblame.probes.standby import Gate, Standby
 from torchblame.probes.warm import WarmParent
+
+NO_ROOM = "there was no room to keep the original of"
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,7 @@ class _Ready:
     disguise: Disguise | None = None
     prelude: str | None = None
     is_replay: bool = False
+    runs_users_code: bool = True
 
 
 class Launcher:
@@ -81,6 +90,11 @@ class Launcher:
         self._lock = threading.Lock()
         self.cancelled = threading.Event()
         self.warm: WarmParent | None = None
+        self.files: UsersFiles | None = None
+        """If set, each run finds the user's files as the first did."""
+        self.held: dict[HeldJob, Start | None] = {}
+        self.starts = 0
+        """Of the workload itself."""
         # torch's bisector keeps its state in the cache folder, and a plain run would obey it.
         with suppress(OSError):
             shutil.copytree(Path(users_cache(), "bisect"), scratch / "first" / "bisect")
@@ -104,22 +118,37 @@ class Launcher:
             (folder / link).symlink_to(target)
         disguise = structs.replace(variant.disguise, file=str(script)) if variant.disguise else None
         self._variants[name] = _Ready(
-            workload, disguise, str(prelude) if variant.prelude else None, bool(variant.script)
+            workload,
+            disguise,
+            str(prelude) if variant.prelude else None,
+            is_replay=bool(variant.script),
+            runs_users_code=not variant.script or variant.is_the_job or variant.imports_users_code,
         )
         return name
 
     def start_warming(self) -> None:
         with self._lock:
-            if self.warm is None and self._may_warm and sys.platform == "linux":
+            may_fork = sys.platform == "linux" and not os.environ.get(NO_FORK_VARIABLE)
+            if self.warm is None and self._may_warm and may_fork:
                 places = places_for(Plan(), self.scratch, self.scratch)
                 self.warm = WarmParent.started(places, self._mark, self.scratch / "warm-up.log")
 
-    def stand_by(self, *, watch_footprint: bool) -> None:
-        """Starts the next fresh run of the workload now, and holds it at its first torch.compile."""
+    def stop_warming(self) -> None:
+        """Frees the warm parent's memory. Another is started when a probe needs one."""
+        with self._lock:
+            if self.warm:
+                self.warm.close()
+            self.warm = None
+
+    def stand_by(self, *, watch_footprint: bool, fresh: bool) -> None:
+        """Starts the next fresh run of the workload now, and holds it at its first torch.compile.
+
+        Unless it must be `fresh` in every way, it is a fork of the warm parent.
+        """
 
         def run(gate: Gate) -> Outcome:
-            with self.prepared(Plan(), gate=gate.path, watch_footprint=watch_footprint) as (order, environment):
-                return self._run(Request(Plan(), fresh=True), order, environment, gate.limit, gate.cancelled)
+            request = Request(Plan(), fresh=fresh)
+            return self._run(request, gate.limit, gate.cancelled, gate=gate.path, watch_footprint=watch_footprint)
 
         if self._standby is None and self.workload.form is not Form.CALL:
             self._standby = Standby(self.scratch / "gate.json", run)
@@ -137,19 +166,43 @@ class Launcher:
         request: Request,
         limit: float,
         *,
-        watch_footprint: bool = False,
-        capture: Capturing | None = None,
         variables: Mapping[str, str] | None = None,
+        listener: Listener | None = None,
+        hold: bool = False,
+        **more: Any,
     ) -> Outcome:
+        """Runs it, with `more` of the order's fields. With `hold` it may be left waiting at a call, among `held`."""
         if self._standby and (outcome := self._standby.passing_run(request, limit, self.cancelled)):
             return outcome
         if not request.fresh and _can_fork(self.workload_of(request.variant)):
             self.start_warming()
-        deadline = time.time() + min(max(limit - 2, 0.8 * limit), threading.TIMEOUT_MAX)
-        with self.prepared(
-            request.plan, request.variant, watch_footprint=watch_footprint, capture=capture, deadline=deadline
-        ) as (order, environment):
-            return self._run(request, order, {**environment, **(variables or {})}, lambda _: limit, self.cancelled)
+        more["deadline"] = time.time() + min(max(limit - 2, 0.8 * limit), threading.TIMEOUT_MAX)
+        more["hold"] = str(self.scratch) if hold else None
+        return self._run(request, lambda _: limit, self.cancelled, variables, listener, **more)
+
+    def probe_held(self, request: Request, subject: HeldProbe, limit: float, *, fork: bool = False) -> Outcome:
+        job = next((job for job in self.held if job.holds(subject.id)), None)
+        if job is None:
+            raise NotHeldError("the job is no longer held")
+        if subject.part is not Part.REST:
+            with self.prepared(request.plan) as (order, _):
+                return job.probe(Probe(order, subject), limit, self.cancelled, fork=fork)
+        outcome = job.go_on(subject.id, request.plan, limit, self.cancelled)
+        if outcome.held is None:
+            del self.held[job]
+            job.cleanup.close()
+        return outcome
+
+    def release(self, limit: float, *, hold: bool = False) -> Outcome | None:
+        """Lets each held job fail as it would have. Returns how the first ended, or with `hold` where it next stops."""
+        outcomes = []
+        for job, start in list(self.held.items()):
+            outcome = job.release(limit, self.cancelled, hold=hold and not outcomes)
+            if outcome is None or outcome.held is None:
+                del self.held[job]
+                job.cleanup.close()
+            outcomes.append(outcome and self._with_changes(outcome, start))
+        return next(iter(outcomes), None)
 
     @contextmanager
     def prepared(self, plan: Plan, variant: str = "", **more: Any) -> Iterator[tuple[Order, dict[str, str]]]:
@@ -169,23 +222,49 @@ class Launcher:
             yield order, environment_for(order, folder) | self._mark | self._for_the_script
 
     def close(self) -> None:
-        for each in (self._standby, self.warm):
+        for each in (*(job.cleanup for job in self.held), self._standby, self.warm):
             if each:
                 each.close()
 
     def _run(
-        self, request: Request, order: Order, environment: dict[str, str], limit: Limit, cancelled: threading.Event
+        self,
+        request: Request,
+        limit: Limit,
+        cancelled: threading.Event,
+        variables: Mapping[str, str] | None = None,
+        listener: Listener | None = None,
+        **more: Any,
     ) -> Outcome:
-        reading, writing = os.pipe()
-        with open(reading, "rb"), self._feeder.input() as input:
+        with ExitStack() as stack:
+            start = self.files.begin() if self.files and self._variants[request.variant].runs_users_code else None
+            if self.files and start:
+                stack.callback(self.files.end, start)
+            prepared = self.prepared(request.plan, request.variant, undo_log=start and start.log, **more)
+            order, environment = stack.enter_context(prepared)
+            reading, writing = os.pipe()
+            stack.callback(os.close, reading)
             with open(writing, "wb"):
-                child, fresh = self._start(request, environment, input, writing)
-            end = supervise(child, reading, limit, cancelled, closely=order.watch_footprint)
-        return outcome_of(read_events(Path(order.events)), end, fresh=fresh, ours=self.scratch)
+                input = stack.enter_context(self._feeder.input())
+                child, fresh = self._start(request, {**environment, **(variables or {})}, input, writing)
+            running = Running(child, reading, order, listener or Listener(), fresh=fresh, scratch=self.scratch)
+            stack.callback(running.supervision.close)
+            outcome = running.wait(limit, cancelled)
+            if outcome.held:
+                self.held[HeldJob(running, stack.pop_all(), outcome.seconds)] = start
+        return self._with_changes(outcome, start)
+
+    def _with_changes(self, outcome: Outcome, start: Start | None) -> Outcome:
+        if not (self.files and start):
+            return outcome
+        if start.refused:
+            return Outcome(void=f"{NO_ROOM} {named(start.refused)}")
+        return structs.replace(outcome, footprint=structs.replace(outcome.footprint, changes=self.files.changes(start)))
 
     def _start(self, request: Request, environment: dict[str, str], input: int, output: int) -> tuple[Child, bool]:
         """The child, and whether it is the workload exactly as the user would start it."""
         workload = self.workload_of(request.variant)
+        with self._lock:
+            self.starts += workload == self.workload
         if workload.form is Form.CALL:
             if child := self.host.copy and self.host.copy.fork(workload, environment, input, output, self.cancelled):
                 return child, True

@@ -45,6 +45,12 @@ class Order(Struct, frozen=True):
     """The time of day, shortly before the probe will be ended as hung."""
     gate: str | None = None
     """If there is one, the real plan is yet to come, in this file."""
+    hold: str | None = None
+    """If there is one, the job stops where it goes wrong, and looks in this folder for probes to run."""
+    goes_on: bool = False
+    """Whether the job will be given a cure there, and go on."""
+    undo_log: str | None = None
+    """Where to keep the original of each file that the job changes."""
 
 
 def read_order() -> Order:

@@ -1,29 +1,36 @@
 """Runs batches of probes side by side, within the limits of the machine and of the user's patience."""
 
+import hashlib
 import math
 import re
 import shutil
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Protocol
 
+import msgspec
 from msgspec import structs
 
 from torchblame.model import capture
+from torchblame.model.changes import named
 from torchblame.model.failure import Ending
+from torchblame.model.held import HeldCall, HeldProbe, Part
 from torchblame.model.outcome import Footprint, Outcome
 from torchblame.model.plan import AS_IT_IS, COMPARED, Plan, Watch
-from torchblame.model.probing import Progress, Request, StoppedError, Variant
+from torchblame.model.probing import HELD, Progress, RefusedError, Request, StoppedError, Variant
 from torchblame.probes import machine
 from torchblame.probes.endings import KILLED, LOST
 from torchblame.probes.folder import Folder
+from torchblame.probes.hold.job import ForkFailedError
 from torchblame.probes.journal import Journal
-from torchblame.probes.launcher import Launcher
+from torchblame.probes.launcher import NO_ROOM, Launcher
+from torchblame.probes.news import News
 from torchblame.probes.order import Capturing
 from torchblame.probes.preflight import check_first_run
 
@@ -31,6 +38,12 @@ FIRST_TIMEOUT = 1800.0
 _FIRST = Request(AS_IT_IS, fresh=True), Request(COMPARED, fresh=True)
 _TORCH_ALONE = 1 << 30
 _SURVEY_GRACE = 60
+_SMALL_CALL = 16 << 20
+"""A held call with more bytes of inputs than this is made in place and in no fork, unless --jobs says otherwise."""
+_AGAIN = (
+    "The job will now be started again, perhaps many times. Each start finds your files as the first did, "
+    "but whatever it sends elsewhere it will send each time."
+)
 _MOST_TRIES, _MOST_NAMED = 3, 5
 _LEAST_ROOM = 64 << 10
 _OUT_OF_MEMORY = re.compile("MemoryError|out of memory|(Cannot|can't) allocate memory|Killed signal terminated")
@@ -46,6 +59,8 @@ class Limits:
     """Seconds for all of them."""
     capture: int = capture.DEFAULT_LIMIT
     """The most bytes that a capture may take."""
+    goes_on: bool = False
+    """Whether the job is to be cured where it goes wrong, and run to its end. Only `timeout` then limits it."""
 
 
 class Cluster(Protocol):
@@ -59,7 +74,10 @@ class Cluster(Protocol):
 
 
 class Pool:
-    """`tensors` are those of a capture from elsewhere. One that the script's first run leaves goes to `folder`."""
+    """`tensors` are those of a capture from elsewhere. One that the script's first run leaves goes to `folder`.
+
+    `consent` is asked whether the job may be started again, although these files cannot be kept from harm.
+    """
 
     def __init__(
         self,
@@ -69,6 +87,7 @@ class Pool:
         limits: Limits,
         folder: Folder,
         tensors: Path | None = None,
+        consent: Callable[[tuple[str, ...]], bool] = lambda paths: False,
     ) -> None:
         self._launcher, self._journal, self._progress, self._limits = launcher, journal, progress, limits
         self._folder, self.tensors = folder, (str(tensors or folder.capture / capture.TENSORS),)
@@ -76,7 +95,15 @@ class Pool:
         self._first: Outcome | None = None
         self._knows_footprint = self._may_overlap = self._is_crowded = False
         """Runs of the script take turns until one has shown that they need not."""
+        self._shares = ""
+        self._stand_by_later: Callable[[], None] | None = None
+        self._has_restarted = self._is_warm_wanted = False
         self._variants = {"": Variant()}
+        self._in_held: dict[str, HeldProbe] = {}
+        self._forkable: dict[str, HeldCall] = {}
+        """The held calls whose probes may be forks."""
+        self._consent, self._allowed = consent, set[str]()
+        self._news = News(progress, echo=limits.goes_on)
         self._capturing = threading.Lock()
         self.cluster: Cluster | None = None
 
@@ -92,12 +119,19 @@ class Pool:
     def seconds_left(self) -> float:
         return math.inf if self._deadline is None else self._deadline - time.monotonic()
 
-    def name_of(self, variant: Variant) -> str:
+    def name_of(self, variant: Variant | HeldProbe) -> str:
+        if isinstance(variant, HeldProbe):
+            name = HELD + hashlib.sha256(msgspec.json.encode(variant)).hexdigest()[:12]
+            self._in_held[name] = variant
+            return name
         name = self._launcher.add(variant)
         self._variants[name] = variant
         return name
 
-    def width_of(self, variant: Variant) -> int:
+    def width_of(self, variant: Variant | HeldProbe) -> int:
+        if isinstance(variant, HeldProbe):
+            call = self._forkable.get(variant.id)
+            return self._width_for(()) if call and (self._limits.jobs or call.input_bytes <= _SMALL_CALL) else 1
         if self.cluster is None or (self._first is None and not variant.script):
             return self._local_width(variant)
         width = self.cluster.width(self._first, variant)  # Even probes that take turns need the cluster sized.
@@ -105,21 +139,38 @@ class Pool:
 
     def stand_by(self) -> None:
         first = self._first
-        is_harmless = first and not first.footprint.written and not first.footprint.ports and not first.gpus
-        if first and is_harmless and self._width_for(first.devices) > 1:
-            self._launcher.stand_by(watch_footprint=not self._knows_footprint)
+        if not first or not first.footprint.is_traceless or first.gpus or self._width_for(first.devices) == 1:
+            return
+        if first.held and first.held.input_bytes > _SMALL_CALL:
+            return
+        # A search in forks of the warm parent needs a check that is no such fork. One in the held job does not.
+        fresh = first.held is None or first.footprint.sets_environment
+        start = partial(self._launcher.stand_by, watch_footprint=not self._knows_footprint, fresh=fresh)
+        self._is_warm_wanted = True
+        if first.held and first.held.failure.ending is not Ending.WRONG:
+            self._stand_by_later = start  # The job has its handlers still to run, and those may write files.
+        else:
+            start()
 
     def expect(self, plan: Plan) -> None:
         self._launcher.expect(plan, self._usual_timeout())
 
-    def run(self, requests: Sequence[Request]) -> list[Outcome]:
+    def release(self, *, hold: bool = False) -> Outcome | None:
+        self._launcher.cancelled.clear()
+        with self._news.muted():
+            outcome = self._launcher.release(self._usual_timeout(), hold=hold)
+        if outcome and outcome.held and outcome.held.can_fork:
+            self._forkable[outcome.held.id] = outcome.held
+        return outcome
+
+    def run(self, requests: Sequence[Request], *, hold: bool = False) -> list[Outcome]:
         if missing := [request for request in dict.fromkeys(requests) if request not in self._journal]:
-            starved = self._run_all(missing, last_try=False)
+            starved = self._run_all(missing, hold, last_try=False)
             if starved and not self._is_crowded and not self.cluster:
                 self._is_crowded = True
                 self._progress.tell("A probe was killed or ran out of memory, so probes will run one at a time.")
             for tries_left in reversed(range(_MOST_TRIES - 1)):
-                starved = self._run_all(starved, last_try=not tries_left) if starved else []
+                starved = self._run_all(starved, hold, last_try=not tries_left) if starved else []
         for request in requests:
             self._learn_from(request, self._journal[request])
         return [self._journal[request] for request in requests]
@@ -130,6 +181,8 @@ class Pool:
             self.cluster = None
             ending = remote.void or remote.failure or "a pass"
             self._progress.tell(f"A probe ends otherwise on the cluster ({ending}), so the rest will run here.")
+        if outcome.held and outcome.held.can_fork:
+            self._forkable[outcome.held.id] = outcome.held
         if request.variant:
             return
         if self._first is None and request in _FIRST:
@@ -137,23 +190,26 @@ class Pool:
             check_first_run(outcome)
         if self._first is None or self._knows_footprint:
             return
-        if shared := _shared(outcome.footprint):
-            self._progress.tell(f"The script {shared}, so probes will run one at a time.")
+        self._shares = shared = _shared(outcome.footprint)
         # A run that failed has not shown what the rest of the script does.
         self._knows_footprint, self._may_overlap = bool(shared) or outcome.passed, outcome.passed and not shared
 
-    def _run_all(self, requests: list[Request], *, last_try: bool) -> list[Request]:
+    def _run_all(self, requests: list[Request], hold: bool, *, last_try: bool) -> list[Request]:
         """Returns those that the machine spoilt, which are not recorded unless this is the last try."""
         left = None if self._deadline is None else self._deadline - time.monotonic()
-        variants = [self._variants[request.variant] for request in requests]
-        shares: SimpleQueue[dict[str, str]] = SimpleQueue()
-        for share in machine.gpu_shares(min(map(self._local_width, variants)), gpus_for(self._first, *variants)):
-            shares.put(share)
+        subjects = [self._in_held.get(request.variant) or self._variants[request.variant] for request in requests]
+        variants = [subject for subject in subjects if isinstance(subject, Variant)]
         self._launcher.cancelled.clear()
-        with ThreadPoolExecutor(min(map(self.width_of, variants))) as threads:
+        if self._first and any(not variant.script or variant.is_the_job for variant in variants):
+            self._before_another_start(is_one_of_many=not hold)
+        shares: SimpleQueue[dict[str, str]] = SimpleQueue()
+        width = min(map(self._local_width, variants), default=0)
+        for share in machine.gpu_shares(width, gpus_for(self._first, *variants)):
+            shares.put(share)
+        with ThreadPoolExecutor(min(map(self.width_of, subjects))) as threads:
             try:
                 in_time = requests if left is None or left > 0 else []
-                futures = [threads.submit(self._run_one, request, shares, last_try) for request in in_time]
+                futures = [threads.submit(self._run_one, request, shares, hold, last_try) for request in in_time]
                 done, waiting = wait(futures, timeout=left, return_when=FIRST_EXCEPTION)
                 for future in done:
                     future.result()
@@ -165,37 +221,82 @@ class Pool:
                 raise
         return [request for request in requests if request not in self._journal]
 
-    def _run_one(self, request: Request, shares: SimpleQueue[dict[str, str]], last_try: bool) -> None:
+    def _before_another_start(self, *, is_one_of_many: bool) -> None:
+        """Ends the job that is held, and makes sure that the next start can do the user's files no harm."""
+        self.release()
+        files = self._launcher.files
+        if paths := tuple(path for path in (files.obstacles() if files else ()) if path not in self._allowed):
+            if not self._consent(paths):
+                raise RefusedError(f"the job must be started again, and {named(paths)} could not be kept from harm")
+            self._allowed.update(paths)
+        start, self._stand_by_later = self._stand_by_later, None
+        if start and not is_one_of_many:
+            start()
+        if is_one_of_many and not self._has_restarted:
+            self._has_restarted = True
+            logs = files.scratch_logs(self._first.footprint.written) if files and self._first else ()
+            self._progress.tell(_AGAIN + (f" It also adds to {named(log.path for log in logs)}." if logs else ""))
+        if is_one_of_many and self._shares:
+            self._progress.tell(f"The script {self._shares}, so probes will run one at a time.")
+            self._shares = ""
+
+    def _run_one(self, request: Request, shares: SimpleQueue[dict[str, str]], hold: bool, last_try: bool) -> None:
         try:
-            if self.cluster and not request.fresh:
+            if subject := self._in_held.get(request.variant):
+                outcome = self._run_in_held(request, subject)
+            elif self.cluster and not request.fresh:
                 variant, limit = self._variants[request.variant], self._timeout(request)
                 watch, cancelled = self._wants_footprint(request), self._launcher.cancelled
                 outcome = self.cluster.launch(request, variant, limit, cancelled, watch_footprint=watch)
             else:
                 share = shares.get()
                 try:
-                    outcome = self._run_here(request, share)
+                    outcome = self._run_here(request, share, hold)
                 finally:
                     shares.put(share)
             complains = not outcome.passed and _DISK_FULL.search(f"{_message(outcome)} {outcome.output}")
             if complains or shutil.disk_usage(self._folder.path).free < _LEAST_ROOM:  # Events may have been lost.
                 raise StoppedError("the disk is full")
-            if last_try or not self._was_starved(outcome):
+            if last_try or (subject and subject.part is Part.REST) or not self._was_starved(outcome):
                 self._journal.add(request, outcome)
         except OSError as error:
             raise StoppedError(f"a probe could not be run or recorded: {error.strerror or error}") from error
         self._progress.probed(self.count)
 
-    def _run_here(self, request: Request, variables: dict[str, str]) -> Outcome:
+    def _run_in_held(self, request: Request, subject: HeldProbe) -> Outcome:
+        if subject.part is Part.REST:
+            outcome = self._launcher.probe_held(request, subject, self._limits.timeout or math.inf)
+            self._news.of_the_end(outcome)
+            return outcome
+        if not self._is_warm_wanted:
+            self._is_warm_wanted = True  # From now on, by whatever starts it again.
+            self._launcher.stop_warming()
+        limit = self._usual_timeout()
+        if self.width_of(subject) > 1 and not request.fresh:
+            try:
+                return self._launcher.probe_held(request, subject, limit, fork=True)
+            except ForkFailedError:
+                self._forkable.pop(subject.id, None)
+        return self._launcher.probe_held(request, subject, limit)
+
+    def _run_here(self, request: Request, variables: dict[str, str], hold: bool) -> Outcome:
+        is_first = self._first is None and not request.variant
+        holds = hold and self.cluster is None and Watch.EAGER in request.plan.watch
+        goes_on = is_first and holds and self._limits.goes_on
         draft = self._folder.scratch / f"capture-{request.attempt}"
         may_capture = request.plan == COMPARED and not request.variant and not self._folder.capture.exists()
         outcome = self._launcher.launch(
             request,
-            self._timeout(request),
+            (self._limits.timeout or math.inf) if goes_on else self._timeout(request),
+            listener=self._news.listener() if is_first or holds else None,
+            hold=holds,
+            goes_on=goes_on,
             watch_footprint=self._wants_footprint(request),
             capture=Capturing(str(draft), self._limits.capture) if may_capture else None,
             variables=variables,
         )
+        if is_first:
+            self._news.of_the_end(outcome)
         if not (may_capture and outcome.failure and draft.exists()):
             return outcome
         own = capture.load(draft)
@@ -212,7 +313,10 @@ class Pool:
     def _was_starved(self, outcome: Outcome) -> bool:
         """Running out of memory may also be the very failure that is being chased."""
         is_news = self._first is not None and not _OUT_OF_MEMORY.search(_message(self._first))
-        return outcome.void in (KILLED, LOST) or (is_news and bool(_OUT_OF_MEMORY.search(_message(outcome))))
+        if outcome.held:
+            return False
+        is_spoilt = outcome.void in (KILLED, LOST) or (outcome.void or "").startswith(NO_ROOM)
+        return is_spoilt or (is_news and bool(_OUT_OF_MEMORY.search(_message(outcome))))
 
     def _timeout(self, request: Request) -> float:
         first, usual = self._first, self._usual_timeout()
@@ -260,7 +364,8 @@ def _end_alike(one: Outcome, other: Outcome) -> bool:
 
 
 def _shared(footprint: Footprint) -> str:
-    shared = [f"writes {_some(footprint.written)}"] if footprint.written else []
+    written = footprint.written or [change.path for change in footprint.changes]
+    shared = [f"writes {_some(written)}"] if written else []
     shared += [f"listens on port {_some(footprint.ports)}"] if footprint.ports else []
     return " and ".join(shared)
 

@@ -8,8 +8,8 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import psutil
 
@@ -56,40 +56,73 @@ def spawn(argv: Sequence[str], environment: Mapping[str, str], cwd: str, input: 
     )
 
 
-def supervise(child: Child, output: int, limit: Limit, cancelled: threading.Event, *, closely: bool) -> Exit:
-    """`output` is the reading end of the child's output. Only its tail is kept, however much there is.
+class Supervision:
+    """Watches a child, in one spell or in several. `output` is the reading end of its output, whose tail is kept.
 
     Ports, memory and CPU time are noted only when it is watched `closely`.
     """
-    started, surveyed = time.monotonic(), 0.0
-    tail, is_open = b"", True
-    family = _Family(child.pid)
-    status, timed_out = None, False
-    try:
-        while (status := child.poll()) is None and not timed_out:
-            if cancelled.is_set():
-                raise CancelledError
-            if select.select([output] if is_open else [], [], [], _TICK if is_open else _TICK / 5)[0]:
-                chunk = os.read(output, 1 << 20)
-                tail, is_open = (tail + chunk[-KEPT_OUTPUT:])[-KEPT_OUTPUT:], bool(chunk)
-            if (elapsed := time.monotonic() - started) - surveyed > (_SURVEY if closely else _HEAD_COUNT):
-                family.find_members()
-                if closely:
-                    family.survey()
-                surveyed = elapsed
-            timed_out = elapsed > limit(elapsed)
-    except LostError:
-        status = None
-    finally:
-        family.kill()
-        if isinstance(child, subprocess.Popen):
-            child.wait()
-    seconds = time.monotonic() - started
-    if is_open and select.select([output], [], [], 0)[0]:
-        tail = (tail + os.read(output, 1 << 20))[-KEPT_OUTPUT:]
-    text = tail.decode(errors="replace")
-    ports, cores = frozenset(family.ports), round(sum(family.cpu_seconds.values()) / seconds, 1)
-    return Exit(status, timed_out and status is None, limit(seconds), seconds, text, ports, family.memory, cores)
+
+    def __init__(self, child: Child, output: int, hear: Callable[[bytes], None], *, closely: bool) -> None:
+        self._child, self._output, self._hear, self._closely = child, output, hear, closely
+        self._family = _Family(child.pid)
+        self._tail, self._is_open = b"", True
+        self._seconds = self._surveyed = 0.0
+
+    def wait(self, limit: Limit, cancelled: threading.Event, pauses: Callable[[], bool]) -> Exit | None:
+        """Returns how the child ended, or None as soon as `pauses` is true. The time between spells does not count."""
+        started = time.monotonic() - self._seconds
+        try:
+            while (status := self._child.poll()) is None:
+                if cancelled.is_set():
+                    raise CancelledError
+                self._read(_TICK if self._is_open else _TICK / 5)
+                self._seconds = time.monotonic() - started
+                if pauses():
+                    return None
+                if self._seconds - self._surveyed > (_SURVEY if self._closely else _HEAD_COUNT):
+                    self._survey()
+                if self._seconds > limit(self._seconds):
+                    return self._ended(None, timed_out=True, limit=limit(self._seconds))
+        except LostError:
+            status = None
+        return self._ended(status)
+
+    def interrupt(self, patience: float) -> None:
+        """Gives its processes a Ctrl-C, and waits this many seconds for them to end by themselves."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._child.pid, signal.SIGINT)
+        limit = self._seconds + patience
+        self.wait(lambda _: limit, threading.Event(), lambda: False)
+
+    def so_far(self, status: int | None) -> Exit:
+        """What is known of the child, as if it ended now with this status."""
+        self._survey()
+        self._read(0)
+        family, seconds = self._family, max(self._seconds, _TICK)
+        ports, cores = frozenset(family.ports), round(sum(family.cpu_seconds.values()) / seconds, 1)
+        return Exit(status, False, 0.0, seconds, self._tail.decode(errors="replace"), ports, family.memory, cores)
+
+    def close(self) -> None:
+        """Leaves none of its processes behind."""
+        self._family.kill()
+        if isinstance(self._child, subprocess.Popen):
+            self._child.wait()
+
+    def _ended(self, status: int | None, **more: Any) -> Exit:
+        self.close()
+        return replace(self.so_far(status), **more)
+
+    def _read(self, patience: float) -> None:
+        if select.select([self._output] if self._is_open else [], [], [], patience)[0]:
+            chunk = os.read(self._output, 1 << 20)
+            self._tail, self._is_open = (self._tail + chunk[-KEPT_OUTPUT:])[-KEPT_OUTPUT:], bool(chunk)
+            self._hear(chunk)
+
+    def _survey(self) -> None:
+        self._family.find_members()
+        if self._closely:
+            self._family.survey()
+        self._surveyed = self._seconds
 
 
 class _Family:
@@ -99,7 +132,7 @@ class _Family:
         self.pid = pid
         self.members: set[psutil.Process] = set()
         self.ports: set[int] = set()
-        self.memory = 0
+        self.memory, self.is_killed = 0, False
         self.cpu_seconds: dict[int, float] = {}
         with suppress(psutil.Error):
             self.members.add(psutil.Process(pid))
@@ -115,6 +148,9 @@ class _Family:
         self.memory = max(self.memory, memory)
 
     def kill(self) -> None:
+        if self.is_killed:  # Its id may have been given to another process by now.
+            return
+        self.is_killed = True
         self.find_members()
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,22 +17,47 @@ from torchblame.model.events import Event
 from torchblame.model.failure import Failure
 from torchblame.model.mismatch import Coverage
 from torchblame.model.outcome import Footprint, Outcome
+from torchblame.model.results import STATE
 from torchblame.model.source import Owner, owner
 from torchblame.probes.endings import Process, ending_of, processes_in
 from torchblame.probes.process import Exit
 
 E = TypeVar("E")
 
-_HOUSEKEEPING = {"__pycache__", ".pytest_cache", ".locks", "precompiled_headers"}
+_HOUSEKEEPING = {STATE, "__pycache__", ".pytest_cache", ".locks", "precompiled_headers"}
+_OF_A_FAILURE = (events.Compared, events.CompileError, events.Holding)
 _decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
 
 
 def read_events(path: Path) -> list[Event]:
     """Those of each process in turn: by rank, and otherwise in the order in which they first spoke."""
     files = sorted(path.parent.glob(f"{path.name}*"))
-    processes = [Process(list(_decoded(file.read_bytes().splitlines()))) for file in files]
+    processes = [Process(_since_the_last_cure(list(_decoded(file.read_bytes().splitlines())))) for file in files]
     processes.sort(key=lambda process: process.rank or 0)
     return [event for process in processes for event in (events.Speaker(), *process.told)]
+
+
+class EventTail:
+    """Reads the events of a run that is still going on."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._offsets = path, Counter[Path]()
+
+    def news(self) -> Iterator[Event]:
+        """Those that have been written since the last call."""
+        for file in sorted(self._path.parent.glob(f"{self._path.name}*")):
+            if file.stat().st_size > self._offsets[file]:
+                with file.open("rb") as content:
+                    content.seek(self._offsets[file])
+                    whole_lines = b"".join(content.read().rpartition(b"\n")[:2])
+                self._offsets[file] += len(whole_lines)
+                yield from _decoded(whole_lines.splitlines())
+
+
+def _since_the_last_cure(told: list[Event]) -> list[Event]:
+    """Leaves out the failures that a process has gone on from."""
+    last = max((index for index, event in enumerate(told) if isinstance(event, events.WentOn)), default=0)
+    return [*(event for event in told[:last] if not isinstance(event, _OF_A_FAILURE)), *told[last:]]
 
 
 def _decoded(lines: Iterable[bytes]) -> Iterator[Event]:
@@ -88,6 +114,8 @@ def outcome_of(told: list[Event], end: Exit, *, fresh: bool, ours: Path) -> Outc
             imported=tuple(sorted({path for event in each(events.Imported) for path in event.paths})),
             read=tuple(event.path for event in each(events.Read) if _is_the_scripts(Path(event.path), ours)),
             cores=end.cores,
+            connects=bool(each(events.Connected)),
+            sets_environment=bool(each(events.SetEnvironment)),
         ),
         torch=next((event.torch for event in each(events.Hooked)), None),
         fresh=fresh,

@@ -39,6 +39,8 @@ def setup_of(stack: tuple[Frame, ...], wanted: set[str], imports: Iterable[str] 
 def _users_modules() -> Iterator[tuple[str, str]]:
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
+        if name == "__main__" and file is None:  # Python takes it away when the script ends, before the exit handlers.
+            file = getattr(getattr(module, "__loader__", None), "path", None)
         is_own_name = name == "__main__" or getattr(module, "__dict__", {}).get("__name__") == name
         if isinstance(file, str) and file.endswith(".py") and is_own_name and owner(file) is Owner.USER:
             yield name, os.path.abspath(file)

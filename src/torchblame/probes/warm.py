@@ -87,9 +87,12 @@ class _Forked:
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
         self.pid = self._read_number()
+        self._status: int | None = None
 
     def poll(self) -> int | None:
-        return self._read_number() if select.select([self._channel], [], [], 0)[0] else None
+        if self._status is None and select.select([self._channel], [], [], 0)[0]:
+            self._status = self._read_number()
+        return self._status
 
     def _read_number(self) -> int:
         line = b""

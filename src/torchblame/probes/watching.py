@@ -7,6 +7,7 @@ from torchblame.model.events import Crosschecked, Mismatched
 from torchblame.model.plan import Rung, Watch
 from torchblame.probes.leaving import at_exit
 from torchblame.probes.order import Order
+from torchblame.probes.steering import Steering
 from torchblame.probes.telling import Emit
 
 
@@ -48,7 +49,7 @@ def around_hooks(order: Order, lifetime: ExitStack) -> None:
         lifetime.enter_context(recording(append))
 
 
-def around_backends(order: Order, emit: Emit, lifetime: ExitStack) -> Adapt | None:
+def around_backends(order: Order, emit: Emit, steering: Steering, lifetime: ExitStack) -> Adapt | None:
     """For what is seen by standing in for each graph's backend."""
     if Watch.FAKES in order.plan.watch and order.plan.rung is not Rung.NONE:
         from torchblame.checks.crossref import CheckingBackend
@@ -64,7 +65,7 @@ def around_backends(order: Order, emit: Emit, lifetime: ExitStack) -> Adapt | No
     if Watch.EAGER in order.plan.watch:
         from torchblame.probes.comparing import Comparing
 
-        return Comparing(order, emit, lifetime).adapt
+        return Comparing(order, emit, steering, lifetime).adapt
     if order.plan.until:
         from torchblame.probes.sufficing import Finish
 

@@ -39,7 +39,8 @@ class Script:
     def variant(self, program: Program) -> Variant:
         labels = {each.name: each.label for each in program.inputs if each.label}
         disguise = Disguise(self.sources, self.function, program.identity, self.steps, labels)
-        return Variant(self.text, disguise=disguise, devices=program.devices)
+        imports = any(statement.text.startswith("sys.path") for statement in program.setup)
+        return Variant(self.text, disguise=disguise, devices=program.devices, imports_users_code=imports)
 
 
 def replay_variant(program: Program, tensors: Sequence[str]) -> Variant:

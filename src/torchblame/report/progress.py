@@ -10,17 +10,24 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
+from torchblame.report.text import printable
 
-class _Lines:
+_LONGEST_LINE = 200
+_ECHO_EVERY = 2.0
+"""Where there is no terminal, the seconds between two of the job's lines."""
+
+
+class Lines:
     def __init__(self) -> None:
         self.started = time.monotonic()
         self.asking = ""
         self.left: int | None = None
         self.probes = 0
+        self.last_line, self.echoed = "", self.started
 
     def question(self, text: str) -> None:
         if text != self.asking:
-            self.asking, self.left = text, None
+            self.asking, self.left, self.last_line = text, None, ""
             self.show(text)
 
     def suspects(self, count: int) -> None:
@@ -32,7 +39,13 @@ class _Lines:
         self.probes = count
 
     def tell(self, text: str) -> None:
-        print(text, file=sys.stderr, flush=True)
+        print(printable(text), file=sys.stderr, flush=True)
+
+    def job_printed(self, line: str) -> None:
+        self.last_line = printable(line)[:_LONGEST_LINE]
+        if time.monotonic() > self.echoed + _ECHO_EVERY:
+            self.echoed = time.monotonic()
+            self.show(f"  the job prints: {self.last_line}")
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -43,7 +56,7 @@ class _Lines:
         self.tell(f"[{time.monotonic() - self.started:4.0f} s, {self.probes:3} probes] {text}")
 
 
-class _Live(_Lines):
+class _Live(Lines):
     def __init__(self, console: Console) -> None:
         super().__init__()
         self.console, self.spinner = console, Spinner("dots")
@@ -56,7 +69,7 @@ class _Live(_Lines):
         self.live.start()
 
     def tell(self, text: str) -> None:
-        self.console.print(Text(text))
+        self.console.print(Text(printable(text)), soft_wrap=True)
 
     def show(self, text: str) -> None:
         pass
@@ -64,15 +77,16 @@ class _Live(_Lines):
     def __rich__(self) -> Spinner:
         left = f"{self.left} suspects left, " if self.left else ""
         figures = f"  {left}{self.probes} probes, {time.monotonic() - self.started:.0f} s"
-        self.spinner.text = Text.assemble(self.asking, (figures, "dim"))
+        printed = f"\n  {self.last_line[: self.console.width - 4]}" if self.last_line else ""
+        self.spinner.text = Text.assemble(self.asking, (figures + printed, "dim"))
         return self.spinner
 
 
 @contextmanager
-def showing_progress() -> Iterator[_Lines]:
+def showing_progress() -> Iterator[Lines]:
     console = Console(stderr=True)
     if not console.is_terminal or console.is_dumb_terminal:
-        yield _Lines()
+        yield Lines()
         return
     progress = _Live(console)
     with progress.live:

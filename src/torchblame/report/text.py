@@ -8,8 +8,9 @@ from pathlib import Path
 
 from rich.text import Text
 
+from torchblame.model.changes import summary
 from torchblame.model.decision import Decision, Kind
-from torchblame.model.diagnosis import Culprit, Diagnosis, Role, Verdict
+from torchblame.model.diagnosis import Culprit, Diagnosis, Place, Replay, Role, Verdict
 from torchblame.model.failure import Ending
 from torchblame.model.kernels import first_wrong
 from torchblame.model.mismatch import Mismatch
@@ -18,7 +19,7 @@ from torchblame.model.results import DIAGNOSIS, FAILING_PLAN, ISSUE, PASSING_PLA
 from torchblame.model.source import Source
 from torchblame.model.workload import Form
 
-MOST_LINES, MOST_OPS, LONGEST_FAILURE = 3, 6, 160
+MOST_LINES, MOST_OPS, MOST_PLACES, LONGEST_FAILURE = 3, 6, 4, 160
 
 _COLOURS = {
     Verdict.FAULT: "bold red",
@@ -72,7 +73,7 @@ def sequel_rows(diagnosis: Diagnosis, out: Path) -> list[Row]:
     rows: list[Row] = []
     if fix := diagnosis.workaround:
         rows += [
-            ("fix", f"{short(out / WORKAROUND)}   ({fix.speed_text})"),
+            ("fix", f"{short(out / WORKAROUND)}   ({fix.speed_text}; tried on {fix.tried_on})"),
             ("fix", f"it does this: {fix.description}"),
         ]
     rows += [("or", f"{cure.description}   ({cure.speed_text})") for cure in diagnosis.cures if cure.code]
@@ -125,19 +126,22 @@ def rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
                 shown.add(mismatch.site)
                 yield from _mismatch_rows(mismatch, with_source=mismatch.source[:1] != culprit.source[:1])
         previous = culprit
-    for lead in diagnosis.leads:
-        yield "lead", f"{lead.op} disagrees with its fake kernel, but was not shown to cause a failure"
-        yield from _mismatch_rows(lead, with_source=True)
     if failure := diagnosis.failure:
         yield "failure", str(failure)[: None if failure.ending is Ending.WRONG else LONGEST_FAILURE]
         if not diagnosis.culprits:
             yield from (("at", _line(source)) for source in failure.source)
+    for lead in diagnosis.leads:
+        yield "lead", f"{lead.op} disagrees with its fake kernel, but was not shown to cause a failure"
+        yield from _mismatch_rows(lead, with_source=True)
     if len(diagnosis.ladder) > 1:
         yield "stages", ", ".join(f"{RUNGS[s.rung]} {'passes' if s.passes else 'fails'}" for s in diagnosis.ladder)
     if kernel := first_wrong(diagnosis.kernels):
         yield "kernel", f"{kernel.kernel} is the first that is wrong on right inputs, by {kernel.error:.1e}"
     yield from _proof_rows(diagnosis, out)
     yield from _tally_rows(diagnosis)
+    if diagnosis.starts or diagnosis.changes:
+        times = {0: "not started again", 1: "started once"}.get(diagnosis.starts, f"started {diagnosis.starts} times")
+        yield "job", f"{times}; it {summary(diagnosis.changes) or 'changed no file'}"
     yield from (("or set", cure.description) for cure in diagnosis.cures if not cure.code)
     yield from (("learned", fact) for fact in diagnosis.learned)
     yield from (("try", advice) for advice in diagnosis.advice)
@@ -153,25 +157,36 @@ def _proof_rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
     replay = diagnosis.replay
     if diagnosis.proof:
         yield "proof", diagnosis.proof.statement
+    if replay and diagnosis.proof and diagnosis.command != "replay":
+        yield "proof", _how_proven(replay)
     if diagnosis.proof and diagnosis.workload and diagnosis.workload.form is not Form.CALL:
         for label, name in (("fails", FAILING_PLAN), ("passes", PASSING_PLAN)):
             command = ["probe", "--plan", short(out / name), *diagnosis.flags, *diagnosis.workload.words]
-            if replay and (label == "fails" or not replay.confirmed):
+            if replay and replay.folder and (label == "fails" or not replay.confirmed):
                 limits = [flag for flag in diagnosis.flags if flag != "--whole-callable"]
                 command = ["replay", "--plan", short(out / name), *limits, short(Path(replay.folder))]
             yield label, shlex.join(["torchblame", *command])
-    if replay:
-        yield "capture", f"{short(Path(replay.folder))} holds {replay.call}, and the probes replayed it"
-    if replay and diagnosis.proof and diagnosis.command != "replay":
-        unconfirmed = "was not run again to confirm this; --resume --confirm does that"
-        if replay.unfinished:
-            unconfirmed = f"had {replay.unfinished} with the culprit off, so the proof is of the replay alone"
-        yield "script", "passes with only the culprit off" if replay.confirmed else unconfirmed
+    if replay and replay.folder:
+        yield "capture", f"{short(Path(replay.folder))} holds {replay.call}"
+
+
+def _how_proven(replay: Replay) -> str:
+    where = f"shown on a replay of {replay.call}"
+    if replay.held:
+        where = f"shown in the job itself, held at {replay.call}"
+    if replay.went_on:
+        where += "; the job then ran to its end with the culprit off"
+    if replay.confirmed:
+        return f"{where}; a fresh start passes with the culprit off"
+    if replay.unfinished:
+        return f"{where}; a fresh start with the culprit off had {replay.unfinished}"
+    return f"{where}; not confirmed in a fresh start, which --resume --confirm makes"
 
 
 def _tally_rows(diagnosis: Diagnosis) -> Iterator[Row]:
     tally = diagnosis.tally
-    if tally and diagnosis.verdict in (Verdict.HEALTHY, Verdict.EXPECTED_DIFFERENCE, Verdict.INCONCLUSIVE):
+    went_on = diagnosis.replay and diagnosis.replay.went_on
+    if tally and (went_on or diagnosis.verdict in (Verdict.HEALTHY, Verdict.EXPECTED_DIFFERENCE, Verdict.INCONCLUSIVE)):
         yield "checked", str(tally)
         if tally.worst_rounding:
             yield "largest", str(tally.worst_rounding)
@@ -194,6 +209,15 @@ def _culprit_rows(culprit: Culprit, label: str, *, repeats: bool) -> Iterator[Ro
         if ops := [op for op in culprit.ops[:MOST_OPS] if op not in culprit.name]:
             yield "ops", ", ".join(ops)
         yield from (("source", _line(source)) for source in culprit.source[:MOST_LINES])
+    places = list(dict.fromkeys(map(_place_text, culprit.elsewhere)))
+    yield from (("also off", text) for text in places[:MOST_PLACES])
+    if len(places) > MOST_PLACES:
+        yield "also off", f"and {len(places) - MOST_PLACES} more, which are in {DIAGNOSIS}"
+
+
+def _place_text(where: Place) -> str:
+    graph = " ".join(filter(None, ["in the", where.direction, "graph", where.graph and f"of {where.graph}"]))
+    return ", ".join([*map(_line, where.source[:1]), graph])
 
 
 def _mismatch_rows(mismatch: Mismatch, *, with_source: bool) -> Iterator[Row]:

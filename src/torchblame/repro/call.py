@@ -76,7 +76,9 @@ class CallReduction:
                 draft = draft.with_(setup=(Statement("from pathlib import Path"), *draft.program.setup))
                 title += f"\n\n{REPRO_DATA} holds values from the original run, which may be private.\n"
         script = repro_script(cuts.with_short_names(draft), [f'Path(__file__).with_name("{REPRO_DATA}")'], title)
-        return Variant(script.text, REPRO, beside=beside, devices=draft.program.devices), len(draft.program.steps)
+        return structs.replace(script.variant(draft.program), name=REPRO, beside=beside, disguise=None), len(
+            draft.program.steps
+        )
 
     def _variant(self, draft: Draft) -> Variant:
         return repro_script(draft, [repr(path) for path in self._tensors]).variant(draft.program)

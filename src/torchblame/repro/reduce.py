@@ -9,10 +9,10 @@ from typing import Any
 
 from msgspec import structs
 
+from torchblame.investigate.calls import is_same
 from torchblame.investigate.findings import Cause, Notebook
 from torchblame.investigate.lab import Lab, Scene
 from torchblame.investigate.proof import cured
-from torchblame.investigate.replays import is_same
 from torchblame.model.diagnosis import Diagnosis, Repro
 from torchblame.model.environment import as_statements, steering_variables
 from torchblame.model.failure import Ending, Failure
@@ -101,7 +101,8 @@ def _from_script(task: _Task, path: Path) -> Reduced:
 
     finished = _shrink(task, shrinker, shrink)
     whole = "\n".join([*as_statements(steering_variables()), shrinker.best or text])
-    return _checked(lab, test, Variant(source.tidied(whole, task.title), REPRO, devices=devices), None, finished)
+    variant = Variant(source.tidied(whole, task.title), REPRO, devices=devices, is_the_job=True)
+    return _checked(lab, test, variant, None, finished)
 
 
 def _shrink(task: _Task, shrinker: Shrinker[Any], shrink: Callable[[], None]) -> bool:
@@ -123,6 +124,8 @@ def _lone_script(notebook: Notebook, diagnosis: Diagnosis) -> Path:
     assert workload is not None and notebook.first is not None
     if workload.form is not Form.SCRIPT or workload.args:
         raise NoReproError("the workload is not one script with no arguments")
+    if notebook.replay and not notebook.replay.confirmed:
+        raise NoReproError("the script itself is shrunk only if it may be started again, which --confirm allows")
     if notebook.first.seconds > _SLOWEST_SCRIPT:
         raise NoReproError("the script is too slow to shrink")
     return Path(workload.cwd, workload.target)

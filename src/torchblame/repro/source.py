@@ -39,7 +39,7 @@ def read_script(path: Path) -> str:
 def variant_of(text: str, path: Path, devices: tuple[str, ...], original: str, timeout: float) -> Variant:
     lines = enumerate(original.split("\n"), 1)
     sources: dict[int, tuple[Source, ...]] = {n: (Source(str(path), n, line.strip()),) for n, line in lines}
-    return Variant(text, path.name, Disguise(sources), devices=devices, timeout=timeout)
+    return Variant(text, path.name, Disguise(sources), devices=devices, timeout=timeout, is_the_job=True)
 
 
 def earlier_returns(text: str) -> Iterator[str]:

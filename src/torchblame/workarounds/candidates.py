@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torchblame.investigate.findings import Cause, Notebook
-from torchblame.model.decision import CAPTURE, PYTHON_KERNEL, Decision, Kind, lasting_id, titled
+from torchblame.model.decision import CAPTURE, PYTHON_KERNEL, Decision, Kind, titled
 from torchblame.model.plan import Rung
-from torchblame.model.remedies import How, Remedy, lasting_place, remedies_in
 from torchblame.model.settings import NAMESPACES, Setting, settings_in
 
 _BACKENDS = {
@@ -43,8 +42,7 @@ class Change:
         return "\n".join(lines) + "\n"
 
 
-def candidates(notebook: Notebook, torch: str) -> list[Change]:
-    causes = notebook.causes
+def candidates(notebook: Notebook, causes: Sequence[Cause], torch: str) -> list[Change]:
     flips = [settings_in(ids) for ids in notebook.curing_settings] if len(causes) == 1 else []
     is_blunt = [any(setting.entry in _BLUNT for setting in flip) for flip in flips]
     plain = [_in_plain_torch(cause) for cause in causes]
@@ -52,7 +50,7 @@ def candidates(notebook: Notebook, torch: str) -> list[Change]:
     found = [
         *([_joined([change for change in plain if change])] if causes and all(plain) else []),
         *(_assigning(flip) for flip, blunt in zip(flips, is_blunt, strict=True) if not blunt),
-        *(_switching_off(causes, torch) if causes and not is_only_settings else ()),
+        *(switching_off(causes, torch) if causes and not is_only_settings else ()),
         *(_assigning(flip) for flip, blunt in zip(flips, is_blunt, strict=True) if blunt),
         *(_forcing(causes, torch) if is_only_settings else ()),
         *_stopping_early(notebook),
@@ -114,9 +112,9 @@ def _one_in_plain_torch(decision: Decision) -> Change | None:
     return None
 
 
-def _switching_off(causes: Sequence[Cause], torch: str) -> Iterator[Change]:
+def switching_off(causes: Sequence[Cause], torch: str) -> Iterator[Change]:
     names = " and ".join(dict.fromkeys(_phrase(cause.decisions[0]) for cause in causes))
-    ids = [_lasting(id, cause) for cause in causes for id in cause.ids]
+    ids = [id for cause in causes for id in cause.lasting_ids]
     if any(decision.kind is Kind.BACKEND for cause in causes for decision in cause.decisions):
         return  # That is no less than not compiling.
     yield _call(f"switch off only {names}", ids, torch)
@@ -130,14 +128,6 @@ def _forcing(causes: Sequence[Cause], torch: str) -> Iterator[Change]:
 
 def _phrase(decision: Decision) -> str:
     return "compiled autograd" if decision.id == CAPTURE else f"the {titled(decision.kind, decision.name)}"
-
-
-def _lasting(id: str, cause: Cause) -> str:
-    for remedy in (remedy for how in How for remedy in remedies_in((id,), how)):
-        sources = (source for decision in cause.decisions for source in decision.source)
-        if source := next((s for s in sources if remedy.place == f"{s.file}:{s.line}"), None):
-            return Remedy(remedy.how, remedy.op, lasting_place(source)).id
-    return lasting_id(id)
 
 
 def _call(description: str, ids: Sequence[str], torch: str) -> Change:

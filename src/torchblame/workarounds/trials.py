@@ -1,12 +1,14 @@
-"""Runs each candidate on the script itself, and measures what those that cure it cost."""
+"""Tries each candidate on the script or on its failing call, and measures what those that cure it cost."""
 
 import textwrap
 from collections.abc import Iterator
 
 from msgspec import structs
 
+from torchblame.investigate import calls, replays
 from torchblame.investigate.findings import Notebook
 from torchblame.investigate.lab import Lab, Scene
+from torchblame.investigate.proof import with_namesakes
 from torchblame.investigate.reproduce import far_enough
 from torchblame.model.decision import titled
 from torchblame.model.diagnosis import Cure, Diagnosis
@@ -16,31 +18,42 @@ from torchblame.model.probing import Variant
 from torchblame.model.program import Program, Statement
 from torchblame.programs.script import Script, compiled, replay_variant, write_definitions
 from torchblame.search.answer import Answer
-from torchblame.workarounds.candidates import Change, candidates
+from torchblame.workarounds.candidates import Change, candidates, switching_off
 
 SHORTEST_CALL = 200e-6
 """A call that takes fewer seconds than this measures Python, and not the compiled code."""
 
 
 def verified_cures(lab: Lab, notebook: Notebook, torch: str, *, compare: bool) -> Iterator[tuple[Cure, bool]]:
-    """Each cure as it is found, and whether it is the workaround: the first that keeps the rest compiled."""
+    """Each cure as it is found, and whether it is the workaround: the first that keeps the rest compiled.
+
+    They are tried on the script if that may be started again, and otherwise on its one call. A cure for one call
+    takes in the culprit's namesakes, since the job may have them in graphs that it never came to.
+    """
     assert notebook.first is not None and notebook.first.failure is not None and notebook.top is not None
-    first = notebook.first
+    on_script = notebook.replay is None or notebook.replay.confirmed
+    causes = notebook.causes if on_script else [with_namesakes(cause) for cause in notebook.causes]
     # A change might turn a crash into wrong numbers. And the fault may have shown only under a closer comparison.
-    watch = tuple(sorted({*notebook.top.plan.watch, *[Watch.EAGER] * compare}))
-    plan = Plan(caches=Caches.USER, watch=watch, until=far_enough(first))
+    plan = Plan(watch=tuple(sorted({*notebook.top.plan.watch, *[Watch.EAGER] * compare})))
+    captured = _failing_capture(lab, notebook)
     timer, chosen = _Timer(lab, notebook), False
-    for change in candidates(notebook, torch):
+    if not (on_script or captured):
+        if notebook.lasting_cure == tuple(id for cause in causes for id in cause.lasting_ids):
+            for change in switching_off(causes, torch):
+                yield structs.replace(timer.measured(change), tried_on="the held call"), True
+        return
+    for change in candidates(notebook, causes, torch):
         lab.progress.question(f"Does it help to {change.description}?")
-        if _fails_on_the_capture(lab, notebook, change):
-            continue
-        trial = lab.on(Variant(prelude=change.code))
+        answer = _on_the_capture(lab, notebook, captured, plan, change) if captured else None
         is_workaround = change.keeps_compiling and not chosen
-        # The workaround runs first on the caches that the failing run left, and then on what it has added itself.
-        plans = [plan, plan] if is_workaround else [plan.using(Caches.EMPTY)]
-        if all(_passes(first, each, trial.rerun([each])[0]) for each in plans):
+        if on_script:
+            is_cure = answer is not Answer.FAILS and _cures_the_script(lab, notebook.first, plan, change, is_workaround)
+        else:
+            is_cure = answer is Answer.PASSES
+        if is_cure:
             chosen |= is_workaround
-            yield timer.measured(change), is_workaround
+            cure = timer.measured(change)
+            yield cure if on_script else structs.replace(cure, tried_on="the captured call"), is_workaround
 
 
 def workaround_file(cure: Cure, diagnosis: Diagnosis) -> str:
@@ -48,23 +61,35 @@ def workaround_file(cure: Cure, diagnosis: Diagnosis) -> str:
     sentences = (
         f"A workaround for a fault in torch.compile: {titled(culprit.kind, culprit.name)}.",
         f"What it does: {cure.description}.",
-        f"Copy it next to your program, and import it at the top. It was verified with torch {diagnosis.torch}.",
+        "Copy it next to your program, and import it at the top.",
+        f"It was verified on {cure.tried_on}, with torch {diagnosis.torch}.",
     )
     comment = [f"# {line}" for text in sentences for line in textwrap.wrap(text, 110)]
     return "\n".join([*comment, "", cure.code])
 
 
-def _fails_on_the_capture(lab: Lab, notebook: Notebook, change: Change) -> bool:
-    """A replay costs far less than a run of the script."""
-    if notebook.capture is None or notebook.top is None:
-        return False
-    program, top = notebook.capture.program, notebook.top
-    replay = structs.replace(replay_variant(program, lab.prober.tensors), prelude=change.code)
-    return lab.on(replay).answer(top, top.plan) is Answer.FAILS
+def _failing_capture(lab: Lab, notebook: Notebook) -> Scene | None:
+    """The scene in which a replay of the capture fails as the job did, if there is one."""
+    if notebook.capture is None:
+        return None
+    failing = calls.failing(replays.as_call(lab, notebook.capture))
+    return failing[1] if failing else None
 
 
-def _passes(first: Outcome, plan: Plan, outcome: Outcome) -> bool:
-    return outcome.called_compile and Scene(plan, first).judge(plan, outcome) is Answer.PASSES
+def _on_the_capture(lab: Lab, notebook: Notebook, scene: Scene, plan: Plan, change: Change) -> Answer:
+    assert notebook.capture is not None
+    replay = structs.replace(replay_variant(notebook.capture.program, lab.prober.tensors), prelude=change.code)
+    return lab.on(replay).answer(scene, plan)
+
+
+def _cures_the_script(lab: Lab, first: Outcome, plan: Plan, change: Change, is_workaround: bool) -> bool:
+    """The workaround runs first on the caches that the failing run left, and then on what it has added itself."""
+    plan, trial = structs.replace(plan, until=far_enough(first)), lab.on(Variant(prelude=change.code))
+    for each in [plan.using(Caches.USER)] * 2 if is_workaround else [plan.using(Caches.EMPTY)]:
+        outcome = trial.rerun([each])[0]
+        if not outcome.called_compile or Scene(each, first).judge(each, outcome) is not Answer.PASSES:
+            return False
+    return True
 
 
 class _Timer:

@@ -8,7 +8,7 @@ from torchblame.checks.crossref.checker import Checker
 from torchblame.checks.crossref.selection import Selection
 from torchblame.compiler.fakes.graphs import compile_decomposed
 from torchblame.compiler.fakes.interception import Interceptor
-from torchblame.model.mismatch import Coverage, Mismatch, MismatchWarning, Scope
+from torchblame.model.mismatch import Coverage, Mismatch, MismatchWarning, Scope, Seen
 
 
 class CheckingBackend:
@@ -28,6 +28,10 @@ class CheckingBackend:
 
     def __call__(self, graph: Any, example_inputs: list[Any], **_settings: object) -> Callable[..., Any]:
         return compile_decomposed(graph, example_inputs, self._interceptor, rescue_dropped=False)
+
+    def as_traced(self, graph: Any, example_inputs: list[Any]) -> Callable[..., Any]:
+        """A backend that checks the ops as Dynamo traced them, which works even where AOTAutograd raises."""
+        return lambda *inputs: self._interceptor.run_graph(graph, Seen.EAGER, list(inputs))
 
 
 def torchblame_crossref(

@@ -27,6 +27,14 @@ class Checker:
         """Of the faulty call, or else of one that raised or awaits its backward. It needs a graph's origin."""
         return self._ledger.evidence
 
+    def recall(self, fault: Difference | None) -> None:
+        """For one call that is made again: a difference just like this fault need not be held against float64 anew."""
+        self._ledger.known_fault = fault
+
+    def forgive(self) -> None:
+        """Forgets the fault, once it has been cured, so that later calls are compared again."""
+        self._ledger.fault = None
+
     def calls(self, name: str) -> int:
         return self._ledger.calls(name)
 

@@ -12,6 +12,8 @@ class Ledger:
     def __init__(self, options: Checking, on_fault: Callable[[Difference], None]) -> None:
         self.options = options
         self.fault: Difference | None = None
+        self.known_fault: Difference | None = None
+        """If every call is one call made again: a fault that it has already been judged to have."""
         self.evidence: Evidence | None = None
         """Of the faulty call. Until there is one, of the latest call, for as long as it may still raise."""
         self._on_fault = on_fault

@@ -1,5 +1,6 @@
 """Compares the numbers of results or gradients, and has those that differ judged."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -66,6 +67,9 @@ def _judge(call: Call, suspects: list[Suspect], rerun: Rerun) -> Outcome:
 
     judged: list[tuple[Suspect, Verdict]] = []
     for batch in _batches(suspects, call.snapshot.nbytes // 4):
+        if known := _known_fault(call, batch):
+            judged.append(known)
+            break
         verdicts = judge(batch, partial(evaluate, batch), call.ambient.devices, call.precision)
         judged += zip(batch, verdicts, strict=True)
         if any(verdict.judgement is Judgement.FAULT for verdict in verdicts):
@@ -77,6 +81,17 @@ def _judge(call: Call, suspects: list[Suspect], rerun: Rerun) -> Outcome:
         call.subject.streams_differ = True
         return Skip.RANDOM
     return [_conclude(call, suspect, verdict) for suspect, verdict in judged]
+
+
+def _known_fault(call: Call, suspects: list[Suspect]) -> tuple[Suspect, Verdict] | None:
+    """A value that is as far from eager as it was when these same inputs had it judged a fault, and that verdict."""
+    known = call.ledger.known_fault
+    if known is None or known.distance is None:
+        return None
+    for suspect in suspects:
+        if suspect.value == known.value and math.isclose(suspect.gap.relative, known.distance, rel_tol=0.02):
+            return suspect, Verdict(Judgement.FAULT, known.aspect, known.compiled_error, known.eager_error)
+    return None
 
 
 def _conclude(call: Call, suspect: Suspect, verdict: Verdict) -> Difference:

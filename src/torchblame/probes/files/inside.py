@@ -44,6 +44,8 @@ def _open(path: Any, _mode: object, flags: int) -> Intents:
     if isinstance(path, int):
         return
     now = look(path := _real(path, follow=True))
+    if flags & os.O_APPEND and not flags & os.O_TRUNC and _watch.territory.is_for_scratch_logs(path):
+        return
     if not now.exists and flags & os.O_CREAT:
         yield from _create(path)
     elif now.is_file and not flags & os.O_EXCL:

@@ -2,12 +2,13 @@
 
 import os
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from torchblame.model.changes import Change, named
+from torchblame.model.changes import Change, How, named
 from torchblame.probes.files import store
 from torchblame.probes.files.ahead import keep_ahead
 from torchblame.probes.files.effects import Effect, changes_in, effects_of
@@ -41,7 +42,7 @@ class Start:
 class UsersFiles:
     """Call `begin` and `end` around each start, and `close` at the end. Any thread may call them.
 
-    With `resume`, the first start is that of the last search in this folder, if it came to an end. With
+    With `resume`, the first start is that of the last search in this folder, which has ended. With
     `allow_writes`, a later start may make a change that cannot be undone.
     """
 
@@ -61,6 +62,9 @@ class UsersFiles:
         self._undoing.put_back(is_stale=True)
         if not (resume and (self._undoing.first / "effects").exists()):
             store.discard(self._undoing.first)
+            if resume:  # Nothing is known of the first start, so the files count as it left them now.
+                self._undoing.first.mkdir()
+                store.save(self._undoing.first / "effects", {})
         self._count = 1 if self._undoing.first.exists() else 0
         store.save(self._undoing.folder / "territory", self._territory)
 
@@ -92,6 +96,13 @@ class UsersFiles:
         """What the first start changed, even if that was before resuming."""
         with self._lock:
             return changes_in(self._effects(0) if 0 in self._alive else self._undoing.first_effects())
+
+    def scratch_logs(self, written: Iterable[str]) -> tuple[Change, ...]:
+        """Those of the files that the first start wrote to which every later start adds as well."""
+        undone = {change.path for change in self.first_changes()}
+        others = (path for path in map(os.path.realpath, written) if not any(map(path.startswith, undone)))
+        is_log = self._territory.is_for_scratch_logs
+        return tuple(Change(path, How.APPENDED) for path in others if is_log(path) and self._territory.has(path))
 
     def end(self, start: Start) -> tuple[Change, ...]:
         """Returns what the start changed, and undoes it unless it is the first. Its processes must be gone."""

@@ -5,6 +5,7 @@ import os
 import sys
 from contextlib import suppress
 from functools import lru_cache
+from pathlib import PurePath
 from typing import NamedTuple
 
 from torchblame.model import capture
@@ -38,6 +39,13 @@ class Territory(NamedTuple):
         if any(name in _NAMES or name.startswith(_PREFIXES) for name in names):
             return False
         return not any(is_under(path, root) and not is_under(self.cwd, root) for root in self._others())
+
+    def is_for_scratch_logs(self, path: str) -> bool:
+        """Whether the path is in the temporary folder, away from the job. What is appended there is never cut back.
+
+        Such a log is as likely to be shared with other programs, or to be somebody's record of the job's starts.
+        """
+        return not is_under(path, self.cwd) and any(map(is_for_temporary_files, map(str, PurePath(path).parents)))
 
     @property
     def is_crowded(self) -> bool:

@@ -28,11 +28,11 @@ class ProbeRow:
 
 
 def of_the_search(probes: Sequence[Probe]) -> list[Probe]:
-    """The search runs the script and its replays. Other variants try workarounds and repros."""
+    """The search runs the script, its held call and its replays. Other variants try workarounds and repros."""
     # Only the search ever stops a variant at one of the compiler's stages.
     stages = (Rung.DYNAMO, Rung.AOT_AUTOGRAD, Rung.DECOMPOSITION)
     searched = {"", *(request.variant for request, _ in probes if request.plan.rung in stages)}
-    return [(request, outcome) for request, outcome in probes if request.variant in searched]
+    return [(request, outcome) for request, outcome in probes if request.variant in searched or request.is_in_held_job]
 
 
 def probe_rows(probes: Sequence[Probe], diagnosis: Diagnosis) -> list[ProbeRow]:
@@ -61,10 +61,10 @@ def _result(outcome: Outcome, chased: Sequence[Failure]) -> str:
 
 
 def _described(request: Request, known: dict[str, Decision]) -> str:
-    remarks = ["replay"] if request.variant else []
+    remarks = ["held call" if request.is_in_held_job else "replay"] if request.variant else []
     remarks += [_WATCHES.get(watch, f"watching {_words(watch.value)}") for watch in request.plan.watch]
     remarks += ["again"] if request.attempt else []
-    remarks += ["fresh process"] if request.fresh else []
+    remarks += ["in place" if request.is_in_held_job else "fresh process"] if request.fresh else []
     return plan_words(request.plan, known) + (f" ({', '.join(remarks)})" if remarks else "")
 
 
