@@ -117,7 +117,7 @@ def test_no_two_probes_are_on_one_gpu_at_once(folder):
         import os, sys, time
         from stand_in import compile_and_run
 
-        os.makedirs(f"used/{os.environ['CUDA_VISIBLE_DEVICES']}", exist_ok=True)
+        os.makedirs(f"__pycache__/used/{os.environ['CUDA_VISIBLE_DEVICES']}", exist_ok=True)
         os.mkdir(busy := f"busy-{os.environ['CUDA_VISIBLE_DEVICES']}")
         time.sleep(0.1)
         os.rmdir(busy)
@@ -127,7 +127,7 @@ def test_no_two_probes_are_on_one_gpu_at_once(folder):
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "2,7"}
     torchblame("run", "--culprit-only", "--jobs", 2, "--", sys.executable, "job.py", cwd=folder, env=environment)
     assert diagnosis_in(folder)["culprits"][0]["name"] == "op3"
-    assert set(os.listdir(folder / "used")) == {"2,7", "2", "7"}
+    assert set(os.listdir(folder / "__pycache__" / "used")) == {"2,7", "2", "7"}
 
 
 def test_by_default_no_more_jobs_start_than_fit_into_memory(monkeypatch):
