@@ -14,8 +14,8 @@ import psutil
 import torch
 from torch import nn
 
-from torchblame.checks.eager import Checker
-from torchblame.model.comparison import Checking
+from torchblame.model.checks.comparison import Checking
+from torchblame.target.compare import Checker
 
 
 def trainer(model: nn.Module, backend: object, shape: tuple[int, ...]) -> Callable[[], None]:

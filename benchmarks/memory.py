@@ -15,8 +15,8 @@ from pathlib import Path
 
 import psutil
 
-from torchblame.model import plan as plans
-from torchblame.model.plan import Plan, Watch
+from torchblame.model.decisions import plan as plans
+from torchblame.model.decisions.plan import Plan, Watch
 
 JOB = """
 import torch

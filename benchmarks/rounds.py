@@ -8,14 +8,14 @@ import random
 import statistics
 from collections.abc import Sequence
 
-from torchblame.investigate.findings import Notebook, Scope
-from torchblame.investigate.lab import Lab
-from torchblame.investigate.run import find_cause, investigate
-from torchblame.model.decision import Decision, Kind
+from torchblame.driver.investigate.experiments import Lab
+from torchblame.driver.investigate.findings import Notebook, Scope
+from torchblame.driver.investigate.job.questions import find_cause, investigate
+from torchblame.model.decisions.decision import Decision, Kind
+from torchblame.model.decisions.plan import Plan, Rung
 from torchblame.model.failure import Ending, Failure
-from torchblame.model.outcome import Outcome
-from torchblame.model.plan import Plan, Rung
-from torchblame.model.probing import Request, Silence, Variant
+from torchblame.model.protocol.outcome import Outcome
+from torchblame.model.protocol.probing import Request, Silence, Variant
 
 DECISIONS = tuple(Decision(Kind.LOWERING, f"lowering:{number}", f"op{number}") for number in range(10_000))
 TRIALS = 20

@@ -1,7 +1,9 @@
 import gc
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -24,6 +26,15 @@ def used_before(private_compile_cache):
     """A user has run torch.compile before, so their cache knows what the CPU can do. That halves a diagnosis."""
     code = "import torch; torch.set_num_threads(1); torch.compile(lambda x: (x @ x).sin().sum(0))(torch.ones(4, 4))"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A working directory with an awkward name, and the stand-in for a compiled program."""
+    place = tmp_path / "a földer"
+    place.mkdir()
+    shutil.copy(Path(__file__).with_name("stand_in.py"), place)
+    return place
 
 
 def pytest_runtest_setup(item):

@@ -2,18 +2,18 @@
 
 from msgspec.structs import replace
 
-from torchblame.investigate.findings import Notebook, Scope
-from torchblame.investigate.lab import Lab
-from torchblame.investigate.run import find_cause, investigate
-from torchblame.model.capture import Capture
-from torchblame.model.comparison import Aspect, Difference, Judgement, Role, Tally, Value
-from torchblame.model.decision import Decision, Kind
+from torchblame.driver.investigate.experiments import Lab
+from torchblame.driver.investigate.findings import Notebook, Scope
+from torchblame.driver.investigate.job.questions import find_cause, investigate
+from torchblame.model.checks.comparison import Aspect, Difference, Judgement, Role, Tally, Value
+from torchblame.model.decisions.decision import Decision, Kind
+from torchblame.model.decisions.plan import COMPARED, STORED_ENTRIES, Caches, Rung, Watch
+from torchblame.model.decisions.settings import SETTINGS
 from torchblame.model.failure import Ending, Failure
-from torchblame.model.outcome import Outcome
-from torchblame.model.plan import COMPARED, STORED_ENTRIES, Caches, Rung, Watch
-from torchblame.model.probing import Silence, StoppedError
-from torchblame.model.program import Identity, Program
-from torchblame.model.settings import SETTINGS
+from torchblame.model.programs.capture import Capture
+from torchblame.model.programs.program import Identity, Program
+from torchblame.model.protocol.outcome import Outcome
+from torchblame.model.protocol.probing import Silence, StoppedError
 from torchblame.model.source import Source
 
 WRONG = Failure(Ending.EXCEPTION, "AssertionError", "train.py:9")

@@ -4,8 +4,8 @@ import inspect
 
 import torch
 
-from torchblame.model.decision import Kind
-from torchblame.model.plan import Plan
+from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.plan import Plan
 
 aten = torch.ops.aten
 EVERYTHING = Plan()

@@ -5,13 +5,13 @@ It meets twenty lowerings, and fails when the one given as its first argument is
 
 import sys
 
-from torchblame.model import events
-from torchblame.model.decision import Decision, Kind
-from torchblame.model.plan import Rung
+from torchblame.driver.run.hosts.standby import plan_behind
+from torchblame.model.decisions.decision import Decision, Kind
+from torchblame.model.decisions.plan import Rung
+from torchblame.model.protocol import events
+from torchblame.model.protocol.spec import read_order
 from torchblame.model.source import Source
-from torchblame.probes.order import read_order
-from torchblame.probes.standby import plan_behind
-from torchblame.probes.telling import appender
+from torchblame.target.agent.reporting import appender
 
 
 def compile_and_run(guilty, device="cpu"):

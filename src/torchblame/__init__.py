@@ -12,10 +12,10 @@ from typing import Any, Literal
 
 from torchblame.api.investigator import Investigator
 from torchblame.api.result import Diagnosis
-from torchblame.model.decision import Kind, Stage
+from torchblame.model.checks.mismatch import Aspect, CrossrefResult, Mismatch, MismatchWarning, Skip
+from torchblame.model.decisions.decision import Kind, Stage
 from torchblame.model.diagnosis import Culprit, Verdict
 from torchblame.model.errors import WorkaroundWarning
-from torchblame.model.mismatch import Aspect, CrossrefResult, Mismatch, MismatchWarning, Skip
 from torchblame.model.source import Source
 
 __version__ = "0.1.0"
@@ -73,7 +73,10 @@ def compiled_autograd(
     With "static", a size is a constant until it changes or is marked as dynamic. With "duck", all sizes are
     symbolic, and equal ones share a symbol. With "dynamic", each has a symbol of its own.
     """
-    from torchblame.compiler.autograd.policy import POLICIES, enabled  # Imports torch, as `crossref` does.
+    from torchblame.target.decisions.compiled_autograd.policy import (  # Imports torch, as `crossref` does.
+        POLICIES,
+        enabled,
+    )
 
     if shapes not in POLICIES:
         raise ValueError(f"shapes must be one of {', '.join(map(repr, POLICIES))}, not {shapes!r}")
@@ -92,7 +95,7 @@ def crossref(
     `scope` is "all" or "custom". `ignore` takes ops, their names, and patterns such as "mylib.*".
     Compiled functions run eagerly inside the block, unless their backend is "torchblame_crossref".
     """
-    from torchblame.checks.crossref import collecting  # Imports torch, which the command line must not wait for.
+    from torchblame.target.crossref import collecting  # Imports torch, which the command line must not wait for.
 
     return collecting(scope, ignore)
 
@@ -117,12 +120,12 @@ def switch_off(*ids: str, torch: str | None = None) -> None:
     `torchblame decisions`. A `WorkaroundWarning` is issued at once if the installed torch is not the version
     `torch`, and at exit for each id that matched nothing.
     """
-    from torchblame.compiler import switches  # Imports torch, as `crossref` does.
+    from torchblame.model.decisions.plan import check_ids
     from torchblame.model.errors import UsageError
-    from torchblame.model.plan import check_ids
+    from torchblame.target.decisions import switch_off  # Imports torch, as `crossref` does.
 
     try:
         check_ids(ids)
     except UsageError as error:
         raise ValueError(str(error)) from None
-    switches.switch_off(ids, torch)
+    switch_off.switch_off(ids, torch)

@@ -92,7 +92,7 @@ def test_a_check_that_no_rounding_could_pass_is_too_strict(tmp_path):
 def test_an_endless_job_ends_soon_after_the_call_that_its_plan_names(tmp_path, closed):
     script = """
     import itertools, torch
-    from torchblame.probes import sufficing
+    from torchblame.driver.run import sufficing
 
     def flip(x):
         return x.neg()
@@ -114,7 +114,7 @@ def test_an_endless_job_ends_soon_after_the_call_that_its_plan_names(tmp_path, c
 def test_a_cure_that_adds_graph_breaks_does_not_end_a_job_sooner(tmp_path):
     script = """
     import itertools, torch
-    from torchblame.probes import sufficing
+    from torchblame.driver.run import sufficing
 
     def pieces(x):
         x = x.neg()

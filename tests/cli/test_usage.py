@@ -7,7 +7,7 @@ import sys
 import pytest
 from command_line import torchblame, write
 
-from torchblame.compiler.versions import unsupported
+from torchblame.model.versions import unsupported
 
 
 def refused(result, words):
@@ -96,7 +96,7 @@ def test_no_cpp_compiler(tmp_path):
 
 
 def test_the_command_line_imports_no_torch():
-    code = "import sys, torchblame.cli.run, torchblame.cli.demo; sys.exit('torch' in sys.modules)"
+    code = "import sys, torchblame.driver.session.diagnosing, torchblame.cli.demo; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

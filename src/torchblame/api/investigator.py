@@ -55,14 +55,14 @@ class Investigator:
         if not callable(function):
             raise TypeError(f"{command} takes something to call, not a {type(function).__name__}")
         # These import torch and the whole command line, which `import torchblame` must not wait for.
-        from torchblame.cli.run import Options, diagnose
-        from torchblame.investigate.findings import Scope
-        from torchblame.model.checks import CheckOptions
-        from torchblame.model.comparison import Checking
+        from torchblame.driver.investigate.findings import Scope
+        from torchblame.driver.run.pool import Limits
+        from torchblame.driver.session.diagnosing import Options, diagnose
+        from torchblame.model.checks.comparison import Checking
+        from torchblame.model.checks.options import CheckOptions
         from torchblame.model.errors import UsageError
         from torchblame.model.workload import Form, Workload
-        from torchblame.probes.calls import Call
-        from torchblame.probes.pool import Limits
+        from torchblame.target.hosts.function import Call
 
         call, out = Call(function, args, kwargs), Path(self.out)
         options = Options(

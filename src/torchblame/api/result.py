@@ -21,7 +21,7 @@ class Diagnosis(diagnosis.Diagnosis, frozen=True, kw_only=True):
         return cls(**structs.asdict(plain), out=str(out.absolute()))
 
     def __str__(self) -> str:
-        from torchblame.report.text import labelled, printable
+        from torchblame.driver.report.text import labelled, printable
 
         return f"{printable(self._headline)}\n{labelled(self._rows).plain}"
 
@@ -42,7 +42,7 @@ class Diagnosis(diagnosis.Diagnosis, frozen=True, kw_only=True):
 
     @property
     def _rows(self) -> list[tuple[str, str]]:
-        from torchblame.report.text import rows, sequel_rows, short
+        from torchblame.driver.report.text import rows, sequel_rows, short
 
         out = Path(self.out)
         report = [("report", short(out / REPORT))] if (out / REPORT).exists() else []

@@ -25,14 +25,14 @@ from torchblame.cli.arguments import (
     timeout_option,
     tolerance_options,
 )
-from torchblame.model import capture
-from torchblame.model.checks import CheckOptions
-from torchblame.model.comparison import Checking
-from torchblame.model.decision import Kind, Stage
+from torchblame.model.checks.comparison import Checking
+from torchblame.model.checks.options import CheckOptions
+from torchblame.model.decisions.decision import Kind, Stage
+from torchblame.model.programs import capture
 from torchblame.model.workload import Form, Workload
 
 if TYPE_CHECKING:
-    from torchblame.investigate.findings import Scope
+    from torchblame.driver.investigate.findings import Scope
 
 _MIB = 1 << 20
 _plan_option = click.option("--plan", type=click.Path(path_type=Path), metavar="FILE", help="A plan that `run` wrote.")
@@ -101,8 +101,8 @@ def replay(folder: Path, once: bool, plan: Path | None, show: bool, **options: A
     folder = folder / capture.FOLDER if (folder / capture.FOLDER).is_dir() else folder
     workload, checks = Workload(Form.SCRIPT, str(folder), (), os.getcwd()), _checks(options)
     if show:
-        from torchblame.programs.script import replay_script
-        from torchblame.report.text import printable
+        from torchblame.driver.report.text import printable
+        from torchblame.model.programs.script import replay_script
 
         click.echo(
             printable(replay_script(capture.load(folder).program, [str(folder / capture.TENSORS)]).text), nl=False
@@ -130,8 +130,8 @@ def _checks(options: dict[str, Any]) -> CheckOptions:
 
 
 def _scope(options: dict[str, Any], **more: Any) -> "Scope":
-    from torchblame.investigate.findings import Scope
-    from torchblame.model.settings import parse_setting
+    from torchblame.driver.investigate.findings import Scope
+    from torchblame.model.decisions.settings import parse_setting
 
     stage, only, tries = (options.pop(name) for name in ("stage", "only", "tries"))
     settings = tuple(map(parse_setting, tries))
@@ -154,9 +154,9 @@ def crossref(workload: Workload, scope: Literal["all", "custom"], ignore: tuple[
 def _diagnose(
     command: str, workload: Workload, timeout: float | None, jobs: int | None, budget: float | None, **options: Any
 ) -> NoReturn:
-    from torchblame.cli.run import Options, diagnose
-    from torchblame.probes.feeding import repeatable_input
-    from torchblame.probes.pool import Limits
+    from torchblame.driver.run.pool import Limits
+    from torchblame.driver.run.processes.stdin import repeatable_input
+    from torchblame.driver.session.diagnosing import Options, diagnose
 
     capture_limit = int(options.pop("capture_limit", capture.DEFAULT_LIMIT / _MIB) * _MIB)
     limits = Limits(timeout, jobs, budget and budget * 60, capture_limit, "scope" in options and options["scope"].go_on)

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from torchblame.model.decision import Kind, Stage
+from torchblame.model.decisions.decision import Kind, Stage
 from torchblame.model.errors import UsageError
 from torchblame.model.results import DEFAULT_FOLDER
 from torchblame.model.workload import Form, Workload

@@ -13,24 +13,24 @@ import click
 from msgspec import structs
 from rich.console import Console
 
-from torchblame.cli.earlier import tell_where
-from torchblame.cli.reporting import store_diagnosis, write_report
-from torchblame.investigate.findings import Notebook, Scope
-from torchblame.investigate.lab import Lab
-from torchblame.investigate.run import RESUME, find_cause, investigate
-from torchblame.model.checks import CheckOptions
+from torchblame.driver.investigate.experiments import Lab
+from torchblame.driver.investigate.findings import Notebook, Scope
+from torchblame.driver.investigate.job.questions import RESUME, find_cause, investigate
+from torchblame.driver.report.html.proof import plan_words
+from torchblame.driver.report.text import diagnosis_text, phrase_of, printable, short
+from torchblame.driver.run import journal, preflight
+from torchblame.driver.run.folder import Folder, claimed
+from torchblame.driver.run.hosts.byhand import ByHand
+from torchblame.driver.run.processes.commands import is_plain
+from torchblame.driver.session.earlier import tell_where
+from torchblame.driver.session.reporting import store_diagnosis, write_report
+from torchblame.model.checks.options import CheckOptions
+from torchblame.model.decisions.plan import Watch
 from torchblame.model.diagnosis import Diagnosis
 from torchblame.model.errors import UsageError
-from torchblame.model.plan import Watch
-from torchblame.model.probing import Silence
+from torchblame.model.protocol.probing import Silence
 from torchblame.model.results import DEFAULT_FOLDER, DIAGNOSIS, TRACE
 from torchblame.model.workload import Form, Workload
-from torchblame.probes import journal, preflight
-from torchblame.probes.byhand import ByHand
-from torchblame.probes.commands import is_plain
-from torchblame.probes.folder import Folder, claimed
-from torchblame.report.html.proof import plan_words
-from torchblame.report.text import diagnosis_text, phrase_of, printable, short
 
 _JOURNAL = "journal.jsonl"
 ReadOptions = Callable[[Sequence[str]], tuple[Scope, int]]

@@ -5,17 +5,17 @@ from pathlib import Path
 import click
 from rich.console import Console
 
-from torchblame.model.decision import Kind
+from torchblame.driver.report.text import decisions_text
+from torchblame.driver.run import preflight
+from torchblame.driver.run.folder import claimed
+from torchblame.driver.run.hosts.launcher import launching
+from torchblame.driver.run.pool import FIRST_TIMEOUT
+from torchblame.driver.run.processes.stdin import repeatable_input
+from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.plan import Plan
 from torchblame.model.diagnosis import Verdict
-from torchblame.model.plan import Plan
-from torchblame.model.probing import Request
+from torchblame.model.protocol.probing import Request
 from torchblame.model.workload import Workload
-from torchblame.probes import preflight
-from torchblame.probes.feeding import repeatable_input
-from torchblame.probes.folder import claimed
-from torchblame.probes.launcher import launching
-from torchblame.probes.pool import FIRST_TIMEOUT
-from torchblame.report.text import decisions_text
 
 
 def list_decisions(workload: Workload, out: Path, timeout: float | None, kinds: frozenset[Kind]) -> int:

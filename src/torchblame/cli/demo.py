@@ -4,12 +4,12 @@ import os
 from importlib.resources import files
 from pathlib import Path
 
-from torchblame.cli.run import Options, diagnose
-from torchblame.investigate.findings import Scope
+from torchblame.driver.investigate.findings import Scope
+from torchblame.driver.run.folder import claimed
+from torchblame.driver.session.diagnosing import Options, diagnose
 from torchblame.model.diagnosis import Verdict
 from torchblame.model.results import EXAMPLE
 from torchblame.model.workload import Form, Workload
-from torchblame.probes.folder import claimed
 
 
 def solve_example(out: Path) -> bool:

@@ -5,20 +5,20 @@ from pathlib import Path
 
 import click
 
-from torchblame.cli.run import CAPTURE_IS_CODE
-from torchblame.investigate.reproduce import baseline_for
-from torchblame.model import capture
-from torchblame.model import plan as plans
-from torchblame.model.checks import CheckOptions
-from torchblame.model.events import Refused
-from torchblame.model.plan import Plan
-from torchblame.model.settings import settings_in
+from torchblame.driver.investigate.job.reruns import baseline_for
+from torchblame.driver.run import preflight
+from torchblame.driver.run.folder import claimed
+from torchblame.driver.run.hosts.launcher import Launcher, launching
+from torchblame.driver.run.reading import read_events
+from torchblame.driver.session.diagnosing import CAPTURE_IS_CODE
+from torchblame.model.checks.options import CheckOptions
+from torchblame.model.decisions import plan as plans
+from torchblame.model.decisions.plan import Plan
+from torchblame.model.decisions.settings import settings_in
+from torchblame.model.programs import capture
+from torchblame.model.programs.script import replay_variant
+from torchblame.model.protocol.events import Refused
 from torchblame.model.workload import Workload
-from torchblame.probes import preflight
-from torchblame.probes.folder import claimed
-from torchblame.probes.launcher import Launcher, launching
-from torchblame.probes.reading import read_events
-from torchblame.programs.script import replay_variant
 
 
 def run_once(workload: Workload, out: Path, plan_file: Path | None, off: tuple[str, ...], checks: CheckOptions) -> int:

@@ -11,23 +11,23 @@ import click
 from msgspec.structs import replace
 from rich.console import Console
 
-from torchblame.cli.earlier import tell_where
-from torchblame.cli.reporting import store_trace
+from torchblame.driver.report.html import page
+from torchblame.driver.report.text import printable
+from torchblame.driver.report.tracetext import trace_text
+from torchblame.driver.run import preflight
+from torchblame.driver.run.folder import Folder, claimed
+from torchblame.driver.run.hosts.launcher import launching
+from torchblame.driver.run.processes.stdin import repeatable_input
+from torchblame.driver.run.tracing import traced
+from torchblame.driver.session.earlier import tell_where
+from torchblame.driver.session.reporting import store_trace
+from torchblame.model.decisions.plan import TRACED
 from torchblame.model.diagnosis import Verdict
 from torchblame.model.errors import UsageError
-from torchblame.model.plan import TRACED
+from torchblame.model.protocol.spec import ORDER_VARIABLE
 from torchblame.model.results import REPORT, TRACE
 from torchblame.model.trace import Trace, assembled
 from torchblame.model.workload import Workload
-from torchblame.probes import preflight
-from torchblame.probes.feeding import repeatable_input
-from torchblame.probes.folder import Folder, claimed
-from torchblame.probes.launcher import launching
-from torchblame.probes.order import ORDER_VARIABLE
-from torchblame.probes.tracing import traced
-from torchblame.report.html import page
-from torchblame.report.text import printable
-from torchblame.report.tracetext import trace_text
 
 
 def trace_workload(workload: Workload, out: Path, timeout: float | None) -> int:
@@ -49,8 +49,8 @@ def trace_workload(workload: Workload, out: Path, timeout: float | None) -> int:
 
 @contextmanager
 def trace_block(directory: str | os.PathLike[str]) -> Iterator[None]:
-    from torchblame.compiler.failures import describe
-    from torchblame.compiler.tracing import recording
+    from torchblame.target.failures import describe
+    from torchblame.target.trace import recording
 
     if ORDER_VARIABLE in os.environ:  # A torchblame command is running this script, and writes its own trace.
         yield

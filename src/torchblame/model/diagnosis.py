@@ -4,13 +4,13 @@ from enum import Enum
 
 from msgspec import Struct
 
-from torchblame.model.changes import Change
-from torchblame.model.comparison import Tally
-from torchblame.model.decision import Kind, Stage
+from torchblame.model.checks.comparison import Tally
+from torchblame.model.checks.kernels import KernelError
+from torchblame.model.checks.mismatch import Coverage, Mismatch
+from torchblame.model.decisions.decision import Kind, Stage
+from torchblame.model.decisions.plan import Plan, Rung
 from torchblame.model.failure import Failure
-from torchblame.model.kernels import KernelError
-from torchblame.model.mismatch import Coverage, Mismatch
-from torchblame.model.plan import Plan, Rung
+from torchblame.model.files.changes import Change
 from torchblame.model.source import Source
 from torchblame.model.workload import Workload
 

@@ -4,7 +4,7 @@ from enum import Enum
 
 from msgspec import Struct
 
-from torchblame.model.comparison import Difference
+from torchblame.model.checks.comparison import Difference
 from torchblame.model.source import Source
 
 

@@ -13,9 +13,10 @@ from types import FrameType
 
 from msgspec import Struct
 
-from torchblame.model.places import CACHE_VARIABLE
+from torchblame.model.protocol.places import CACHE_VARIABLE
 
-_OURS = Path(__file__).resolve().parents[1]
+PACKAGE = Path(__file__).parents[1]
+_OURS = PACKAGE.resolve()
 _LONGEST_PLAIN_NAME = 40
 
 Frame = tuple[str, int]

@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct, structs
 
+from torchblame.model.decisions.plan import Plan
 from torchblame.model.errors import UsageError
 from torchblame.model.failure import Failure
 from torchblame.model.formats import refuse_newer
-from torchblame.model.plan import Plan
 from torchblame.model.source import Source
 from torchblame.model.workload import Workload
 

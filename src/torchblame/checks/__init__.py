@@ -1,1 +1,0 @@
-"""Internal. Holds what the compiler promised against what really happened."""

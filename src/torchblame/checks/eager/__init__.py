@@ -1,5 +1,0 @@
-"""Compares compiled calls with eager runs on copies of their inputs, and tells faults from rounding."""
-
-from torchblame.checks.eager.checker import Checker
-
-__all__ = ["Checker"]

@@ -1,1 +1,0 @@
-"""Internal. The only code that touches torch's private API. Start at `hooks`."""

@@ -1,0 +1,1 @@
+"""Which decision does a failing run need? Start at `questions`."""

@@ -1,0 +1,46 @@
+"""Is the crash cured, or has it only moved out of sight?
+
+Whether a write out of bounds kills the process depends on what lies next in memory. Any switch changes that, and does
+so in the same way in every run, so repeats cannot tell such a change from a cure.
+"""
+
+from collections.abc import Sequence
+
+from torchblame.driver.investigate.experiments import InconclusiveError, Lab, Scene
+from torchblame.driver.investigate.findings import Cause, Notebook, Scope
+from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.plan import Caches, Plan, Watch
+from torchblame.model.failure import Ending
+
+
+def rule_out(lab: Lab, top: Scene, cure: Plan, scope: Scope) -> None:
+    """A cure must outlast changes that leave the generated code alone, and only lay memory out in another way."""
+    if not _may_be_corruption(top):
+        return
+    lab.progress.question("Does it still pass with memory laid out in another way?")
+    plans = [cure.using(Caches.EMPTY if cure.caches is Caches.OFF else Caches.OFF)]
+    plans += [cure.watching(Watch.EAGER)] * scope.compare
+    for outcome in lab.run(plans):
+        if outcome.failure and outcome.failure.ending is not Ending.TIMEOUT:
+            raise InconclusiveError(
+                f"a switch that seemed to cure the crash did not in a slightly different run ({outcome.failure})",
+                "Memory is probably being corrupted, and the crash depends on where things lie.",
+                "Run again with --only vectorization, --only fusion or --only lowering, to search one kind.",
+            )
+
+
+def outlives_the_caches(lab: Lab, top: Scene) -> bool:
+    """Whether this is a crash that merely takes another form with the graph caches off."""
+    return _may_be_corruption(top) and lab.run([top.plan.using(Caches.OFF)])[0].failure is not None
+
+
+def warn_of_caches(top: Scene, causes: Sequence[Cause], notebook: Notebook) -> None:
+    if _may_be_corruption(top) and any(cause.decisions[0].kind is Kind.CACHE for cause in causes):
+        notebook.notes.append(
+            "A cache also changes where things lie in memory, which can hide a kernel's write out of bounds. "
+            "If the crash comes back, run torchblame again."
+        )
+
+
+def _may_be_corruption(top: Scene) -> bool:
+    return top.failure.ending is Ending.SIGNAL and not top.failure.compiling

@@ -1,0 +1,142 @@
+"""Which ops of the user's graph must be compiled for the failure to show?
+
+This is the general way to a source line. It explains a failure that no finer decision does, and it gives a line
+to a decision that has none of its own, such as a setting.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from msgspec import structs
+
+from torchblame.driver.investigate.causes.dynamo import with_statement
+from torchblame.driver.investigate.causes.ladder import stage_of
+from torchblame.driver.investigate.causes.layers import about_main_op
+from torchblame.driver.investigate.experiments import Lab, Scene
+from torchblame.driver.investigate.findings import Cause
+from torchblame.driver.search.answer import Answer
+from torchblame.driver.search.minimise import isolate, shortest_run
+from torchblame.model.decisions.decision import Decision, Kind
+from torchblame.model.decisions.plan import Rung
+from torchblame.model.source import Source, distinct, owner
+
+_WHOLE_GRAPH = {Kind.CACHE, Kind.SETTING, Kind.PARTITIONER, Kind.CSE, Kind.PASS, Kind.CUDAGRAPHS}
+_DEFINED_ELSEWHERE = {Kind.BACKEND, Kind.SHAPE}
+"""These have a line, but it is not where the result goes wrong."""
+_LOOPS = {Kind.VECTORIZATION, Kind.INPLACE}
+
+
+def guilty_ops(lab: Lab, scene: Scene) -> Cause | None:
+    """The cause as a run of ops, named after its last: with that one eager, the failure is gone."""
+    found = _shortest_run(lab, scene, scene.failure.source)
+    if found is None:
+        return None
+    run, witness = found
+    control = scene.plan.only([Kind.OP], [op.id for op in run[:-1]])
+    if lab.answer(witness, control) is not Answer.PASSES:
+        return None
+    ordered = _ends_first(run)
+    detail = f"needs to be compiled together with the {len(run) - 1} before it" if len(run) > 1 else ""
+    last = structs.replace(run[-1], ops=_ops(ordered), source=_lines(ordered), detail=detail)
+    return Cause((last,), stage_of(scene), witness, (control,))
+
+
+def with_lines(lab: Lab, cause: Cause) -> Cause:
+    """Narrows a decision that spans many lines, or has none, to the lines that matter."""
+    first = cause.decisions[0]
+    if cause.witness.plan.rung is Rung.DYNAMO:
+        return with_statement(lab, cause) if first.kind in (Kind.SHAPE, Kind.GUARDS, Kind.SETTING) else cause
+    if first.kind in _DEFINED_ELSEWHERE or (first.kind in _WHOLE_GRAPH and _line_count(first) != 1):
+        return _narrowed_by_ops(lab, cause)
+    if first.kind in _LOOPS and _line_count(first) > 1:
+        return _narrowed_by_lowerings(lab, cause)
+    return cause
+
+
+def _narrowed_by_ops(lab: Lab, cause: Cause) -> Cause:
+    found = _shortest_run(lab, cause.witness, cause.decisions[0].source[:1])
+    if found is None:
+        return cause
+    run, witness = found
+    if len(run) == len(cause.witness.decisions(Kind.OP)) > 2:
+        return cause  # Any split cures it, which says nothing about where it is.
+    # Splitting the graph may have brought out another bug with the same symptom.
+    if lab.answer(witness, cause.control.only([Kind.OP], [op.id for op in run])) is not Answer.PASSES:
+        return cause
+    again = {decision.id: decision for decision in witness.outcome.decisions}
+    ordered = _ends_first(run)
+
+    def narrowed(decision: Decision) -> Decision:
+        own = again.get(decision.id, decision)
+        if decision.kind in _DEFINED_ELSEWHERE:
+            return structs.replace(decision, ops=_ops(ordered), source=distinct([*_lines(ordered), *own.source]))
+        touched = [source for source in own.source if source in _lines(run)]
+        return structs.replace(
+            decision,
+            ops=tuple(dict.fromkeys([*own.ops[:3], *_ops(ordered)])),
+            source=distinct([*touched[:1], *_lines(ordered[:2]), *touched, *_lines(ordered)]),
+            graph=decision.graph or run[-1].graph,
+        )
+
+    return replace(cause, decisions=tuple(map(narrowed, cause.decisions)))
+
+
+def _narrowed_by_lowerings(lab: Lab, cause: Cause) -> Cause:
+    """Many ops are inlined into one loop. Finds those that the loop needs in order to go wrong."""
+    loop, scene = cause.decisions[0], cause.witness
+    lowerings = {decision.id: decision for decision in scene.decisions(Kind.LOWERING)}
+    # A loop is named after what is in it, so its kind must stay open while that changes.
+    base = scene.plan.reopened([loop.kind])
+    lab.progress.question("Which op in that loop?")
+    favourite = about_main_op(loop.ops, loop.source, lowerings.values())
+    if favourite:
+        alone = base.only([Kind.LOWERING], [favourite])
+        lab.run_ahead(alone, [base.only([Kind.LOWERING]), alone.only([loop.kind])])
+    found = isolate(
+        list(lowerings),
+        lab.asker(scene, lambda ids: base.only([Kind.LOWERING], ids)),
+        width=lab.width,
+        likely={id for id, lowering in lowerings.items() if lowering.ops[0] in loop.ops},
+        favourite=favourite,
+        narrowed=lab.progress.suspects,
+    )
+    if found is None or not found.needed:
+        return cause
+    without_loop = base.only([Kind.LOWERING], [*found.needed, *found.supporting]).only([loop.kind])
+    if lab.answer(scene, without_loop) is not Answer.PASSES:
+        return cause
+    needed = [lowerings[id] for id in found.needed]
+    loop = structs.replace(loop, ops=_ops(needed), source=_lines(needed))
+    return replace(cause, decisions=(loop, *cause.decisions[1:]))
+
+
+def _shortest_run(lab: Lab, scene: Scene, hints: Collection[Source]) -> tuple[list[Decision], Scene] | None:
+    ops = {decision.id: decision for decision in scene.decisions(Kind.OP)}
+    lines = {(source.file, source.line) for source in hints}
+    lab.progress.question("Which ops must be compiled for it to show?")
+    run = shortest_run(
+        list(ops),
+        lab.asker(scene, lambda ids: scene.plan.only([Kind.OP], ids)),
+        width=lab.width,
+        likely={id for id, op in ops.items() if any((s.file, s.line) in lines for s in op.source[:1])},
+        narrowed=lab.progress.suspects,
+    )
+    return ([ops[id] for id in run], lab.scene(scene.plan.only([Kind.OP], run))) if run else None
+
+
+def _ends_first(run: Sequence[Decision]) -> list[Decision]:
+    return [run[-1], *run[:-1][:1], *reversed(run[1:-1])]
+
+
+def _ops(decisions: Sequence[Decision]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(op for decision in decisions for op in decision.ops))
+
+
+def _lines(decisions: Sequence[Decision]) -> tuple[Source, ...]:
+    return distinct(source for decision in decisions for source in decision.source)
+
+
+def _line_count(decision: Decision) -> int:
+    """An op in a library has two lines, the library's and the user's, and those are one place."""
+    return max(Counter(owner(source.file) for source in decision.source).values(), default=0)

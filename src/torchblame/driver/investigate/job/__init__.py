@@ -1,0 +1,1 @@
+"""Where can the failure be made again, and is it the compiler's? Start at `questions`."""

@@ -1,0 +1,140 @@
+"""Does the failure need the compiler? Does it survive how probes run: forked, and with the graph caches off?"""
+
+from msgspec import structs
+
+from torchblame.driver.investigate import verdicts
+from torchblame.driver.investigate.experiments import InconclusiveError, Lab, Scene
+from torchblame.driver.investigate.findings import Cause, Notebook
+from torchblame.driver.search.answer import Answer
+from torchblame.driver.search.minimise import smallest_cure
+from torchblame.model.decisions.decision import Decision, Kind, Stage
+from torchblame.model.decisions.plan import AS_IT_IS, STORED_ENTRIES, UNCOMPILED, Caches, Plan, Rung, Watch
+from torchblame.model.diagnosis import Diagnosis
+from torchblame.model.failure import Ending, Failure
+from torchblame.model.protocol.outcome import Outcome
+
+BASELINE = Plan()
+_STALE_ENTRY = Decision(
+    Kind.CACHE,
+    STORED_ENTRIES,
+    "stale entry in the compile cache",
+    detail="delete the Inductor cache folder, or point TORCHINDUCTOR_CACHE_DIR at an empty one",
+)
+
+
+def baseline_for(failure: Failure) -> Plan:
+    """A wrong result shows only while calls are compared. Any other failure is looked for without that cost."""
+    return BASELINE.watching(Watch.EAGER) if failure.ending is Ending.WRONG else BASELINE
+
+
+def far_enough(first: Outcome) -> tuple[str, int] | None:
+    """The call that a run must get past, if the first ended at one."""
+    if fault := first.tally and first.tally.fault:
+        return fault.function, fault.call
+    if first.held and first.held.call:
+        return first.held.function, first.held.call
+    return (first.capture.program.identity.name, first.capture.call) if first.capture else None
+
+
+def own_fault(lab: Lab, first: Outcome, notebook: Notebook) -> Diagnosis | None:
+    """The diagnosis, if the script fails with no compiler too. That is believed only from a fresh process."""
+    assert first.failure is not None
+    if first.failure.ending is Ending.WRONG:  # It disagrees with eager, and uncompiled it might run for days.
+        notebook.step(Rung.FULL, first)
+        return None
+    if not first.called_compile and first.failure.ending is not Ending.TIMEOUT:
+        return verdicts.fails_without_compile(first.failure, "it fails before it ever calls torch.compile")
+    lab.progress.question("Does it pass without the compiler?")
+    plain = lab.run([UNCOMPILED])[0]
+    if not plain.passed and not plain.fresh:
+        plain = lab.run([UNCOMPILED], fresh=True)[0]
+        lab.fresh_only = plain.passed
+    notebook.step(Rung.NONE, plain)
+    notebook.step(Rung.FULL, first)
+    if plain.void:
+        raise InconclusiveError(f"the run without the compiler proved nothing: {plain.void}")
+    if plain.failure is None:
+        return None
+    if plain.failure.ending is Ending.TIMEOUT:
+        raise InconclusiveError(
+            f"even without the compiler the script has {plain.failure}", "Run again with a larger --timeout."
+        )
+    if not plain.failure.same_as(first.failure):
+        # Only if a compiled start still fails as the first did is this the script's doing, and not the rerun's.
+        again = lab.run([BASELINE], fresh=True)[0]
+        if again.failure is None or not again.failure.same_as(first.failure):
+            raise _unlike_the_first(again if again.failure else plain)
+        notebook.notes.append(f"Compiled, it ends in another way: {first.failure}")
+    return verdicts.fails_without_compile(plain.failure, "it also fails with no compiler at all")
+
+
+def _unlike_the_first(later: Outcome) -> InconclusiveError:
+    return InconclusiveError(
+        f"a later start of the script ends in a new way ({later.void or later.failure})",
+        "The first start may have left something behind that is not a file here, such as a row in a database or a "
+        "port in use. Make the script able to start twice, and run torchblame again.",
+    )
+
+
+def reproduce(lab: Lab, first: Scene, notebook: Notebook) -> Scene:
+    """The plainest scene that fails as the first run did. It is `first` itself if only the user's cache does that."""
+    lab.progress.question("Does it fail again, with the caches off?")
+    baseline = structs.replace(baseline_for(first.failure), until=far_enough(first.outcome))
+    cached = baseline.using(Caches.EMPTY)
+    notebook.baseline = lab.run([baseline])[0]
+    for fresh in (False, True):
+        for plan in (baseline, cached):
+            outcome = lab.run([plan], fresh=fresh)[0]
+            if first.judge(plan, outcome) is Answer.FAILS:
+                if fresh or lab.fresh_only:
+                    lab.fresh_only = True
+                    notebook.notes.append("A forked or remote probe behaved differently, so each was a fresh process.")
+                return Scene(plan, outcome)
+        if outcome.fresh:
+            break
+    if outcome.void:
+        raise InconclusiveError(f"the script cannot be probed: {outcome.void}")
+    again = lab.rerun([first.plan])[0]
+    if first.judge(first.plan, again) is not Answer.FAILS:
+        if not again.passed:
+            raise _unlike_the_first(again)
+        raise lab.flaky("the script failed once, and then passed")
+    compared_in_vain = Watch.EAGER in first.plan.watch and not baseline.watch
+    if compared_in_vain and lab.answer(first, AS_IT_IS) is not Answer.FAILS:
+        raise InconclusiveError(
+            "the script fails only while its calls are compared with eager, which takes more time and memory",
+            "Run again with --check-first or --check-every to compare fewer calls, or with --no-compare.",
+            lab.if_flaky,
+        )
+    if not outcome.passed:
+        raise InconclusiveError(
+            f"with empty caches and torchblame's hooks in place, the script ends in another way ({outcome.failure})",
+            "Clear the Inductor cache, see how the script fails then, and run torchblame again.",
+            "If it fails as it did before, the hooks are at fault: please report that to torchblame.",
+        )
+    if lab.answer(first, _cleared(first)) is not Answer.PASSES:
+        raise InconclusiveError(
+            "the failure goes away when torchblame's hooks are in place, though no decision is switched off",
+            "The hooks make Inductor compile in the script's own process. Try without TORCHINDUCTOR_FX_COMPILE_MODE.",
+            lab.if_flaky,
+        )
+    return first
+
+
+def stale_entry(first: Scene) -> Cause:
+    return Cause((_STALE_ENTRY,), Stage.INDUCTOR, first, (_cleared(first),))
+
+
+def _cleared(first: Scene) -> Plan:
+    return structs.replace(first.plan.cleared(), until=far_enough(first.outcome))
+
+
+def guilty_cache(lab: Lab, scene: Scene) -> Cause | None:
+    """For a failure that needs the graph caches on, although they start empty."""
+    caches = {decision.id: decision for decision in scene.decisions(Kind.CACHE)}
+    lab.progress.question("Which cache?")
+    ids = smallest_cure(list(caches), lab.asker(scene, scene.plan.without), width=lab.width)
+    if ids is None:
+        return None
+    stage = Stage.AOT_AUTOGRAD if ids[0] == next(iter(caches)) else Stage.INDUCTOR
+    return Cause(tuple(caches[id] for id in ids), stage, scene, (scene.plan.without(ids),))

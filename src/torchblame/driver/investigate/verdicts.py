@@ -1,0 +1,228 @@
+"""Writes findings down as a diagnosis."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec import structs
+
+from torchblame.driver.investigate.causes.settings import statements
+from torchblame.driver.investigate.experiments import Lab
+from torchblame.driver.investigate.findings import Cause, Notebook
+from torchblame.model.decisions.decision import CAPTURE, Decision, Kind, Stage, namesakes_id
+from torchblame.model.decisions.plan import Plan, Rung
+from torchblame.model.decisions.remedies import How, remedies_in
+from torchblame.model.diagnosis import Culprit, Cure, Diagnosis, Place, Proof, Role, Verdict
+from torchblame.model.failure import Ending, Failure
+
+_PLACES = {
+    Stage.DYNAMO: "in Dynamo",
+    Stage.AOT_AUTOGRAD: "in AOTAutograd",
+    Stage.DECOMPOSITION: "in a decomposition",
+    Stage.FAKE_TENSOR: "from a fake kernel",
+    Stage.INDUCTOR: "in Inductor",
+    Stage.COMPILED_AUTOGRAD: "in compiled autograd",
+    None: "in the custom backend",
+}
+
+
+def fault(causes: Sequence[Cause], cure: Plan) -> Diagnosis:
+    first = causes[0]
+    if len(causes) > 1:
+        summary = f"{len(causes)} separate causes, the first {_PLACES[first.stage]}"
+        if _look_like_one_bug(causes):
+            summary = f"{_symptom(first.witness.failure)}, {_PLACES[first.stage]}, from any of {len(causes)} decisions"
+            summary += " on one line"
+        statement = "each fails with the others of its kind off; the script passes with only these off"
+    else:
+        summary = f"{_symptom(first.witness.failure)}, {_PLACES[first.stage]}"
+        statement = _statement(first)
+    culprits = [culprit for number, cause in enumerate(causes, 1) for culprit in _culprits(cause, number)]
+    return Diagnosis(
+        verdict=Verdict.FAULT,
+        summary=summary,
+        stage=first.stage,
+        culprits=tuple(culprits),
+        proof=Proof(first.witness.plan, cure, statement),
+    )
+
+
+def healthy(hindered: Sequence[str], *, whole_callable: bool) -> Diagnosis:
+    blind_spot = (
+        "Graphs were compared with eager runs of the same graphs, which cannot show a fault in Dynamo's own tracing. "
+        "--whole-callable also compares the original function, if it is safe to call twice."
+    )
+    summary = "the script passes, and the calls that were compared agree with eager up to rounding and randomness"
+    return Diagnosis(
+        verdict=Verdict.HEALTHY,
+        summary=summary + (f"; but calls of {', '.join(hindered)} could not be compared" if hindered else ""),
+        notes=() if whole_callable else (blind_spot,),
+    )
+
+
+def expected_difference(cause: Cause, explanation: str, *, compared: bool) -> Diagnosis:
+    return Diagnosis(
+        verdict=Verdict.EXPECTED_DIFFERENCE,
+        summary=explanation,
+        culprits=tuple(_culprits(cause, 1)),
+        proof=Proof(cause.witness.plan, cause.control, _statement(cause)),
+        advice=("Loosen the script's check, or make the change above where results must match eager.",),
+        notes=() if compared else ("No call was held against float64, so the change may be masking a fault.",),
+    )
+
+
+def too_strict(noisy: Plan, exact: Plan) -> Diagnosis:
+    statement = (
+        "no call differs from eager by more than rounding; eager results with that much noise fail the check too"
+    )
+    return Diagnosis(
+        verdict=Verdict.EXPECTED_DIFFERENCE,
+        summary="the script's check is stricter than rounding allows",
+        proof=Proof(noisy, exact, statement),
+        advice=("Loosen the script's check. If it still fails then, run torchblame again.",),
+    )
+
+
+def lying_fakes(proven: Cause | None, custom: Sequence[Decision]) -> Diagnosis:
+    """`custom` are the user's own ops that lie, but were not shown to make this script fail."""
+    detail = "not shown to make this script fail, but the compiler relies on what it declares"
+    first = 2 if proven else 1
+    others = [
+        _culprit(structs.replace(decision, detail=detail), Role.CAUSE, number)
+        for number, decision in enumerate(custom, first)
+    ]
+    if proven:
+        diagnosis = fault([proven], proven.control)
+        return structs.replace(diagnosis, culprits=(*diagnosis.culprits, *others))
+    summary = "a custom op does not do what it declares"
+    return Diagnosis(verdict=Verdict.FAULT, summary=summary, stage=Stage.FAKE_TENSOR, culprits=tuple(others))
+
+
+def honest_fakes(leads: int) -> Diagnosis:
+    summary = "every op that was checked does what its fake kernel promises"
+    if leads:
+        summary = "the script passes, and the only mismatches are in torch's own ops"
+    return Diagnosis(verdict=Verdict.HEALTHY, summary=summary)
+
+
+def fails_without_compile(failure: Failure, summary: str) -> Diagnosis:
+    return Diagnosis(
+        verdict=Verdict.FAILS_WITHOUT_COMPILE,
+        summary=summary,
+        failure=failure,
+        advice=("Mend the script until it passes uncompiled, and then run torchblame again.",),
+    )
+
+
+def entry_sentence(stage: Stage | None) -> str:
+    return f"The failure enters {_PLACES[stage]}."
+
+
+def inconclusive(notebook: Notebook, reason: str, advice: Sequence[str]) -> Diagnosis:
+    entered = [entry_sentence(notebook.stage)] if notebook.stage else []
+    return Diagnosis(
+        verdict=Verdict.INCONCLUSIVE,
+        summary=reason,
+        learned=tuple(dict.fromkeys([*entered, *notebook.learned])),
+        advice=tuple(advice),
+    )
+
+
+def completed(diagnosis: Diagnosis, notebook: Notebook, lab: Lab) -> Diagnosis:
+    """Adds what every verdict has."""
+    outcomes = [outcome for outcome in (notebook.first, notebook.baseline) if outcome]
+    first = notebook.first
+    # A lie is a property of the op, so one that is guilty at one call site is no mere lead at the next.
+    liars = {culprit.name for culprit in diagnosis.culprits if culprit.kind is Kind.FAKE_KERNEL}
+    blamed = {lie.site for lie in notebook.mismatches.values() if lie.op in liars}
+    return structs.replace(
+        diagnosis,
+        probes=lab.prober.count,
+        settings_tried={id.partition(":")[2]: cures for id, cures in lab.settings_tried.items()},
+        failure=diagnosis.failure or next((outcome.failure for outcome in outcomes), None),
+        ladder=tuple(notebook.ladder[rung] for rung in Rung if rung in notebook.ladder),
+        cures=tuple(Cure(statements(ids)) for ids in notebook.curing_settings),
+        mismatches=tuple(lie for lie in notebook.mismatches.values() if lie.site in blamed),
+        leads=tuple(lie for lie in notebook.mismatches.values() if lie.site not in blamed),
+        coverage=notebook.coverage,
+        tally=notebook.tally or (first.tally if first else None),
+        replay=notebook.replay,
+        kernels=notebook.kernels,
+        notes=tuple(dict.fromkeys([*diagnosis.notes, *(n for o in outcomes for n in o.notes), *notebook.notes])),
+        unavailable=tuple(dict.fromkeys(what for outcome in outcomes for what in outcome.unavailable)),
+    )
+
+
+def _look_like_one_bug(causes: Sequence[Cause]) -> bool:
+    """As when several passes each drop the same view, and what goes wrong comes after them all."""
+    first, decisions = causes[0], [cause.decisions[0] for cause in causes]
+    alike = all(c.stage is first.stage and c.witness.failure.same_as(first.witness.failure) for c in causes)
+    # Only the innermost file counts: in a library's model, every decision also has the line that calls the model.
+    lines = [{(s.file, s.line) for s in each.source if s.file == each.source[0].file} for each in decisions]
+    return alike and bool(set.intersection(*lines))
+
+
+def _symptom(failure: Failure) -> str:
+    if failure.ending is Ending.WRONG:
+        return failure.what
+    if failure.ending is Ending.TIMEOUT:
+        return "hang"
+    if failure.ending is Ending.SIGNAL:
+        return "crash"
+    if failure.compiling:
+        return "compile error"
+    is_check = failure.ending in (Ending.STATUS, Ending.JUDGED) or failure.what == "AssertionError"
+    return "failed check" if is_check and failure.could_be_a_check else "error at run time"
+
+
+def _statement(cause: Cause) -> str:
+    kind = cause.decisions[0].kind
+    these = "this" if len(cause.decisions) == 1 else "these"
+    if kind in (Kind.SETTING, Kind.CACHE, Kind.BACKEND):
+        return f"fails as it is; passes with only {these} changed"
+    if kind is Kind.FAKE_KERNEL:
+        conforms = len(remedies_in(cause.ids, How.CONFORM)) == len(cause.ids)
+        how = "the real output is copied into the promised layout" if conforms else f"the graph leaves out only {these}"
+        return f"fails as it is; passes when {how}"
+    if kind is Kind.STATEMENT:
+        return "fails when Dynamo traces up to and including this; passes when it stops just before"
+    if kind is Kind.GUARDS:
+        return "fails when the compiled code is reused; passes when the function is traced anew at every call"
+    if kind is Kind.COMPILED_AUTOGRAD:
+        how = "even when the captured graph runs eagerly" if cause.ids == (CAPTURE,) else "with this on"
+        return f"fails {how}; passes with only this off"
+    alike = f" and {len(cause.alike)} like it" if cause.alike else ""
+    alike = " and all like it" if namesakes_id(cause.decisions[0]) in cause.alike else alike
+    on = "these ops compiled" if kind is Kind.OP else f"{these} on among its kind"
+    return f"fails with only {on}; passes with only {these}{alike} off"
+
+
+def _culprits(cause: Cause, number: int) -> Iterator[Culprit]:
+    first, *rest = cause.decisions
+    everywhere = namesakes_id(first) in cause.alike
+    own = Place(first.graph, first.direction, first.source)
+    places = dict.fromkeys(Place(each.graph, each.direction, each.source) for each in cause.elsewhere)
+    yield structs.replace(
+        _culprit(first, Role.CAUSE, number),
+        alike=len(cause.alike) - everywhere,
+        everywhere=everywhere,
+        elsewhere=tuple(place for place in places if place != own),
+    )
+    # The second of several lowerings says less than the pass or the setting that they all depend on.
+    conditions = [_culprit(decision, Role.CONDITION, number) for decision in cause.conditions]
+    companions = [_culprit(decision, Role.CAUSE, number) for decision in rest]
+    for culprit in (*conditions, *companions) if first.kind is Kind.LOWERING else (*companions, *conditions):
+        yield structs.replace(culprit, source=culprit.source or first.source)
+
+
+def _culprit(decision: Decision, role: Role, number: int) -> Culprit:
+    return Culprit(
+        kind=decision.kind,
+        name=decision.name,
+        ops=decision.ops,
+        source=decision.source,
+        id=decision.id,
+        role=role,
+        fault=number,
+        graph=decision.graph,
+        direction=decision.direction,
+        detail=decision.detail,
+    )

@@ -1,0 +1,248 @@
+"""A diagnosis, or a list of decisions, for the terminal."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from rich.text import Text
+
+from torchblame.model.checks.kernels import first_wrong
+from torchblame.model.checks.mismatch import Mismatch
+from torchblame.model.decisions.decision import Decision, Kind
+from torchblame.model.decisions.plan import Rung
+from torchblame.model.diagnosis import Culprit, Diagnosis, Place, Replay, Role, Verdict
+from torchblame.model.failure import Ending
+from torchblame.model.files.changes import summary
+from torchblame.model.results import DIAGNOSIS, FAILING_PLAN, ISSUE, PASSING_PLAN, REPRO, WORKAROUND
+from torchblame.model.source import Source
+from torchblame.model.workload import Form
+
+MOST_LINES, MOST_OPS, MOST_PLACES, LONGEST_FAILURE = 3, 6, 4, 160
+
+_COLOURS = {
+    Verdict.FAULT: "bold red",
+    Verdict.INCONCLUSIVE: "bold yellow",
+    Verdict.FAILS_WITHOUT_COMPILE: "bold yellow",
+}
+RUNGS = {
+    Rung.NONE: "no compiler",
+    Rung.DYNAMO: "Dynamo",
+    Rung.AOT_AUTOGRAD: "AOTAutograd",
+    Rung.DECOMPOSITION: "decompositions",
+    Rung.INDUCTOR: "Inductor",
+    Rung.FULL: "as written",
+}
+_PHRASES = {
+    Kind.SETTING: "setting {}",
+    Kind.COMPILED_AUTOGRAD: "compiled autograd's {}",
+    Kind.FUNCTION: "tracing the function {}",
+    Kind.STATEMENT: "tracing {}",
+    Kind.FAKE_KERNEL: "fake kernel or schema of {}",
+    Kind.GRAPH: "graph of {}",
+    Kind.OP: "compiling the op {}",
+    Kind.BACKEND: "custom backend {}",
+    Kind.DECOMPOSITION: "decomposition of {}",
+    Kind.PARTITIONER: "partitioner {}",
+    Kind.DIRECTION: "Inductor on the {}",
+    Kind.PASS: "pass {}",
+    Kind.PATTERN: "pattern {}",
+    Kind.LOWERING: "lowering of {}",
+}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+Row = tuple[str, str]
+
+
+def diagnosis_text(diagnosis: Diagnosis, out: Path) -> Text:
+    text = Text()
+    text.append(diagnosis.verdict.value.replace("_", " "), _COLOURS.get(diagnosis.verdict, "bold green"))
+    cost = f"{diagnosis.probes} probe{'s' * (diagnosis.probes != 1)}"
+    cost += f", {diagnosis.seconds:.0f} s" if diagnosis.workload else ""
+    text.append(f": {printable(diagnosis.summary)}", "bold").append(f"  ({cost})\n", "dim")
+    return text.append(labelled(rows(diagnosis, out)))
+
+
+def sequel_text(diagnosis: Diagnosis, out: Path, notes: Sequence[str]) -> Text:
+    """What was made after the diagnosis itself was printed."""
+    return labelled([*sequel_rows(diagnosis, out), *(("note", note) for note in notes)])
+
+
+def sequel_rows(diagnosis: Diagnosis, out: Path) -> list[Row]:
+    rows: list[Row] = []
+    if fix := diagnosis.workaround:
+        rows += [
+            ("fix", f"{short(out / WORKAROUND)}   ({fix.speed_text}; tried on {fix.tried_on})"),
+            ("fix", f"it does this: {fix.description}"),
+        ]
+    rows += [("or", f"{cure.description}   ({cure.speed_text})") for cure in diagnosis.cures if cure.code]
+    if repro := diagnosis.repro:
+        facts = [f"{repro.ops} op{'s' * (repro.ops != 1)}"] if repro.ops else []
+        facts += [f"{repro.lines} lines", "verified" if repro.fresh else "not checked in a fresh process"]
+        facts += [] if repro.finished else ["might shrink further with a larger --reduce-seconds"]
+        rows.append(("repro", f"{short(out / REPRO)}   ({', '.join(facts)})"))
+        if repro.data:
+            rows.append(
+                ("warning", f"{short(out / repro.data)} holds values from your run. Think before you share it.")
+            )
+    if (out / ISSUE).exists():
+        rows.append(("issue", f"{short(out / ISSUE)}   (a draft; nothing has been sent)"))
+    return rows
+
+
+def labelled(rows: Iterable[Row]) -> Text:
+    text, previous = Text(), None
+    for label, value in rows:
+        text.append(f"\n  {'' if label == previous else label:<9} ", "cyan")
+        text.append(printable(value), "bold" if label.startswith("culprit") else "")
+        previous = label
+    return text
+
+
+def decisions_text(decisions: Sequence[Decision]) -> Text:
+    text = Text()
+    for kind in Kind:
+        if of_kind := [decision for decision in decisions if decision.kind is kind]:
+            text.append(f"{kind.value} ({len(of_kind)})\n", "bold cyan")
+        for decision in of_kind:
+            where = f"  {place(decision.source[0])}" if decision.source else ""
+            text.append(printable(f"  {decision.name}{where}\n")).append(printable(f"      {decision.id}\n"), "dim")
+    return text
+
+
+def rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
+    several = len({culprit.fault for culprit in diagnosis.culprits}) > 1
+    previous = None
+    shown: set[str] = set()
+    for culprit in diagnosis.culprits:
+        if previous is None or previous.fault != culprit.fault:
+            label = f"culprit {culprit.fault}" if several else "culprit"
+        else:
+            label = "needs" if culprit.role is Role.CONDITION else "with"
+        yield from _culprit_rows(culprit, label, repeats=previous is not None and previous.source == culprit.source)
+        for mismatch in diagnosis.mismatches:
+            if mismatch.op == culprit.name and mismatch.site not in shown:
+                shown.add(mismatch.site)
+                yield from _mismatch_rows(mismatch, with_source=mismatch.source[:1] != culprit.source[:1])
+        previous = culprit
+    if failure := diagnosis.failure:
+        yield "failure", str(failure)[: None if failure.ending is Ending.WRONG else LONGEST_FAILURE]
+        if not diagnosis.culprits:
+            yield from (("at", _line(source)) for source in failure.source)
+    for lead in diagnosis.leads:
+        yield "lead", f"{lead.op} disagrees with its fake kernel, but was not shown to cause a failure"
+        yield from _mismatch_rows(lead, with_source=True)
+    if len(diagnosis.ladder) > 1:
+        yield "stages", ", ".join(f"{RUNGS[s.rung]} {'passes' if s.passes else 'fails'}" for s in diagnosis.ladder)
+    if kernel := first_wrong(diagnosis.kernels):
+        yield "kernel", f"{kernel.kernel} is the first that is wrong on right inputs, by {kernel.error:.1e}"
+    yield from _proof_rows(diagnosis, out)
+    yield from _tally_rows(diagnosis)
+    if diagnosis.starts or diagnosis.changes:
+        times = {0: "not started again", 1: "started once"}.get(diagnosis.starts, f"started {diagnosis.starts} times")
+        yield "job", f"{times}; it {summary(diagnosis.changes) or 'changed no file'}"
+    yield from (("or set", cure.description) for cure in diagnosis.cures if not cure.code)
+    yield from (("learned", fact) for fact in diagnosis.learned)
+    yield from (("try", advice) for advice in diagnosis.advice)
+    yield from (("note", note) for note in diagnosis.notes)
+    if diagnosis.coverage and diagnosis.command == "crossref":
+        yield "checked", str(diagnosis.coverage)
+    if diagnosis.unavailable:
+        yield "skipped", f"unavailable in torch {diagnosis.torch}: {'; '.join(diagnosis.unavailable)}"
+    yield "details", short(out / DIAGNOSIS)
+
+
+def _proof_rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
+    replay = diagnosis.replay
+    if diagnosis.proof:
+        yield "proof", diagnosis.proof.statement
+    if replay and diagnosis.proof and diagnosis.command != "replay":
+        yield "proof", _how_proven(replay)
+    if diagnosis.proof and diagnosis.workload and diagnosis.workload.form is not Form.CALL:
+        for label, name in (("fails", FAILING_PLAN), ("passes", PASSING_PLAN)):
+            command = ["probe", "--plan", short(out / name), *diagnosis.flags, *diagnosis.workload.words]
+            if replay and replay.folder and (label == "fails" or not replay.confirmed):
+                limits = [flag for flag in diagnosis.flags if flag != "--whole-callable"]
+                command = ["replay", "--plan", short(out / name), *limits, short(Path(replay.folder))]
+            yield label, shlex.join(["torchblame", *command])
+    if replay and replay.folder:
+        yield "capture", f"{short(Path(replay.folder))} holds {replay.call}"
+
+
+def _how_proven(replay: Replay) -> str:
+    where = f"shown on a replay of {replay.call}"
+    if replay.held:
+        where = f"shown in the job itself, held at {replay.call}"
+    if replay.went_on:
+        where += "; the job then ran to its end with the culprit off"
+    if replay.confirmed:
+        return f"{where}; a fresh start passes with the culprit off"
+    if replay.unfinished:
+        return f"{where}; a fresh start with the culprit off had {replay.unfinished}"
+    return f"{where}; not confirmed in a fresh start, which --resume --confirm makes"
+
+
+def _tally_rows(diagnosis: Diagnosis) -> Iterator[Row]:
+    tally = diagnosis.tally
+    went_on = diagnosis.replay and diagnosis.replay.went_on
+    if tally and (went_on or diagnosis.verdict in (Verdict.HEALTHY, Verdict.EXPECTED_DIFFERENCE, Verdict.INCONCLUSIVE)):
+        yield "checked", str(tally)
+        if tally.worst_rounding:
+            yield "largest", str(tally.worst_rounding)
+
+
+def phrase_of(culprit: Culprit) -> str:
+    phrase = _PHRASES.get(culprit.kind, "{}").format(culprit.name)
+    if culprit.graph and culprit.kind not in (Kind.GRAPH, Kind.FUNCTION, Kind.GUARDS):
+        direction = f"{culprit.direction} " if culprit.direction and culprit.kind is not Kind.DIRECTION else ""
+        phrase += f", in the {direction}graph of {culprit.graph}"
+    alike = f" (and {culprit.alike} more like it)" if culprit.alike else ""
+    return phrase + (" (and all like it)" if culprit.everywhere else alike)
+
+
+def _culprit_rows(culprit: Culprit, label: str, *, repeats: bool) -> Iterator[Row]:
+    yield label, phrase_of(culprit)
+    if culprit.detail:
+        yield "change" if culprit.kind in (Kind.SETTING, Kind.CACHE) else "detail", culprit.detail
+    if not repeats:
+        if ops := [op for op in culprit.ops[:MOST_OPS] if op not in culprit.name]:
+            yield "ops", ", ".join(ops)
+        yield from (("source", _line(source)) for source in culprit.source[:MOST_LINES])
+    places = list(dict.fromkeys(map(_place_text, culprit.elsewhere)))
+    yield from (("also off", text) for text in places[:MOST_PLACES])
+    if len(places) > MOST_PLACES:
+        yield "also off", f"and {len(places) - MOST_PLACES} more, which are in {DIAGNOSIS}"
+
+
+def _place_text(where: Place) -> str:
+    graph = " ".join(filter(None, ["in the", where.direction, "graph", where.graph and f"of {where.graph}"]))
+    return ", ".join([*map(_line, where.source[:1]), graph])
+
+
+def _mismatch_rows(mismatch: Mismatch, *, with_source: bool) -> Iterator[Row]:
+    if with_source:
+        yield from (("called at", _line(source)) for source in mismatch.source)
+    yield from (("lie", str(lie)) for lie in mismatch.lies)
+    yield "inputs", mismatch.inputs
+    if mismatch.custom:
+        places = (("declared", mismatch.definition), ("fake", mismatch.fake_kernel))
+        yield from ((label, _line(where)) for label, where in places if where)
+        yield "fix", mismatch.advice
+
+
+def _line(source: Source) -> str:
+    return f"{place(source)}   {source.text}" + (f"   (in {source.module})" if source.module else "")
+
+
+def place(source: Source) -> str:
+    return f"{short(Path(source.file))}:{source.line}"
+
+
+def short(path: Path) -> str:
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+
+
+def printable(value: str) -> str:
+    """Source lines and error messages must not be able to steer the terminal."""
+    return _CONTROL.sub("?", value)

@@ -1,0 +1,202 @@
+"""Takes steps out of a program. What the rest needs from them comes in as inputs, with the values of an eager run."""
+
+import builtins
+import keyword
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import count
+
+from msgspec import structs
+
+from torchblame.driver.repro.drafts import Draft, needed
+from torchblame.driver.repro.inputs import dense_strides, made_up
+from torchblame.driver.repro.shrinking import chunks
+from torchblame.model.decisions.decision import steps_in
+from torchblame.model.programs.program import Form, Input, Program, Sample, Step
+from torchblame.model.programs.script import identifiers, is_stored
+from torchblame.model.source import Source
+
+Samples = Mapping[str, Sample]
+
+_LIST = re.compile(r"(?<![\w\])])\[([^\W\d]\w*(?:, [^\W\d]\w*)+)\]")
+_LONGEST_NAME = 16
+
+
+def neighbourhoods(draft: Draft, samples: Samples, lines: Collection[Source], ids: Collection[str]) -> Iterator[Draft]:
+    """The steps that the culprit names, and then more and more of those around them, up to the whole program."""
+    steps = draft.program.steps
+    words = {word for id in ids for word in steps_in(id)}
+    on_lines = [step.name for step in steps if not set(step.source[:1]).isdisjoint(lines)]
+    near = {step.name for step in steps if step.name in words} or set(on_lines[-1:])
+    yield from [cut(draft, samples, near)] if near else ()
+    near |= set(on_lines)
+    radius = 1
+    while near and len(near) < len(steps):
+        yield cut(draft, samples, near)
+        before = len(near)
+        for _ in range(radius):
+            touched = near | {name for step in steps if step.name in near for name in step.uses}
+            near |= {step.name for step in steps if step.name in touched or not touched.isdisjoint(step.uses)}
+        if len(near) == before:
+            break
+        radius *= 2
+    yield draft
+
+
+def fewer_steps(draft: Draft, samples: Samples) -> Iterator[Draft]:
+    names = [step.name for step in draft.program.steps]
+    for chunk in chunks(names):
+        smaller = cut(draft, samples, set(names) - set(chunk))
+        if 0 < len(smaller.program.steps) < len(names):
+            yield smaller
+            # A cut makes outputs of what the dropped steps read, and an output is compiled otherwise.
+            kept = [name for name in smaller.program.outputs if name in draft.program.outputs]
+            yield from [_returning(smaller, kept)] if kept and len(kept) < len(smaller.program.outputs) else ()
+
+
+def bypassed_steps(draft: Draft, samples: Samples) -> Iterator[Draft]:
+    """Puts a step's operand in its place, which unlike a cut leaves what lies on either side connected."""
+    program = draft.program
+    forms = {name: sample.inputs[-1].form for name, sample in samples.items() if sample.inputs}
+    forms |= {each.name: each.form for each in program.inputs if each.name not in forms}
+    for step in program.steps:
+        like = [name for name in step.uses if _is_like(forms.get(name), forms.get(step.name))]
+        for operand in like if step.name not in program.outputs and len(program.steps) > 1 else ():
+            steps = [_renamed(each, step.name, operand) for each in program.steps if each is not step]
+            yield _tidied(draft.with_(steps=tuple(steps)))
+
+
+def shorter_lists(draft: Draft) -> Iterator[Draft]:
+    """A step that takes lists of one length, as a foreach op does, loses the same places in each."""
+    steps = draft.program.steps
+    for step in steps:
+        lists = [found.split(", ") for found in _LIST.findall(step.text)]
+        length = len(lists[0]) if len({len(each) for each in lists}) == 1 else 0
+        for chunk in (chunk for chunk in chunks(range(length)) if len(chunk) < length):
+
+            def shortened(found: re.Match[str], chunk: Sequence[int] = chunk) -> str:
+                return f"[{', '.join(name for i, name in enumerate(found[1].split(', ')) if i not in chunk)}]"
+
+            text = _LIST.sub(shortened, step.text)
+            shorter = structs.replace(step, text=text, uses=tuple(n for n in step.uses if n in identifiers(text)))
+            yield _tidied(draft.with_(steps=tuple(shorter if each is step else each for each in steps)))
+
+
+def with_short_names(draft: Draft) -> Draft:
+    """A name that spells out a path through the user's objects keeps its last word."""
+    program = draft.program
+    taken = identifiers(*(each.text for each in program.setup), *program.helpers, *dir(builtins), *keyword.kwlist)
+    taken |= {*(each.name for each in program.inputs), *(step.name for step in program.steps)}
+    names: dict[str, str] = {}
+    for each in (each for each in program.inputs if len(each.name) > _LONGEST_NAME and not is_stored(each)):
+        word = (re.findall(r"[A-Za-z]+", each.name) or ["x"])[-1]
+        names[each.name] = next(name for n in count(1) if (name := f"{word}{n}") not in taken)
+        taken.add(names[each.name])
+    steps = program.steps
+    for old, new in names.items():
+        steps = tuple(_renamed(step, old, new) for step in steps)
+
+    def short(name: str) -> str:
+        return names.get(name, name)
+
+    return draft.with_(
+        inputs=tuple(structs.replace(each, name=short(each.name), base=short(each.base)) for each in program.inputs),
+        arguments=tuple(map(short, program.arguments)),
+        steps=steps,
+        outputs=tuple(map(short, program.outputs)),
+        gradients=tuple((short(root), short(given)) for root, given in program.gradients),
+    )
+
+
+def fewer_outputs(draft: Draft) -> Iterator[Draft]:
+    program = draft.program
+    for chunk in chunks(program.outputs):
+        yield _returning(draft, [name for name in program.outputs if name not in chunk])
+    for dropped in chunks(program.gradients):
+        yield _tidied(draft.with_(gradients=tuple(pair for pair in program.gradients if pair not in dropped)))
+
+
+def cut(draft: Draft, samples: Samples, names: Collection[str]) -> Draft:
+    program, kept = draft.program, set(names)
+    made = {step.name: step for step in program.steps}
+    for step in reversed(program.steps):
+        if step.name in kept:  # What has no sample, such as a tuple of tensors, must still be computed.
+            kept |= {name for name in step.uses if name in made and name not in samples}
+    kept |= {s.name for s in program.steps if s.op == "getitem" and set(s.uses) <= kept and s.uses[0] not in samples}
+    steps = [step for step in program.steps if step.name in kept]
+    lacking = dict.fromkeys(name for step in steps for name in step.uses if name in made and name not in kept)
+    inputs = [*program.inputs, *(each for name in lacking for each in _as_inputs(made[name], samples[name]))]
+
+    read = {name for step in program.steps if step.name not in kept for name in step.uses}
+    new = [s.name for s in steps if s.name in read and s.name not in program.outputs and _form(samples, s.name)]
+    outputs = [*(name for name in program.outputs if name in kept), *new]
+    gradients = [pair for pair in program.gradients if pair[0] in outputs or pair[0] not in made]
+    for name in new if program.gradients else ():
+        if (form := _form(samples, name)) and samples[name].inputs[-1].requires_grad:
+            form = Form(form.dtype, form.shape, dense_strides(form.shape), device=form.device)
+            inputs.append(Input(f"{name}_gradient", form=form, text=made_up(form, Sample((), -1.0, 1.0, 1.0))))
+            gradients.append((name, inputs[-1].name))
+    return _tidied(
+        draft.with_(
+            inputs=tuple(inputs),
+            steps=tuple(steps),
+            outputs=tuple(outputs),
+            gradients=tuple(gradients),
+            arguments=(*program.arguments, *lacking),
+        )
+    )
+
+
+def _form(samples: Samples, name: str) -> Form | None:
+    return samples[name].inputs[-1].form if name in samples and samples[name].inputs else None
+
+
+def _as_inputs(step: Step, sample: Sample) -> list[Input]:
+    return [*sample.inputs[:-1], structs.replace(sample.inputs[-1], symbolic=step.symbolic)]
+
+
+def _is_like(one: Form | None, other: Form | None) -> bool:
+    return one is not None and other is not None and (one.dtype, one.shape) == (other.dtype, other.shape)
+
+
+def _renamed(step: Step, old: str, new: str) -> Step:
+    text = re.sub(rf"(?<![\w.'\"]){old}\b(?!=[^=])", new, step.text)
+    return structs.replace(step, text=text, uses=tuple(dict.fromkeys(new if n == old else n for n in step.uses)))
+
+
+def _returning(draft: Draft, outputs: list[str]) -> Draft:
+    """Also drops the steps that only the other outputs needed."""
+    program = draft.program
+    gone = set(program.outputs) - set(outputs)
+    steps: list[Step] = []
+    wanted = identifiers(*outputs)
+    for step in reversed(program.steps):
+        if step.name in wanted or step.name not in gone or _may_write(step):
+            steps.insert(0, step)
+            wanted |= set(step.uses)
+        else:
+            gone |= set(step.uses)
+    gradients = tuple(pair for pair in program.gradients if pair[0] in outputs or pair[0] in program.arguments)
+    return _tidied(draft.with_(steps=tuple(steps), outputs=tuple(outputs), gradients=gradients))
+
+
+def _may_write(step: Step) -> bool:
+    return bool(re.search(r"_\(|_\.\w+\(|\] = |operator\.i|out=|inplace=True", step.text))
+
+
+def _tidied(draft: Draft) -> Draft:
+    """Without the arguments, the inputs and the helpers that nothing uses."""
+    program: Program = draft.program
+    used = {name for step in program.steps for name in step.uses} | identifiers(*program.outputs)
+    arguments = tuple(name for name in program.arguments if name in used)
+    gradients = tuple(pair for pair in program.gradients if pair[0] in (*program.outputs, *arguments))
+    helpers: list[str] = []
+    named = identifiers(*(step.text for step in program.steps))
+    for helper in reversed(program.helpers):
+        if re.split(r"[ (]", helper)[1] in named:
+            helpers.insert(0, helper)
+            named |= identifiers(helper)
+    program = structs.replace(program, arguments=arguments, gradients=gradients, helpers=tuple(helpers))
+    return draft.with_(
+        arguments=arguments, gradients=gradients, helpers=program.helpers, inputs=needed(program.inputs, program)
+    )

@@ -1,0 +1,159 @@
+"""From a proven fault to a repro that has been checked in fresh processes."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from torchblame.driver.investigate.experiments import Lab, Scene
+from torchblame.driver.investigate.findings import Cause, Notebook
+from torchblame.driver.investigate.job.calls import is_same
+from torchblame.driver.investigate.proof import cured
+from torchblame.driver.repro import source
+from torchblame.driver.repro.call import CallReduction
+from torchblame.driver.repro.shrinking import NoReproError, OutOfTimeError, Shrinker, Test, outlasting_edits
+from torchblame.model.decisions.plan import UNCOMPILED, Caches, Plan
+from torchblame.model.diagnosis import Diagnosis, Repro
+from torchblame.model.environment import as_statements, steering_variables
+from torchblame.model.failure import Ending, Failure
+from torchblame.model.programs.program import Program
+from torchblame.model.programs.script import in_docstring
+from torchblame.model.protocol.probing import Request, StoppedError, Variant
+from torchblame.model.results import REPRO
+from torchblame.model.workload import Form
+
+DEFAULT_SECONDS = 120.0
+_LAST_CHECKS = 30.0
+"""What is held back from the user's budget, so that the best result can still be checked."""
+_SLOWEST_SCRIPT = 60.0
+
+
+@dataclass(frozen=True)
+class Reduced:
+    repro: Repro
+    text: str
+    data: Path | None
+
+
+@dataclass(frozen=True)
+class _Task:
+    lab: Lab
+    notebook: Notebook
+    top: Scene
+    cause: Cause
+    plan: Plan
+    title: str
+    deadline: float
+
+
+def reduce(lab: Lab, notebook: Notebook, diagnosis: Diagnosis, scratch: Path, seconds: float) -> Reduced:
+    """Raises NoReproError. If time runs out, or at a first Ctrl-C, it finishes with the best that it has."""
+    top, causes = notebook.top, notebook.causes
+    if top is None or not causes:
+        raise NoReproError("the fault lies in what is stored in the compile cache, and not in any code")
+    deadline = time.monotonic() + min(seconds, lab.prober.seconds_left - _LAST_CHECKS)
+    plan = structs.replace(cured(top, causes[1:]), watch=(), until=None)
+    title = in_docstring(f"Fails under torch.compile, and passes without it. Culprit: {causes[0]}.")
+    task, why = _Task(lab, notebook, top, causes[0], plan, title, deadline), "no captured call shows the failure"
+    if notebook.capture:
+        try:
+            return _from_call(task, notebook.capture.program, scratch)
+        except NoReproError as error:
+            if notebook.first is None or time.monotonic() > deadline or notebook.interrupted:
+                raise
+            why = str(error)
+    try:
+        return _from_script(task, _lone_script(notebook, diagnosis))
+    except NoReproError as error:
+        raise NoReproError(f"{why}, and {error}") from error
+
+
+def _from_call(task: _Task, program: Program, scratch: Path) -> Reduced:
+    lab, top = task.lab, task.top
+    judged = structs.replace(task.plan, watch=top.plan.watch) if top.failure.ending is Ending.WRONG else None
+    test = Test(task.plan, task.cause, partial(_is_like, top.failure), judged)
+    call = CallReduction(lab, test, program, scratch, task.deadline)
+    finished = _shrink(task, call.shrinker, lambda: call.shrink(top.outcome.tally.fault if top.outcome.tally else None))
+    return _checked(lab, test, *call.finished(task.title), finished)
+
+
+def _from_script(task: _Task, path: Path) -> Reduced:
+    lab, text, devices = task.lab, source.read_script(path), task.top.outcome.devices
+    plan = outlasting_edits(task.plan, task.cause)
+    # The script's own check must do what the comparison with eager did.
+    outcome = lab.run_each([(source.variant_of(text, path, devices, text, 2 * _SLOWEST_SCRIPT), plan)])[0]
+    if outcome.failure is None or outcome.failure.ending is Ending.TIMEOUT:
+        raise NoReproError("the script has no check of its own that fails")
+    test, timeout = Test(plan, task.cause, partial(_is_like, outcome.failure)), _SLOWEST_SCRIPT + 2 * outcome.seconds
+    shrinker = Shrinker[str](
+        lab, test, lambda each: source.variant_of(each, path, devices, text, timeout), task.deadline
+    )
+
+    def shrink() -> None:
+        lab.progress.question("How small can the script get?")
+        if not shrinker.first([text]):
+            raise NoReproError("a copy of the script does not fail in the same way")
+        shrinker.exhaust([source.earlier_returns, source.fewer_statements, source.simpler_expressions])
+
+    finished = _shrink(task, shrinker, shrink)
+    whole = "\n".join([*as_statements(steering_variables()), shrinker.best or text])
+    variant = Variant(source.tidied(whole, task.title), REPRO, devices=devices, is_the_job=True)
+    return _checked(lab, test, variant, None, finished)
+
+
+def _shrink(task: _Task, shrinker: Shrinker[Any], shrink: Callable[[], None]) -> bool:
+    """Whether it went on to the end."""
+    try:
+        shrink()
+    except (OutOfTimeError, StoppedError, KeyboardInterrupt) as stop:
+        task.notebook.interrupted = isinstance(stop, KeyboardInterrupt)
+        if shrinker.best is None:
+            raise NoReproError("the reduction was stopped before it had a first result") from stop
+        if task.notebook.interrupted:
+            task.lab.progress.tell("Checking the smallest repro so far. Interrupt again to skip that.")
+        return False
+    return True
+
+
+def _lone_script(notebook: Notebook, diagnosis: Diagnosis) -> Path:
+    workload = diagnosis.workload
+    assert workload is not None and notebook.first is not None
+    if workload.form is not Form.SCRIPT or workload.args:
+        raise NoReproError("the workload is not one script with no arguments")
+    if notebook.replay and not notebook.replay.confirmed:
+        raise NoReproError("the script itself is shrunk only if it may be started again, which --confirm allows")
+    if notebook.first.seconds > _SLOWEST_SCRIPT:
+        raise NoReproError("the script is too slow to shrink")
+    return Path(workload.cwd, workload.target)
+
+
+def _is_like(original: Failure, failure: Failure) -> bool:
+    """A wrong result becomes a failed comparison, whose wording follows the values."""
+    is_comparison = [
+        each.what == "AssertionError" and "_comparison.py" in each.signature for each in (original, failure)
+    ]
+    return is_comparison[1] if original.ending is Ending.WRONG or is_comparison[0] else is_same(failure, original)
+
+
+def _checked(lab: Lab, test: Test, variant: Variant, ops: int | None, finished: bool) -> Reduced:
+    lab.progress.question("Does the repro hold in a fresh process?")
+    name, fresh = lab.prober.name_of(variant), True
+    try:
+        for attempt in range(lab.repeat):
+            requests = [Request(Plan(caches=Caches.EMPTY), attempt, True, name), Request(UNCOMPILED, 0, True, name)]
+            compiled, plain = lab.prober.run(requests)
+            if not compiled.passed:
+                break
+        if not plain.passed or compiled.failure is None or not test.is_same(compiled.failure):
+            raise NoReproError("the smallest failing script did not behave in the same way in a fresh process")
+    except (StoppedError, KeyboardInterrupt):
+        fresh = False
+    lines = sum(bool(line.strip()) for line in variant.script.splitlines())
+    data = next(iter(variant.beside), None)
+    return Reduced(
+        Repro(lines, ops, data[0] if data else None, fresh, finished), variant.script, Path(data[1]) if data else None
+    )

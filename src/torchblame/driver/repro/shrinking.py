@@ -1,0 +1,115 @@
+"""Keeps the smallest candidate that still has the same failure and the same culprit."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Generic, TypeVar
+
+from torchblame.driver.investigate.experiments import Lab
+from torchblame.driver.investigate.findings import Cause
+from torchblame.driver.investigate.proof import namesakes
+from torchblame.model.decisions.decision import Kind, lasting_id
+from torchblame.model.decisions.plan import UNCOMPILED, Plan
+from torchblame.model.failure import Ending, Failure
+from torchblame.model.protocol.outcome import Outcome
+from torchblame.model.protocol.probing import Variant
+
+T = TypeVar("T")
+
+_NAMED_BY_THE_PLAN = (Kind.SETTING, Kind.CACHE, Kind.FAKE_KERNEL)
+"""Their ids do not depend on the graph."""
+
+
+class NoReproError(Exception):
+    """The message says why there is none."""
+
+
+class OutOfTimeError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Test:
+    """A candidate is kept if it fails like the original, and passes both with the culprit off and uncompiled."""
+
+    plan: Plan
+    """Has the other faults of the program off."""
+    cause: Cause
+    is_same: Callable[[Failure], bool]
+    judged: Plan | None = None
+    """For a candidate that runs eagerly first and then compares: under this plan, float64 must show it to be wrong."""
+
+    def control(self, failing: Outcome) -> Plan | None:
+        """The culprit is known by its kind and name, since its id may move as the graph shrinks."""
+        if failing.failure is None or not self.is_same(failing.failure):
+            return None
+        if self.cause.decisions[0].kind in _NAMED_BY_THE_PLAN:
+            return self.plan.without(self.cause.ids)
+        wanted = {(decision.kind, decision.name) for decision in self.cause.decisions}
+        found = [d for d in failing.decisions if (d.kind, d.name) in wanted or d.id in self.cause.ids]
+        # Some of its like may arise only once it is off.
+        later = namesakes(self.cause) if self.cause.alike else []
+        return self.plan.without([*(decision.id for decision in found), *later]) if found else None
+
+    def is_cured(self, control: Plan, outcome: Outcome) -> bool:
+        fired = not (set(control.off) - set(self.plan.off)).isdisjoint(outcome.refused)
+        return outcome.passed and fired and not outcome.fallbacks
+
+
+class Shrinker(Generic[T]):
+    def __init__(self, lab: Lab, test: Test, variant_of: Callable[[T], Variant], deadline: float) -> None:
+        self._lab, self._test, self._variant_of, self._deadline = lab, test, variant_of, deadline
+        self._tried: set[str] = set()
+        self.best: T | None = None
+
+    def first(self, candidates: Iterable[T]) -> bool:
+        """Takes the first candidate that will do, if there is one. They are tried side by side."""
+        untried = ((c, variant) for c in candidates if self._is_new(variant := self._variant_of(c)))
+        width = 1
+        while batch := list(islice(untried, width)):
+            batch += islice(untried, (width := self._lab.prober.width_of(batch[0][1])) - len(batch))
+            if time.monotonic() > self._deadline:
+                raise OutOfTimeError
+            outcomes = self._lab.run_each([(variant, self._test.plan) for _, variant in batch])
+            for (candidate, variant), outcome in zip(batch, outcomes, strict=True):
+                self._tried.add(variant.script)
+                control = self._test.control(outcome)
+                if control and self._needs_the_culprit(variant, control):
+                    self.best = candidate
+                    return True
+        return False
+
+    def exhaust(self, passes: Sequence[Callable[[T], Iterable[T]]]) -> None:
+        """Goes through the passes, each for as long as it gets anywhere, until none does."""
+        moved = True
+        while moved:
+            moved = False
+            for smaller in passes:
+                assert self.best is not None
+                while self.first(smaller(self.best)):
+                    moved = True
+
+    def _needs_the_culprit(self, variant: Variant, control: Plan) -> bool:
+        """A cut can leave mere rounding, or an op that raises in eager and that the compiler drops as dead."""
+        judged = self._test.judged
+        cured, other = self._lab.run_each([(variant, control), (variant, judged or UNCOMPILED)])
+        is_wrong = other.failure is not None and other.failure.ending is Ending.WRONG
+        return self._test.is_cured(control, cured) and (is_wrong if judged else other.passed)
+
+    def _is_new(self, variant: Variant) -> bool:
+        return variant.script not in self._tried
+
+
+def outlasting_edits(plan: Plan, cause: Cause) -> Plan:
+    """An edit renames the graph, and the script's other faults must stay off in the new one."""
+    culprits = set(map(lasting_id, cause.ids))
+    return plan.without(lasting for lasting in map(lasting_id, plan.off) if lasting not in culprits)
+
+
+def chunks(items: Sequence[T]) -> Iterable[Sequence[T]]:
+    """All of them, then each half, each quarter and so on down to each one."""
+    size = len(items)
+    while size:
+        yield from (items[start : start + size] for start in range(0, len(items), size))
+        size = (size + 1) // 2 if size > 1 else 0

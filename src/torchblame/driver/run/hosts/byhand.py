@@ -1,0 +1,116 @@
+"""Probes that a person launches and judges. Between two of them no process of ours is running."""
+
+import hashlib
+import math
+import shutil
+import signal
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+from msgspec import structs
+
+from torchblame.driver.run.endings import processes_in
+from torchblame.driver.run.journal import Journal
+from torchblame.driver.run.processes.supervision import Exit
+from torchblame.driver.run.reading import outcome_of, read_events
+from torchblame.model.decisions.plan import Plan
+from torchblame.model.errors import UsageError
+from torchblame.model.failure import Ending, Failure
+from torchblame.model.protocol import events
+from torchblame.model.protocol.held import HeldProbe
+from torchblame.model.protocol.outcome import Outcome
+from torchblame.model.protocol.probing import OnlyTheWorkloadError, Request, StoppedError, Variant
+from torchblame.model.protocol.spec import BOOT_FOLDER, EVENTS, ORDER, Order, places_for
+
+_BAD = Failure(Ending.JUDGED, "bad", message="the job was judged bad")
+_ENDINGS = (events.Raised, events.RankEnded, events.CompileError, events.Void)
+_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
+
+
+class ByHand:
+    """Answers from the journal, and stops the search at the first request that is not in it."""
+
+    width, seconds_left, tensors = 1, math.inf, ()
+
+    def __init__(self, folder: Path, journal: Journal, repeat: int) -> None:
+        self._folder, self._journal = folder, journal
+        self._last_attempt = 1 if repeat == 1 else math.inf
+        """A run may take a person a day, so the proof is repeated once, and not half a dozen times."""
+        self.boot = folder / "boot"
+        self.wanted: Request | None = None
+
+    @property
+    def count(self) -> int:
+        return len(self._journal)
+
+    def run(self, requests: Sequence[Request], *, hold: bool = False) -> list[Outcome]:
+        plain = [Request(each.plan, int(min(each.attempt, self._last_attempt)), fresh=True) for each in requests]
+        if missing := next((request for request in plain if request not in self._journal), None):
+            self.wanted = self.wanted or missing
+            raise StoppedError("the search was ended before it had an answer")
+        return [self._journal[request] for request in plain]
+
+    def name_of(self, variant: Variant | HeldProbe) -> str:
+        raise OnlyTheWorkloadError
+
+    def width_of(self, variant: Variant | HeldProbe) -> int:
+        return 1
+
+    def release(self, *, hold: bool = False) -> None:
+        """No job is ever held."""
+
+    def stand_by(self) -> None:
+        """There is nothing that could be started early."""
+
+    def expect(self, plan: Plan) -> None:
+        """Nor anything that could be sent ahead."""
+
+    def offer(self) -> None:
+        """From now on, a Python that has `boot` on its path follows the wanted plan, or none if none is wanted."""
+        self.boot.mkdir(exist_ok=True)
+        shutil.copy(Path(BOOT_FOLDER, "sitecustomize.py"), self.boot)
+        (self.boot / ORDER).unlink(missing_ok=True)
+        if self.wanted:
+            (step := self._step(self.wanted)).mkdir(parents=True, exist_ok=True)
+            order = Order(self.wanted.plan, places_for(self.wanted.plan, self._folder, step), str(step / EVENTS))
+            (step / ORDER).write_bytes(msgspec.json.encode(order))
+            (self.boot / ORDER).symlink_to(step / ORDER)
+
+    def record(self, is_good: bool | None) -> None:
+        """None means that the wanted plan cannot be tested."""
+        assert self.wanted is not None
+        told = list(_of_the_last_launch(read_events(self._step(self.wanted) / EVENTS)))
+        outcome = outcome_of(told, Exit(0 if is_good else 1), fresh=True, ours=self._folder)
+        if is_good is None:
+            outcome = Outcome(void="it was skipped")
+        elif not outcome.called_compile:
+            raise UsageError(
+                "no process with this step's setting has called torch.compile, so there is nothing to judge. "
+                f"The job must keep the setting, have torchblame installed, and be able to write to {self._folder}."
+            )
+        elif outcome.failure and not outcome.failure.signature and outcome.failure.ending is Ending.STATUS:
+            outcome = structs.replace(outcome, failure=_BAD)
+        self._journal.add(self.wanted, outcome)
+        self.wanted = None
+
+    def _step(self, request: Request) -> Path:
+        return self._folder / "steps" / hashlib.sha256(msgspec.json.encode(request)).hexdigest()[:12]
+
+
+def _of_the_last_launch(told: list[events.Event]) -> Iterator[events.Event]:
+    """A step may have been launched more than once, and only its last ending is the one that was judged."""
+    processes = processes_in(told)
+    for index, process in enumerate(processes):
+        later = [each for each in processes[index + 1 :] if (each.rank or 0) == (process.rank or 0)]
+        outdated = _ENDINGS if any(each.each(events.Hooked) for each in later) else ()
+        yield events.Speaker()
+        yield from (
+            event for event in process.told if not isinstance(event, outdated) and not _is_the_persons_doing(event)
+        )
+
+
+def _is_the_persons_doing(event: events.Event) -> bool:
+    """A job is often stopped as soon as its curve has been seen."""
+    is_stop = isinstance(event, events.Raised) and (event.secondhand or event.failure.what == "KeyboardInterrupt")
+    return is_stop or (isinstance(event, events.RankEnded) and -event.status in _STOPS)

@@ -1,0 +1,189 @@
+"""Our end of the cluster: hires workers, sends them the user's files, and gives a lost worker's probe to another."""
+
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+import psutil
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from torchblame.driver.run import machine
+from torchblame.driver.run.bisector import BACKEND_VARIABLE
+from torchblame.driver.run.hosts.ray.mirror import import_root
+from torchblame.driver.run.hosts.ray.worker import Kit, Worker
+from torchblame.driver.run.pool import gpus_for
+from torchblame.driver.run.processes.supervision import CancelledError
+from torchblame.model.checks.options import CheckOptions
+from torchblame.model.environment import steering_variables
+from torchblame.model.errors import UsageError
+from torchblame.model.protocol.outcome import Footprint, Outcome
+from torchblame.model.protocol.probing import Progress, Request, StoppedError, Variant
+from torchblame.model.workload import Form, Workload
+
+PATIENCE = 600.0
+"""How long to wait while the cluster has no worker for us at all."""
+MOST_LOSSES = 5
+_PIECE, _MOST_DATA = 64 << 20, 512 << 20
+_TICK = 0.05
+
+
+class RayCluster:
+    """`tensors` are the files of the capture, which need not exist until the first probe is sent."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        checks: CheckOptions,
+        torch: str,
+        jobs: int | None,
+        tensors: Sequence[str],
+        progress: Progress,
+    ) -> None:
+        self._workload, self._checks, self._torch, self._jobs = workload, checks, torch, jobs
+        self._tensors, self._progress = tensors, progress
+        self._lock = threading.Lock()
+        self._width = self._refusals = 0
+        self._starting: dict[Any, Any] = {}
+        """By the reference that tells when each is ready."""
+        self._idle: list[Any] = []
+        self._busy: list[Any] = []
+
+    def width(self, first: Outcome | None, variant: Variant) -> int:
+        """The first run has shown what a probe needs. The answer stays the same if nodes come and go."""
+        if not self._width:
+            footprint = first.footprint if first else Footprint()
+            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+            wanted = {"CPU": max(1, round(footprint.cores)), "memory": footprint.memory}
+            needs = {name: min(amount, max(node.get(name, 0) for node in nodes)) for name, amount in wanted.items()}
+            needs |= {"CPU": needs["CPU"] or wanted["CPU"], "GPU": gpus_for(first, variant)}
+            room = sum(min(node.get(name, 0) // amount for name, amount in needs.items() if amount) for node in nodes)
+            self._needs, self._kit = needs, self._pack(footprint)
+            self._width = self._jobs or max(1, int(room))
+            self._progress.tell(
+                f"Workers on the cluster: {self._width}, each with {needs['CPU']:g} CPU and {needs['GPU']:g} GPU."
+            )
+        return self._width
+
+    def launch(
+        self, request: Request, variant: Variant, limit: float, cancelled: threading.Event, *, watch_footprint: bool
+    ) -> Outcome:
+        for _ in range(MOST_LOSSES):
+            worker = self._take(cancelled)
+            try:
+                result = worker.launch.remote(request, variant, limit, watch_footprint)
+                while not ray.wait([result], timeout=_TICK)[0]:
+                    if cancelled.is_set():
+                        raise CancelledError
+                outcome: Outcome = ray.get(result)
+            except RayError as error:
+                self._progress.tell(f"A worker was lost, so its probe will run again: {_reason(error)}")
+                self._release(worker, is_lost=True)
+            else:
+                self._release(worker, is_lost=False)
+                return outcome
+        raise StoppedError(f"{MOST_LOSSES} workers in a row were lost on one probe")
+
+    def close(self) -> None:
+        if closing := [worker.close.remote() for worker in (*self._idle, *self._busy, *self._starting.values())]:
+            # One that has not been given a place will never answer.
+            with suppress(RayError):
+                ray.wait(closing, num_returns=len(self._idle) + len(self._busy) or 1, timeout=10)
+
+    def _take(self, cancelled: threading.Event) -> Any:
+        alone_since = time.monotonic()
+        while not cancelled.is_set():
+            with self._lock:
+                self._hire()
+                if self._idle:
+                    self._busy.append(self._idle.pop())
+                    return self._busy[-1]
+                alone_since = time.monotonic() if self._busy else alone_since
+            if time.monotonic() - alone_since > PATIENCE:
+                raise StoppedError(f"the cluster has had no room for a worker for {PATIENCE:g} s")
+            time.sleep(_TICK)
+        raise CancelledError
+
+    def _hire(self) -> None:
+        ready = ray.wait(list(self._starting), num_returns=len(self._starting), timeout=0)[0] if self._starting else []
+        for reference in ready:
+            worker = self._starting.pop(reference)
+            try:
+                ray.get(reference)
+                self._idle.append(worker)
+            except RayError as error:
+                self._refusals += 1
+                if self._refusals >= MOST_LOSSES and not self._idle and not self._busy:
+                    raise StoppedError(f"no worker could be set up on the cluster: {_reason(error)}") from error
+        needs = self._needs
+        missing = self._width - len(self._starting) - len(self._idle) - len(self._busy)
+        # A node that refuses one worker would refuse them without end.
+        for _ in range(missing if self._refusals < MOST_LOSSES or missing == self._width else 0):
+            hiring = ray.remote(Worker).options(
+                num_cpus=needs["CPU"], num_gpus=needs["GPU"], memory=int(needs["memory"]) or None, max_concurrency=2
+            )
+            worker = hiring.remote()
+            self._starting[worker.unpack.remote(self._kit)] = worker
+
+    def _release(self, worker: Any, *, is_lost: bool) -> None:
+        with self._lock:
+            self._busy.remove(worker)
+            if is_lost:
+                ray.kill(worker)
+            else:
+                self._idle.append(worker)
+
+    def _pack(self, footprint: Footprint) -> Kit:
+        workload, room = self._workload, _MOST_DATA
+        named = [os.path.abspath(os.path.join(workload.cwd, word)) for word in (workload.target, *workload.args)]
+        if workload.form is Form.COMMAND and not _is_script(named[0]):
+            del named[0]  # A program such as Python works only where it is installed.
+        paths = [path for path in (*footprint.imported, *self._tensors) if os.path.isfile(path)]
+        data = {path for path in (*named, *footprint.read) if os.path.isfile(path)} - set(paths)
+        for path in sorted(data, key=os.path.getsize):
+            room -= os.path.getsize(path)
+            paths += [path] * (room >= 0)
+        # Inductor generates other code for another number of threads.
+        threads = str(min(psutil.cpu_count(logical=False) or 1, machine.cores()))
+        variables = steering_variables() | {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", threads)}
+        variables |= {name: os.environ[name] for name in (BACKEND_VARIABLE,) if name in os.environ}
+        roots = tuple(sorted(set(map(import_root, footprint.imported))))
+        return Kit(workload, self._checks, self._torch, variables, roots, {path: _sent(path) for path in paths})
+
+
+@contextmanager
+def connected(address: str) -> Iterator[None]:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        where = urlsplit(address if "://" in address else f"//{address}")
+        if where.port:  # Ray itself would go on trying for minutes.
+            socket.create_connection((where.hostname, where.port), timeout=10).close()
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise UsageError(f"cannot reach a Ray cluster at {address}: {str(error).rstrip('.')}.") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _is_script(path: str) -> bool:
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read(2) == b"#!"
+    return False
+
+
+def _sent(path: str) -> list[Any]:
+    with open(path, "rb") as file:
+        return [ray.put(piece) for piece in iter(lambda: file.read(_PIECE), b"")]
+
+
+def _reason(error: RayError) -> str:
+    lines = str(error.cause if isinstance(error, RayTaskError) else error).strip().splitlines()
+    return next((line for line in reversed(lines) if "Error: " in line), lines[0] if lines else type(error).__name__)

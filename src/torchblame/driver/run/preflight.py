@@ -1,0 +1,73 @@
+"""Finds what would make a run pointless before the script is started."""
+
+import importlib.metadata
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+from torchblame.driver.run.processes.commands import python_running
+from torchblame.model.decisions.settings import Setting, parse_setting
+from torchblame.model.errors import UsageError
+from torchblame.model.protocol.outcome import Outcome
+from torchblame.model.versions import unsupported
+from torchblame.model.workload import Form, Workload
+
+_OBJECTION = "torchblame objects: "
+
+
+def check_workload(workload: Workload) -> None:
+    target = workload.target
+    if workload.form is Form.SCRIPT:
+        path = Path(workload.cwd, target)
+        if not path.is_file() and not (path / "__main__.py").is_file():
+            hint = f" To run it as a command, write `-- {target} ...`." if shutil.which(target) else ""
+            raise UsageError(f"there is no script {target}.{hint}")
+        if not os.access(path, os.R_OK):
+            raise UsageError(f"the script {target} cannot be read.")
+    elif workload.form is Form.MODULE:
+        top = target.partition(".")[0]
+        if not top.isidentifier() or not (PathFinder.find_spec(top, [workload.cwd]) or find_spec(top)):
+            raise UsageError(f"there is no module {target}.")
+    elif workload.form is Form.COMMAND and shutil.which(target) is None:
+        raise UsageError(f"there is no command {target}.")
+
+
+def torch_version() -> str:
+    try:
+        version = importlib.metadata.version("torch")
+    except importlib.metadata.PackageNotFoundError:
+        raise UsageError(
+            f"torch is not installed for {sys.executable}. Install torchblame into the environment of your script."
+        ) from None
+    if problem := unsupported(version):
+        raise UsageError(problem)
+    return version
+
+
+def check_settings(settings: Sequence[Setting]) -> None:
+    """Only torch knows its settings, and this process does not import it."""
+    if settings:
+        written = [f"{setting.name}={setting.value!r}" for setting in settings]
+        result = subprocess.run(python_running(__name__, *written), capture_output=True, text=True, check=False)
+        if _OBJECTION in result.stdout:
+            raise UsageError(result.stdout.partition(_OBJECTION)[2].splitlines()[0])
+
+
+def check_first_run(first: Outcome) -> None:
+    """Whether a C++ compiler is needed, and which torch a command uses, show only when it runs."""
+    if first.torch and (problem := unsupported(first.torch)):
+        raise UsageError(problem)
+    if first.failure and "InvalidCxxCompiler" in f"{first.failure.what} {first.failure.message}":
+        raise UsageError("torch found no working C++ compiler, which Inductor needs. Install g++, or name one in CXX.")
+
+
+def main(*written: str) -> None:
+    from torchblame.target.decisions.settings import objection
+
+    for problem in filter(None, (objection(parse_setting(text)) for text in written)):
+        print(_OBJECTION + problem)

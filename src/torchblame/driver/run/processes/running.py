@@ -1,0 +1,63 @@
+"""One run of a script, followed while it goes on: what it prints, what goes wrong in it, and where it is held."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec import structs
+
+from torchblame.driver.run.endings import processes_in
+from torchblame.driver.run.processes.supervision import CancelledError, Child, Limit, Supervision
+from torchblame.driver.run.reading import EventTail, outcome_of, read_events
+from torchblame.model.protocol import events
+from torchblame.model.protocol.held import HeldCall
+from torchblame.model.protocol.outcome import Outcome
+from torchblame.model.protocol.spec import Order
+
+_TIME_TO_SAVE = 120.0
+
+
+@dataclass(frozen=True)
+class Listener:
+    """Is told of things as they happen."""
+
+    printed: Callable[[bytes], None] = lambda chunk: None
+    noticed: Callable[[events.Noticed], None] = lambda event: None
+
+
+class Running:
+    def __init__(
+        self, child: Child, output: int, order: Order, listener: Listener, *, fresh: bool, scratch: Path
+    ) -> None:
+        self.order, self._listener, self._fresh, self._scratch = order, listener, fresh, scratch
+        self.supervision = Supervision(child, output, listener.printed, closely=order.watch_footprint)
+        self._tail = EventTail(Path(order.events))
+        self._waiting: list[HeldCall] = []
+
+    def waiting(self) -> list[HeldCall]:
+        """The calls at which its processes are held. Whoever lets one go takes it off this list."""
+        for event in self._tail.news() if self.order.hold or self.order.watch_footprint else ():
+            if isinstance(event, events.Noticed):
+                self._listener.noticed(event)
+            elif isinstance(event, events.Holding):
+                self._waiting.append(event.call)
+        return self._waiting
+
+    def wait(self, limit: Limit, cancelled: threading.Event) -> Outcome:
+        """Returns when the run has ended, or when one of its processes is held."""
+        try:
+            end = self.supervision.wait(limit, cancelled, lambda: bool(self.waiting()))
+        except CancelledError:
+            if self.order.goes_on:  # It is the user's real run, and may want to save its work.
+                self.supervision.interrupt(_TIME_TO_SAVE)
+            raise
+        waiting, told = self.waiting(), read_events(Path(self.order.events))
+        outcome = outcome_of(told, end or self.supervision.so_far(1), fresh=self._fresh, ours=self._scratch)
+        if end:
+            return outcome
+        holder = next(each for each in processes_in(told) if events.Holding(waiting[0]) in each.told)
+        failure = structs.replace(waiting[0].failure, ranks=() if holder.rank is None else (holder.rank,))
+        faulty = [event.tally for event in holder.each(events.Compared) if event.tally.fault]
+        tally = structs.replace(outcome.tally, fault=faulty[-1].fault) if outcome.tally and faulty else outcome.tally
+        return structs.replace(outcome, failure=failure, void=None, held=waiting[0], tally=tally)

@@ -1,0 +1,143 @@
+"""Turns how a process ended, and the events it left, into an outcome."""
+
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from torchblame.driver.run.endings import Process, ending_of, processes_in
+from torchblame.driver.run.processes.supervision import Exit
+from torchblame.model.checks.comparison import Tally
+from torchblame.model.checks.mismatch import Coverage
+from torchblame.model.decisions.decision import Decision
+from torchblame.model.failure import Failure
+from torchblame.model.protocol import events
+from torchblame.model.protocol.events import Event
+from torchblame.model.protocol.outcome import Footprint, Outcome
+from torchblame.model.results import STATE
+from torchblame.model.source import Owner, owner
+
+E = TypeVar("E")
+
+_HOUSEKEEPING = {STATE, "__pycache__", ".pytest_cache", ".locks", "precompiled_headers"}
+_OF_A_FAILURE = (events.Compared, events.CompileError, events.Holding)
+_decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
+
+
+def read_events(path: Path) -> list[Event]:
+    """Those of each process in turn: by rank, and otherwise in the order in which they first spoke."""
+    files = sorted(path.parent.glob(f"{path.name}*"))
+    processes = [Process(_since_the_last_cure(list(_decoded(file.read_bytes().splitlines())))) for file in files]
+    processes.sort(key=lambda process: process.rank or 0)
+    return [event for process in processes for event in (events.Speaker(), *process.told)]
+
+
+class EventTail:
+    """Reads the events of a run that is still going on."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._offsets = path, Counter[Path]()
+
+    def news(self) -> Iterator[Event]:
+        """Those that have been written since the last call."""
+        for file in sorted(self._path.parent.glob(f"{self._path.name}*")):
+            if file.stat().st_size > self._offsets[file]:
+                with file.open("rb") as content:
+                    content.seek(self._offsets[file])
+                    whole_lines = b"".join(content.read().rpartition(b"\n")[:2])
+                self._offsets[file] += len(whole_lines)
+                yield from _decoded(whole_lines.splitlines())
+
+
+def _since_the_last_cure(told: list[Event]) -> list[Event]:
+    """Leaves out the failures that a process has gone on from."""
+    last = max((index for index, event in enumerate(told) if isinstance(event, events.WentOn)), default=0)
+    return [*(event for event in told[:last] if not isinstance(event, _OF_A_FAILURE)), *told[last:]]
+
+
+def _decoded(lines: Iterable[bytes]) -> Iterator[Event]:
+    for line in lines:
+        with suppress(msgspec.DecodeError):  # The process may have died in the middle of a line.
+            yield _decoder.decode(line)
+
+
+def outcome_of(told: list[Event], end: Exit, *, fresh: bool, ours: Path) -> Outcome:
+    """`ours` is the output folder: files written there are not the script's doing."""
+
+    def each(kind: type[E]) -> list[E]:
+        return list(dict.fromkeys(event for event in told if isinstance(event, kind)))
+
+    processes = processes_in(told)
+    ending = ending_of(processes, end)
+    failure = ending if isinstance(ending, Failure) else None
+    decisions = {id: decision for process in processes for id, decision in _decisions(process).items()}
+    failed = [process for process in processes if failure and process.rank in failure.ranks]
+    last = next(filter(None, map(_decisions, failed)), decisions)
+
+    tallies = {event.process: event.tally for event in told if isinstance(event, events.Compared)}
+    tally = sum(tallies.values(), Tally()) if tallies else None
+    compile_errors = [event.failure for event in each(events.CompileError)]
+    coverages = [event.coverage for event in told if isinstance(event, events.Crosschecked)]
+    return Outcome(
+        failure=failure,
+        void=ending if isinstance(ending, str) else None,
+        decisions=tuple(decisions.values()),
+        refused=tuple(event.id for event in each(events.Refused)),
+        last_decision=next(reversed(last), None),
+        called_compile=bool(each(events.Hooked)),
+        backends=tuple(dict.fromkeys(event.backend for event in each(events.GraphSeen))),
+        devices=tuple(sorted({device for event in each(events.GraphSeen) for device in event.devices})),
+        gpus=max((event.gpus for event in each(events.GraphSeen)), default=0),
+        used_aot_autograd=bool(each(events.Traced)),
+        fallbacks=(
+            *(event.reason for event in each(events.FellBack)),
+            *dict.fromkeys(f"the compiler raised {error.what}" for error in compile_errors),
+        ),
+        unavailable=tuple(event.what for event in each(events.Unavailable)),
+        notes=tuple(event.text for event in each(events.Note)),
+        flows=tuple(event.flow for event in each(events.Flowed)),
+        mismatches=tuple({event.mismatch.site: event.mismatch for event in each(events.Mismatched)}.values()),
+        coverage=sum(coverages, Coverage()) if coverages else None,
+        tally=tally,
+        kernels=tuple(event.kernel for event in each(events.KernelRan)),
+        samples=next((event.samples for event in told if isinstance(event, events.Sampled)), {}),
+        call_seconds=next((event.seconds for event in each(events.Timed)), None),
+        footprint=Footprint(
+            written=tuple(event.path for event in each(events.Wrote) if _is_the_scripts(Path(event.path), ours)),
+            ports=tuple(sorted({*end.ports, *(event.port for event in each(events.Listened))})),
+            memory=end.memory,
+            imported=tuple(sorted({path for event in each(events.Imported) for path in event.paths})),
+            read=tuple(event.path for event in each(events.Read) if _is_the_scripts(Path(event.path), ours)),
+            cores=end.cores,
+            connects=bool(each(events.Connected)),
+            sets_environment=bool(each(events.SetEnvironment)),
+        ),
+        torch=next((event.torch for event in each(events.Hooked)), None),
+        fresh=fresh,
+        seconds=round(end.seconds, 2),
+        output=end.output,
+    )
+
+
+def _decisions(process: Process) -> dict[str, Decision]:
+    decisions: dict[str, Decision] = {}
+    for event in process.told:
+        if isinstance(event, events.Met):
+            decisions[event.decision.id] = event.decision
+        elif isinstance(event, events.Withdrawn):
+            decisions.pop(event.id, None)
+    return decisions
+
+
+def _is_the_scripts(path: Path, ours: Path) -> bool:
+    if not path.is_file() or path.resolve().is_relative_to(ours.resolve()) or path.suffix == ".lock":
+        return False
+    if path.parts[1] in ("dev", "proc", "sys") or _HOUSEKEEPING & set(path.parts):
+        return False
+    in_temporary = os.path.relpath(path, tempfile.gettempdir())
+    return not in_temporary.startswith("torchinductor_") and owner(str(path)) is not Owner.GENERATED

@@ -1,0 +1,1 @@
+"""One diagnosis from start to end. This is what every front calls."""

@@ -1,0 +1,193 @@
+"""`torchblame run`, `replay` and `crossref`: joins the probes, the investigation and the report."""
+
+import functools
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import click
+from msgspec import structs
+from rich.console import Console
+
+from torchblame.driver.investigate.experiments import Lab
+from torchblame.driver.investigate.findings import Notebook, Scope
+from torchblame.driver.investigate.job.crossref import cross_check
+from torchblame.driver.investigate.job.questions import cause_in, find_cause, investigate
+from torchblame.driver.investigate.job.replays import QUICK, is_affordable
+from torchblame.driver.report.progress import Lines, showing_progress
+from torchblame.driver.report.text import diagnosis_text, printable, sequel_text
+from torchblame.driver.repro.reduce import DEFAULT_SECONDS
+from torchblame.driver.run import bisector, journal, preflight
+from torchblame.driver.run.files import UsersFiles
+from torchblame.driver.run.folder import Folder, claimed
+from torchblame.driver.run.hosts.launcher import Hosting, Launcher, launching
+from torchblame.driver.run.pool import FIRST_TIMEOUT, Limits, Pool
+from torchblame.driver.session.earlier import make_way, tell_where
+from torchblame.driver.session.follow_up import follow_up
+from torchblame.driver.session.reporting import Tracing, store_diagnosis, write_report
+from torchblame.model.checks.options import CheckOptions
+from torchblame.model.diagnosis import Diagnosis, Verdict
+from torchblame.model.errors import UsageError
+from torchblame.model.files.changes import named
+from torchblame.model.programs import capture
+from torchblame.model.workload import Workload
+
+_OPENING = "Running {}."
+CAPTURE_IS_CODE = "A capture is code, and {} will now be run. `torchblame replay --show` prints it without running it."
+
+
+@dataclass(frozen=True)
+class Options:
+    out: Path
+    scope: Scope = field(default_factory=Scope)
+    limits: Limits = field(default_factory=Limits)
+    checks: CheckOptions = field(default_factory=CheckOptions)
+    repeat: int = 1
+    resume: bool = False
+    reduce_seconds: float = DEFAULT_SECONDS
+    ray: str | None = None
+    allow_writes: bool = False
+    input: int | None = None
+    """A descriptor, from which each probe gets its standard input."""
+    hosting: Hosting | None = None
+    """For a workload that is a call. Its diagnosis is returned, and not printed."""
+
+
+def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
+    """For `replay`, the workload names the folder of a capture."""
+    started = time.monotonic()
+    saved = Path(workload.target).absolute() if command == "replay" else None
+    if saved:
+        inquiry, warning = cause_in(capture.load(saved)), CAPTURE_IS_CODE
+    else:
+        inquiry, warning = cross_check if command == "crossref" else find_cause, _OPENING
+        preflight.check_workload(workload)
+    torch = preflight.torch_version()
+    preflight.check_settings(options.scope.extra_settings)
+    console, notebook = Console(soft_wrap=True, quiet=options.hosting is not None), Notebook()
+
+    with ExitStack() as run:
+        remote = run.enter_context(ExitStack())
+        if options.ray:
+            remote.enter_context(_ray().connected(options.ray))
+        if options.hosting is None:  # The process is ours. Ray has a handler of its own, which would skip the report.
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+        folder = run.enter_context(claimed(options.out))
+        header = journal.header_for(workload, torch, options.limits.timeout, options.checks)
+        record = _begin(command, folder, header, options)
+        files = UsersFiles(folder, workload.cwd, resume=bool(record), allow_writes=options.allow_writes)
+        launcher = run.enter_context(
+            launching(workload, folder.scratch, options.checks, hosting=options.hosting, input=options.input)
+        )
+        launcher.files = None if saved else files
+        run.callback(_put_back, launcher, files)
+        with showing_progress() as progress:
+            progress.tell(
+                f"Resuming after {len(record)} probes." if options.resume else warning.format(workload.target)
+            )
+            consent = functools.partial(_consent, progress, options)
+            pool = Pool(launcher, record, progress, options.limits, folder, saved and saved / capture.TENSORS, consent)
+            if options.ray:
+                cluster = _ray().RayCluster(
+                    workload, options.checks, torch, options.limits.jobs, pool.tensors, progress
+                )
+                pool.cluster = remote.enter_context(closing(cluster))
+            lab = Lab(pool, progress, options.repeat)
+            diagnosis = investigate(inquiry, lab, options.scope, notebook)
+            was_cut_short = launcher.cancelled.is_set()
+            with suppress(KeyboardInterrupt):
+                pool.release()
+            first = notebook.first
+            captured = saved or (folder.capture if notebook.capture else "")
+            diagnosis = structs.replace(
+                diagnosis,
+                changes=(*files.first_changes(), *files.scratch_logs(first.footprint.written if first else ())),
+                starts=0 if saved else launcher.starts,
+                command=command,
+                flags=options.checks.checking.flags,
+                workload=workload,
+                torch=torch,
+                seconds=round(time.monotonic() - started, 1),
+                replay=diagnosis.replay and structs.replace(diagnosis.replay, folder=str(captured)),
+                notes=(*diagnosis.notes, *filter(None, _remarks(launcher, notebook, diagnosis))),
+            )
+            with progress.paused():
+                console.print(diagnosis_text(diagnosis, folder.path))
+            store_diagnosis(diagnosis, folder)
+            pool.cluster = None  # What follows measures speed, and writes files that are wanted here.
+            remote.close()
+            is_done = command == "crossref" or options.scope.culprit_only or notebook.interrupted
+            goes_on, told = diagnosis.verdict is Verdict.FAULT and not is_done, len(diagnosis.notes)
+            if goes_on:
+                compare = options.scope.compare
+                diagnosis = follow_up(lab, notebook, diagnosis, folder, options.reduce_seconds, compare=compare)
+        if goes_on:
+            console.print(sequel_text(diagnosis, folder.path, diagnosis.notes[told:]))
+            seconds, starts = round(time.monotonic() - started, 1), 0 if saved else launcher.starts
+            store_diagnosis(diagnosis := structs.replace(diagnosis, seconds=seconds, starts=starts), folder)
+        was_cut_short = was_cut_short or launcher.cancelled.is_set() or notebook.interrupted or pool.seconds_left <= 0
+        tracing = "the search was cut short" if was_cut_short else _tracing(launcher, pool, notebook, options)
+        write_report(diagnosis, folder, folder.journal, console, tracing)
+    return diagnosis
+
+
+def _begin(command: str, folder: Folder, header: journal.Header, options: Options) -> journal.Journal:
+    """Starts or resumes the journal, and moves the results of an earlier search aside."""
+    captures = command not in ("replay", "crossref")
+    try:
+        if captures:
+            folder.check_capture()
+        record = (journal.resume if options.resume else journal.start)(folder.journal, header)
+        tell_where(make_way(folder, record, captures=captures))
+    except OSError as error:
+        raise UsageError(f"cannot write to {folder.path}: {error.strerror}.") from error
+    return record
+
+
+def _consent(progress: Lines, options: Options, paths: tuple[str, ...]) -> bool:
+    """Asks whether the job may be started again, if there is somebody to ask."""
+    if options.allow_writes or options.hosting or not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
+        return options.allow_writes
+    with progress.paused(), suppress(click.Abort):
+        question = f"The job must be started again, and that may change {named(paths)} for good. Go ahead?"
+        return click.confirm(printable(question), err=True)
+    return False
+
+
+def _put_back(launcher: Launcher, files: UsersFiles) -> None:
+    """Ends what is left of the job, and leaves the user's files as its first start did."""
+    launcher.close()
+    failed = files.close()
+    for note in (*files.notes(), *[f"torchblame could not put back {named(failed)}."] * bool(failed)):
+        click.echo(printable(note), err=True)
+
+
+def _remarks(launcher: Launcher, notebook: Notebook, diagnosis: Diagnosis) -> Iterator[str | None]:
+    """On how the probes differed from a run that the user would have started."""
+    yield launcher.host.note
+    yield launcher.host.caveat if diagnosis.verdict is Verdict.FAILS_WITHOUT_COMPILE else None
+    yield bisector.note_for(launcher.workload, notebook.first.footprint.imported if notebook.first else ())
+
+
+def _tracing(launcher: Launcher, pool: Pool, notebook: Notebook, options: Options) -> Tracing | str:
+    if options.scope.culprit_only:
+        return "--culprit-only leaves out the traced run"
+    is_cheap = not notebook.first or is_affordable(notebook.first, options.scope)
+    was_searched = launcher.starts > 2 and notebook.first and notebook.first.seconds <= QUICK
+    if not (notebook.replay and notebook.capture) and not (is_cheap or was_searched):
+        return "the script is started again for that only if it is quick and leaves no trace, or with --confirm"
+    return Tracing(launcher, min(options.limits.timeout or FIRST_TIMEOUT, pool.seconds_left))
+
+
+def _ray() -> Any:
+    if find_spec("ray") is None:
+        raise UsageError("--ray needs Ray. Install torchblame with its extra: pip install '.[ray]'")
+    from torchblame.driver.run.hosts.ray import cluster
+
+    return cluster

@@ -1,0 +1,118 @@
+"""Tries each candidate on the script or on its failing call, and measures what those that cure it cost."""
+
+import textwrap
+from collections.abc import Iterator
+
+from msgspec import structs
+
+from torchblame.driver.investigate.experiments import Lab, Scene
+from torchblame.driver.investigate.findings import Notebook
+from torchblame.driver.investigate.job import calls, replays
+from torchblame.driver.investigate.job.reruns import far_enough
+from torchblame.driver.investigate.proof import with_namesakes
+from torchblame.driver.search.answer import Answer
+from torchblame.driver.workaround.candidates import Change, candidates, switching_off
+from torchblame.model.decisions.decision import titled
+from torchblame.model.decisions.plan import Caches, Plan, Watch
+from torchblame.model.diagnosis import Cure, Diagnosis
+from torchblame.model.programs.program import Program, Statement
+from torchblame.model.programs.script import Script, compiled, replay_variant, write_definitions
+from torchblame.model.protocol.outcome import Outcome
+from torchblame.model.protocol.probing import Variant
+
+SHORTEST_CALL = 200e-6
+"""A call that takes fewer seconds than this measures Python, and not the compiled code."""
+
+
+def verified_cures(lab: Lab, notebook: Notebook, torch: str, *, compare: bool) -> Iterator[tuple[Cure, bool]]:
+    """Each cure as it is found, and whether it is the workaround: the first that keeps the rest compiled.
+
+    They are tried on the script if that may be started again, and otherwise on its one call. A cure for one call
+    takes in the culprit's namesakes, since the job may have them in graphs that it never came to.
+    """
+    assert notebook.first is not None and notebook.first.failure is not None and notebook.top is not None
+    on_script = notebook.replay is None or notebook.replay.confirmed
+    causes = notebook.causes if on_script else [with_namesakes(cause) for cause in notebook.causes]
+    # A change might turn a crash into wrong numbers. And the fault may have shown only under a closer comparison.
+    plan = Plan(watch=tuple(sorted({*notebook.top.plan.watch, *[Watch.EAGER] * compare})))
+    captured = _failing_capture(lab, notebook)
+    timer, chosen = _Timer(lab, notebook), False
+    if not (on_script or captured):
+        if notebook.lasting_cure == tuple(id for cause in causes for id in cause.lasting_ids):
+            for change in switching_off(causes, torch):
+                yield structs.replace(timer.measured(change), tried_on="the held call"), True
+        return
+    for change in candidates(notebook, causes, torch):
+        lab.progress.question(f"Does it help to {change.description}?")
+        answer = _on_the_capture(lab, notebook, captured, plan, change) if captured else None
+        is_workaround = change.keeps_compiling and not chosen
+        if on_script:
+            is_cure = answer is not Answer.FAILS and _cures_the_script(lab, notebook.first, plan, change, is_workaround)
+        else:
+            is_cure = answer is Answer.PASSES
+        if is_cure:
+            chosen |= is_workaround
+            cure = timer.measured(change)
+            yield cure if on_script else structs.replace(cure, tried_on="the captured call"), is_workaround
+
+
+def workaround_file(cure: Cure, diagnosis: Diagnosis) -> str:
+    culprit = diagnosis.culprits[0]
+    sentences = (
+        f"A workaround for a fault in torch.compile: {titled(culprit.kind, culprit.name)}.",
+        f"What it does: {cure.description}.",
+        "Copy it next to your program, and import it at the top.",
+        f"It was verified on {cure.tried_on}, with torch {diagnosis.torch}.",
+    )
+    comment = [f"# {line}" for text in sentences for line in textwrap.wrap(text, 110)]
+    return "\n".join([*comment, "", cure.code])
+
+
+def _failing_capture(lab: Lab, notebook: Notebook) -> Scene | None:
+    """The scene in which a replay of the capture fails as the job did, if there is one."""
+    if notebook.capture is None:
+        return None
+    failing = calls.failing(replays.as_call(lab, notebook.capture))
+    return failing[1] if failing else None
+
+
+def _on_the_capture(lab: Lab, notebook: Notebook, scene: Scene, plan: Plan, change: Change) -> Answer:
+    assert notebook.capture is not None
+    replay = structs.replace(replay_variant(notebook.capture.program, lab.prober.tensors), prelude=change.code)
+    return lab.on(replay).answer(scene, plan)
+
+
+def _cures_the_script(lab: Lab, first: Outcome, plan: Plan, change: Change, is_workaround: bool) -> bool:
+    """The workaround runs first on the caches that the failing run left, and then on what it has added itself."""
+    plan, trial = structs.replace(plan, until=far_enough(first)), lab.on(Variant(prelude=change.code))
+    for each in [plan.using(Caches.USER)] * 2 if is_workaround else [plan.using(Caches.EMPTY)]:
+        outcome = trial.rerun([each])[0]
+        if not outcome.called_compile or Scene(each, first).judge(each, outcome) is not Answer.PASSES:
+            return False
+    return True
+
+
+class _Timer:
+    def __init__(self, lab: Lab, notebook: Notebook) -> None:
+        self._lab, self._program = lab, notebook.capture.program if notebook.capture else None
+
+    def measured(self, change: Change) -> Cure:
+        cure = Cure(change.description, change.code)
+        if self._program is None:
+            return structs.replace(cure, unmeasured="speed not measured, as there is no captured call")
+        self._lab.progress.question("How fast is it?")
+        if (before := self._seconds(self._program, "")) is None:
+            return structs.replace(cure, unmeasured="speed not measured, as the call does not run without it")
+        if before < SHORTEST_CALL:
+            return structs.replace(cure, unmeasured="too short to measure")
+        if (after := self._seconds(self._program, change.code)) is None:
+            return structs.replace(cure, unmeasured="speed not measured, as the call cannot be repeated")
+        return structs.replace(cure, speed=round(before / after, 2))
+
+    def _seconds(self, program: Program, prelude: str) -> float | None:
+        clock = Statement("import torchblame.target.timing")
+        program, script = structs.replace(program, setup=(*program.setup, clock)), Script(lines=["# Timing"])
+        tensors = [repr(path) for path in self._lab.prober.tensors]
+        run = write_definitions(script, program, tensors, loop="for _ in torchblame.target.timing.rounds():")
+        script.add(f"{run}({compiled(script, program)})")
+        return self._lab.on(structs.replace(script.variant(program), prelude=prelude)).once([Plan()])[0].call_seconds

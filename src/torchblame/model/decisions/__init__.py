@@ -1,0 +1,1 @@
+"""What the compiler chooses to do, and the plans that switch some of it off."""

@@ -1,0 +1,221 @@
+"""What a probe tells the outside while it runs. Each event is written at once, since the process may die."""
+
+from msgspec import Struct
+
+from torchblame.model.checks.comparison import Tally
+from torchblame.model.checks.kernels import KernelError
+from torchblame.model.checks.mismatch import Coverage, Mismatch
+from torchblame.model.decisions.decision import Decision
+from torchblame.model.failure import Failure
+from torchblame.model.programs.program import Sample
+from torchblame.model.protocol.held import HeldCall
+from torchblame.model.protocol.outcome import Flow
+
+
+class _Event(Struct, frozen=True, tag=True):
+    pass
+
+
+class Speaker(_Event, frozen=True):
+    """The events from here on are those of another process."""
+
+
+class Ranked(_Event, frozen=True):
+    """This process is one rank of a job."""
+
+    rank: int
+
+
+class Hooked(_Event, frozen=True):
+    """The script called torch.compile."""
+
+    torch: str
+
+
+class Met(_Event, frozen=True):
+    """The compiler came to a decision that is on. A later event for the same id adds to what is known."""
+
+    decision: Decision
+
+
+class Refused(_Event, frozen=True):
+    id: str
+
+
+class Withdrawn(_Event, frozen=True):
+    """What looked like a decision turned out to do nothing."""
+
+    id: str
+
+
+class GraphSeen(_Event, frozen=True):
+    backend: str
+    devices: tuple[str, ...]
+    gpus: int = 0
+    """One more than the highest index of a GPU among its inputs."""
+
+
+class Traced(_Event, frozen=True):
+    """AOTAutograd took a graph."""
+
+
+class Compiling(_Event, frozen=True):
+    busy: bool
+
+
+class CompileError(_Event, frozen=True):
+    """The compiler raised. The script, or Dynamo, may go on to swallow it."""
+
+    failure: Failure
+
+
+class Raised(_Event, frozen=True):
+    """The process ended with this exception."""
+
+    failure: Failure
+    at: float = 0.0
+    secondhand: bool = False
+    """Whether it may only say that another process has gone."""
+
+
+class RankEnded(_Event, frozen=True):
+    """What the launcher of a job saw."""
+
+    rank: int
+    status: int
+
+
+class Waiting(_Event, frozen=True):
+    """When the probe's time was up, this rank was waiting for the others."""
+
+
+class Noticed(_Event, frozen=True):
+    """A compiled call has just gone wrong."""
+
+    failure: Failure
+    may_be_caught: bool = False
+
+
+class Holding(_Event, frozen=True):
+    """This process has stopped at that call, and waits for probes."""
+
+    call: HeldCall
+
+
+class WentOn(_Event, frozen=True):
+    """This process has been given a cure. What went wrong before no longer counts."""
+
+
+class Sufficed(_Event, frozen=True):
+    """The process got as far as its plan asks, and ends itself."""
+
+
+class Flowed(_Event, frozen=True):
+    flow: Flow
+
+
+class Mismatched(_Event, frozen=True):
+    """A later event for the same op and call site takes its place."""
+
+    mismatch: Mismatch
+
+
+class Crosschecked(_Event, frozen=True):
+    coverage: Coverage
+
+
+class Compared(_Event, frozen=True):
+    """A later event from the same process takes its place."""
+
+    process: int
+    tally: Tally
+
+
+class KernelRan(_Event, frozen=True):
+    kernel: KernelError
+
+
+class Sampled(_Event, frozen=True):
+    samples: dict[str, Sample]
+
+
+class Timed(_Event, frozen=True):
+    seconds: float
+
+
+class FellBack(_Event, frozen=True):
+    reason: str
+
+
+class Void(_Event, frozen=True):
+    reason: str
+
+
+class Unavailable(_Event, frozen=True):
+    what: str
+
+
+class Note(_Event, frozen=True):
+    text: str
+
+
+class Wrote(_Event, frozen=True):
+    path: str
+
+
+class Read(_Event, frozen=True):
+    path: str
+
+
+class Listened(_Event, frozen=True):
+    port: int
+
+
+class Connected(_Event, frozen=True):
+    pass
+
+
+class SetEnvironment(_Event, frozen=True):
+    """The script set a variable before it imported torch."""
+
+
+class Imported(_Event, frozen=True):
+    paths: tuple[str, ...]
+
+
+Event = (
+    Speaker
+    | Ranked
+    | Hooked
+    | Met
+    | Refused
+    | Withdrawn
+    | GraphSeen
+    | Traced
+    | Compiling
+    | CompileError
+    | Raised
+    | RankEnded
+    | Waiting
+    | Noticed
+    | Holding
+    | WentOn
+    | Sufficed
+    | Flowed
+    | Mismatched
+    | Crosschecked
+    | Compared
+    | KernelRan
+    | Sampled
+    | Timed
+    | FellBack
+    | Void
+    | Unavailable
+    | Note
+    | Wrote
+    | Read
+    | Listened
+    | Connected
+    | SetEnvironment
+    | Imported
+)

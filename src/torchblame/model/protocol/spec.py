@@ -1,0 +1,102 @@
+"""What a probe's processes are told, and how they are made to listen."""
+
+import getpass
+import os
+import tempfile
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from torchblame.model.checks.options import CheckOptions
+from torchblame.model.decisions.plan import Caches, Plan, Watch
+from torchblame.model.programs.program import Disguise
+from torchblame.model.protocol.places import CACHE_VARIABLE, Places
+from torchblame.model.results import STATE
+from torchblame.model.source import PACKAGE
+
+ORDER_VARIABLE = "TORCHBLAME_PROBE"
+EVENTS, ORDER = "events.jsonl", "order.json"
+BOOT_FOLDER = str(PACKAGE / "target" / "agent" / "boot")
+# With these set, every probe would add to the user's debug folders.
+_DUMP_VARIABLES = ("TORCH_COMPILE_DEBUG", "TORCH_TRACE", "TORCH_LOGS_OUT")
+
+
+class Capturing(Struct, frozen=True):
+    folder: str
+    limit: int
+    """In bytes."""
+
+
+class Order(Struct, frozen=True):
+    plan: Plan
+    places: Places
+    events: str
+    """Events go to files whose paths start with this."""
+    checks: CheckOptions = CheckOptions()
+    watch_footprint: bool = False
+    capture: Capturing | None = None
+    """Where to save the call that goes wrong."""
+    disguise: Disguise | None = None
+    prelude: str | None = None
+    """A file to run before the workload."""
+    trace: str = ""
+    """The file to append the pieces of a trace to, if the plan asks for one."""
+    deadline: float = 0.0
+    """The time of day, shortly before the probe will be ended as hung."""
+    gate: str | None = None
+    """If there is one, the real plan is yet to come, in this file."""
+    hold: str | None = None
+    """If there is one, the job stops where it goes wrong, and looks in this folder for probes to run."""
+    goes_on: bool = False
+    """Whether the job will be given a cure there, and go on."""
+    undo_log: str | None = None
+    """Where to keep the original of each file that the job changes."""
+
+
+def read_order() -> Order:
+    return msgspec.json.decode(Path(os.environ[ORDER_VARIABLE]).read_bytes(), type=Order)
+
+
+def environment_for(order: Order, folder: Path) -> dict[str, str]:
+    """Writes the order into the probe's folder, and returns the environment in which Python will follow it."""
+    path = folder / ORDER
+    path.write_bytes(msgspec.json.encode(order))
+    environment = plain_environment(order.places, as_it_is=order.plan.caches is Caches.USER)
+    search_path = os.pathsep.join(filter(None, [BOOT_FOLDER, environment.get("PYTHONPATH")]))
+    return environment | {ORDER_VARIABLE: str(path), "PYTHONPATH": search_path}
+
+
+def plain_environment(places: Places, *, as_it_is: bool = False) -> dict[str, str]:
+    """Our own environment, less whatever would make torch write outside `places`."""
+    dropped = (*_DUMP_VARIABLES, ORDER_VARIABLE)
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in dropped and (as_it_is or not name.startswith("TORCH_BISECT_"))
+    }
+    if "PYTHONPATH" in environment:  # It may still have the setting of a search by hand.
+        entries = environment["PYTHONPATH"].split(os.pathsep)
+        environment["PYTHONPATH"] = os.pathsep.join(entry for entry in entries if STATE not in Path(entry).parts)
+    return environment | {CACHE_VARIABLE: places.kernels}
+
+
+def places_for(plan: Plan, shared: Path, own: Path, *, is_cure: bool = False) -> Places:
+    """The first run's folder links to the user's built kernels, one of which could be corrupt.
+
+    So it serves only probes that convict nobody by failing: a hint, and a cure, which must pass.
+    """
+    first = shared / "first"
+    may_borrow = is_cure or Watch.KERNELS in plan.watch or (plan.off and not plan.closed and plan.caches is Caches.OFF)
+    kernels = first if plan.caches is Caches.USER or may_borrow else shared / "kernels"
+    return Places(str(kernels), str(own / "graphs"), str(first), users_cache())
+
+
+def users_cache() -> str:
+    if chosen := os.environ.get(CACHE_VARIABLE):
+        return os.path.abspath(chosen)
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):
+        user = f"uid_{os.getuid()}"
+    return os.path.join(tempfile.gettempdir(), f"torchinductor_{user}")

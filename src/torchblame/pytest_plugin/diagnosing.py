@@ -1,0 +1,128 @@
+"""`pytest --torchblame`: notes which failing tests ran compiled code, and diagnoses them when the run is over."""
+
+import hashlib
+import os
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from torchblame.target.agent.imports import when_imported
+from torchblame.target.frontends import torch_compile
+from torchblame.target.patching import UnavailableError
+
+_ALONE = "A test is diagnosed on its own, without whatever earlier tests would have set up."
+_WITH_VALUES, _FLAGS = ("--torchblame-out", "--torchblame-options"), ("--torchblame", "--pdb", "--trace")
+_LONGEST_NAME = 100
+
+
+class Diagnosing:
+    """Under xdist each worker marks its reports, and the controller diagnoses them."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        try:
+            self._options = shlex.split(config.getoption("torchblame_options"))
+        except ValueError as error:
+            raise pytest.UsageError(f"cannot read --torchblame-options: {error}") from None
+        self._config, self._environment = config, dict(os.environ)
+        self._ran_compiled_code = False
+        self._failures: dict[str, pytest.TestReport] = {}
+        self._hooks = ExitStack()
+        config.add_cleanup(self._hooks.close)
+        when_imported(torch_compile.EVAL_FRAME, self._watch)
+
+    def _watch(self) -> None:
+        with suppress(UnavailableError):
+            self._hooks.enter_context(torch_compile.noticing_calls(lambda: setattr(self, "_ran_compiled_code", True)))
+
+    def pytest_runtest_logstart(self) -> None:
+        self._ran_compiled_code = False
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, None]:
+        report = (yield).get_result()
+        if self._ran_compiled_code:
+            path = os.path.relpath(item.path, self._config.invocation_params.dir)
+            report.torchblame_test = "::".join([path, *item.nodeid.split("::", 1)[1:]])
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.failed and (test := getattr(report, "torchblame_test", None)):
+            self._failures.setdefault(test, report)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, exitstatus: int) -> None:
+        """By now the fixtures have let go of their ports and their GPU memory, and no failure has been printed."""
+        was_interrupted = exitstatus == pytest.ExitCode.INTERRUPTED and not self._config.getoption("maxfail")
+        if hasattr(self._config, "workerinput") or was_interrupted:
+            return
+        terminal = self._config.pluginmanager.get_plugin("terminalreporter")
+        with suppress(KeyboardInterrupt):  # The failures themselves are still wanted.
+            for number, (test, report) in enumerate(self._failures.items(), 1):
+                if terminal:
+                    terminal.write("\n" * (number == 1))
+                    terminal.write(f"torchblame: diagnosing {test} ({number} of {len(self._failures)})\n")
+                    terminal.flush()
+                self._attach(report, self._diagnosis_of(test), terminal)
+
+    def _attach(self, report: pytest.TestReport, text: str, terminal: Any) -> None:
+        is_printed = self._config.getoption("tbstyle") not in ("no", "line")
+        if is_printed and (add_section := getattr(report.longrepr, "addsection", None)):
+            add_section("torchblame", text)
+        elif terminal:
+            terminal.write_line(text)
+
+    def _diagnosis_of(self, test: str) -> str:
+        out = Path(self._config.getoption("torchblame_out"), _folder_name(test))
+        arguments = ["--out", str(out), "-m", "pytest", *_options_of(self._config), test]
+        command = [sys.executable, "-m", "torchblame", "run", *self._options, *arguments]
+        with subprocess.Popen(
+            command,
+            cwd=self._config.invocation_params.dir,
+            env=self._environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+        ) as process:
+            answer, progress = process.communicate()
+        if not answer.strip():
+            return f"There is no diagnosis:\n{progress[-2000:].strip()}"
+        text = re.sub(r"\n\s*\n", "\n", answer.strip())
+        if process.returncode == 1 and "--culprit-only" in self._options:
+            rest = [word for word in self._options if word not in ("--culprit-only", "--resume")]
+            going_on = shlex.join(["torchblame", "run", "--resume", *rest, *arguments])
+            return f"{text}\nFor a workaround and a repro: {going_on}"
+        return f"{text}\n{_ALONE}" if answer.startswith(("healthy", "fails without")) else text
+
+
+def _folder_name(test: str) -> str:
+    """Parameters that differ only in punctuation must not share a folder."""
+    name = re.sub(r"[^\w.]+", "-", os.path.basename(test.partition("::")[0]) + "::" + test.partition("::")[2]).strip(
+        "-"
+    )
+    return f"{name[:_LONGEST_NAME]}-{hashlib.sha256(os.fsencode(test)).hexdigest()[:6]}"
+
+
+def _options_of(config: pytest.Config) -> list[str]:
+    """The user's command line without its tests. A conftest.py may define options that the test needs."""
+    words = [str(word) for word in config.invocation_params.args]
+    for path in config.option.file_or_dir or ():
+        places = [index for index, word in enumerate(words) if word == path]
+        if places:  # The same word may also be the value of an option.
+            del words[max(places, key=lambda index: index == 0 or not words[index - 1].startswith("-"))]
+    return [*_without_ours(words), *["--no-cov"] * bool(getattr(config.option, "cov_source", None))]
+
+
+def _without_ours(words: Sequence[str]) -> list[str]:
+    return [
+        word
+        for before, word in zip(["", *words], words, strict=False)
+        if before not in _WITH_VALUES and word.partition("=")[0] not in (*_WITH_VALUES, *_FLAGS)
+    ]

@@ -1,0 +1,1 @@
+"""Follows a probe's spec inside the user's process, and reports what happens. Start at `start`."""

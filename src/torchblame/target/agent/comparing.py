@@ -1,0 +1,86 @@
+"""Inside the script's process: compares compiled calls with eager, and stops the job at the first that is wrong."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from msgspec import structs
+
+from torchblame.model.checks.comparison import Difference
+from torchblame.model.decisions.plan import Watch
+from torchblame.model.failure import Failure
+from torchblame.model.protocol.events import Compared, Event, Noticed
+from torchblame.model.protocol.spec import Order
+from torchblame.target.agent.exits import at_exit, leave_at_once
+from torchblame.target.agent.steering import Steering
+from torchblame.target.agent.stop_after import Finish, followed_by
+from torchblame.target.capture import saving
+from torchblame.target.capture.settings import changed_settings
+from torchblame.target.compare import Checker
+from torchblame.target.compare.evidence import Evidence
+from torchblame.target.decisions.switchboard import Backend
+from torchblame.target.failures import describe, raised_in_backward
+from torchblame.target.frontends import callables
+from torchblame.target.hosts.held.holder import Holder
+from torchblame.target.origins import Graph
+
+_REPORT_EVERY = 2.0
+
+
+class Comparing:
+    def __init__(self, order: Order, emit: Callable[[Event], None], steering: Steering, lifetime: ExitStack) -> None:
+        self._order, self._emit = order, emit
+        options = structs.replace(order.checks.checking, strict=Watch.STRICT in order.plan.watch)
+        self._checker = Checker(options, self._stop_at)
+        self._process = os.getpid()
+        self._reported = -_REPORT_EVERY
+        self._finish = Finish(order.plan, emit, self._checker.calls)
+        self._is_saved = False
+        self._holder = Holder(order, emit, self._checker, steering, self._save) if order.hold else None
+        if self._holder:
+            self._holder.watch_for_errors(lifetime)
+        if options.whole_callable:
+            lifetime.enter_context(callables.wrapping(self._checker.callable))
+        at_exit(self._at_exit)
+
+    def adapt(self, backend: Backend, graph: Graph) -> Backend:
+        is_kept = self._order.capture or self._holder
+        if is_kept:
+            graph.settings = list(changed_settings())
+        if self._holder:
+            checked = self._holder.adapt(backend, graph)
+        else:
+            checked = self._checker.backend(backend, graph.name, graph if is_kept else None)
+        return self._finish.adapt(followed_by(checked, self._after_call), graph)
+
+    def _after_call(self) -> None:
+        if (now := time.monotonic()) > self._reported + _REPORT_EVERY:  # The run may end without its exit handlers.
+            self._reported = now
+            self._report()
+
+    def _report(self) -> None:
+        # A forked worker goes on from its parent's counts.
+        if os.getpid() == self._process or self._checker.tally.fault:
+            self._emit(Compared(os.getpid(), self._checker.tally))
+
+    def _stop_at(self, difference: Difference) -> None:
+        self._emit(Noticed(Failure.of(difference)))
+        self._report()
+        if evidence := self._checker.evidence:
+            self._save(evidence, Failure.of(difference))
+        if not (self._holder and self._holder.wrong_result(difference)):
+            print(f"torchblame: {difference}", file=sys.stderr)
+            leave_at_once(1)
+
+    def _save(self, evidence: Evidence, failure: Failure) -> None:
+        if self._order.capture and not self._is_saved:
+            self._is_saved = True
+            saving.write(self._order.capture, evidence, failure, self._emit)
+
+    def _at_exit(self) -> None:
+        self._report()
+        error, evidence = getattr(sys, "last_value", None), self._checker.evidence
+        if evidence and isinstance(error, Exception) and (evidence.incoming is not None or raised_in_backward(error)):
+            self._save(evidence, describe(error))

@@ -1,0 +1,67 @@
+"""Inside the script's process: writes down events, and how the process ends."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from torchblame.model.protocol.events import Event, Raised, Ranked, RankEnded, Void, Waiting
+from torchblame.target import ranks
+from torchblame.target.failures import describe, is_ours
+
+Emit = Callable[[Event], None]
+
+_files: dict[tuple[str, int], str] = {}
+_ranked: set[str] = set()
+
+
+def appender(path: str) -> Emit:
+    """Each process has a file of its own beside `path`, so that ranks can be told apart, even on other machines."""
+
+    def emit(event: Event) -> None:
+        file = _files.setdefault((path, os.getpid()), f"{path}.{time.time_ns()}-{os.getpid()}")
+        told = [event]
+        if file not in _ranked and (place := ranks.rank_and_size()):
+            _ranked.add(file)
+            told.insert(0, Ranked(place[0]))
+        # Opened anew each time, since the script may fork, or close descriptors that it does not own.
+        descriptor = os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        try:
+            os.write(descriptor, b"".join(msgspec.json.encode(each) + b"\n" for each in told))
+        finally:
+            os.close(descriptor)
+
+    return emit
+
+
+def report_last_exception(emit: Emit) -> None:
+    # Python sets this whichever exception hook the script has installed.
+    if isinstance(error := getattr(sys, "last_value", None), BaseException):
+        report_exception(emit, error)
+
+
+def report_exception(emit: Emit, error: BaseException) -> None:
+    sys.last_value = error
+    failure = describe(error)
+    if is_ours(error):
+        emit(Void(f"torchblame itself raised {failure}"))
+        return
+    emit(Raised(failure, time.time(), ranks.is_secondhand(error)))
+    for rank, status in ranks.ended_ranks(error).items():
+        emit(RankEnded(rank, status))
+
+
+def report_waiting(emit: Emit, deadline: float) -> None:
+    """A rank that hangs may be unable to say so. Those that wait for it can, just before the probe is ended."""
+    thread = threading.get_ident()
+
+    def look() -> None:
+        if (frame := sys._current_frames().get(thread)) and ranks.is_waiting(frame):
+            emit(Waiting())
+
+    timer = threading.Timer(min(max(deadline - time.time(), 0), threading.TIMEOUT_MAX), look)
+    timer.daemon = True
+    timer.start()

@@ -1,0 +1,93 @@
+"""Runs inside the script's process: waits for the first torch.compile, and then puts the plan into force."""
+
+import atexit
+import functools
+import gc
+import importlib
+import runpy
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from msgspec import structs
+
+from torchblame.model.protocol.events import Void
+from torchblame.model.protocol.spec import Order, read_order
+from torchblame.target import ranks
+from torchblame.target.agent import footprint, reporting, watching
+from torchblame.target.agent.imports import uncollected, when_imported
+from torchblame.target.agent.originals import keep_originals
+from torchblame.target.agent.reporting import Emit
+from torchblame.target.agent.steering import Steering
+from torchblame.target.capture import disguise
+from torchblame.target.failures import describe
+from torchblame.target.frontends import torch_compile
+from torchblame.target.patching import UnavailableError
+
+_SLOW_TO_IMPORT = ("torch._dynamo", "torch._inductor.lowering")
+"""Whatever is watched is imported with the collector off."""
+
+_for_life = ExitStack()
+"""Holds the hooks. It is never closed: the script's own exit handlers may still compile."""
+
+
+def enter() -> None:
+    try:
+        order = read_order()
+    except OSError:
+        return  # This process has outlived its probe, or has inherited the variable on another machine.
+    emit = reporting.appender(order.events)
+    _for_life.callback(id, _for_life)  # A cycle, or else Python's shutdown would undo the hooks, and noisily fail to.
+    atexit.register(gc.freeze)  # Python would spend a second on looking for garbage among torch's objects.
+    for module in _SLOW_TO_IMPORT:
+        when_imported(module, lambda: None)
+    atexit.register(reporting.report_last_exception, emit)
+    watching_spawned = ranks.watching_spawned(functools.partial(reporting.report_exception, emit))
+    when_imported(ranks.SPAWN, lambda: _for_life.enter_context(watching_spawned))
+    if order.disguise:
+        disguise.wear(order.disguise)
+        gc.set_threshold(50_000)  # A replay is over before its garbage matters.
+    if order.undo_log:
+        keep_originals(order.undo_log, _for_life)
+    if order.watch_footprint:
+        footprint.watch(emit, _for_life)
+    when_imported("torch", lambda: watching.from_the_start(order, emit, _for_life))
+
+    steering = Steering(order.places, emit)
+    _for_life.callback(steering.lift)
+
+    @functools.cache
+    def install() -> None:
+        with uncollected():
+            final = _when_known(order) if order.gate else order
+            steering.adapt = watching.around_backends(final, emit, steering, _for_life)
+            steering.enforce(final.plan)
+            watching.around_hooks(final, _for_life)
+        if order.watch_footprint:
+            footprint.report_imports(emit)
+        if order.deadline and ranks.rank_and_size():
+            reporting.report_waiting(emit, order.deadline)
+
+    for door in torch_compile.DOORS:
+        when_imported(door.partition(":")[0], functools.partial(_arm, door, install, emit))
+    if order.prelude:
+        try:
+            runpy.run_path(order.prelude)
+        except Exception as error:
+            emit(Void(f"the workaround raised {describe(error)}"))
+
+
+def _when_known(order: Order) -> Order:
+    from torchblame.driver.run.hosts.standby import plan_behind
+    from torchblame.target.hosts.warmup import prepare
+
+    assert order.gate
+    importlib.import_module("torchblame.target.agent.comparing")
+    prepare(order.places)
+    return structs.replace(order, plan=plan_behind(order.gate))
+
+
+def _arm(door: str, install: Callable[[], None], emit: Emit) -> None:
+    try:
+        _for_life.enter_context(torch_compile.before_first_call(door, install))
+    except UnavailableError as error:
+        emit(Void(f"torchblame cannot steer this torch: {error}"))

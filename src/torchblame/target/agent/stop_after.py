@@ -1,0 +1,64 @@
+"""Inside the script's process: ends a run that has got well past the call at which the first run went wrong."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.plan import Plan
+from torchblame.model.decisions.settings import settings_in
+from torchblame.model.protocol.events import Sufficed
+from torchblame.target.agent.exits import leave_at_once
+from torchblame.target.agent.reporting import Emit
+from torchblame.target.decisions.switchboard import Backend
+from torchblame.target.origins import Graph
+
+GRACE = 20.0
+"""Seconds for which a run goes on after the call that its plan names."""
+_MAY_BREAK_GRAPHS = (Kind.FUNCTION, Kind.STATEMENT, Kind.FAKE_KERNEL)
+
+
+class Finish:
+    """`numbered` gives the number that the comparison gave to a function's latest call, as in the first run.
+
+    All the parts of a function after its first graph break share those numbers, so a cure that adds a break uses them
+    up sooner. Where it may, and where nothing is compared, one graph must itself have been called that often.
+    """
+
+    def __init__(self, plan: Plan, emit: Emit, numbered: Callable[[str], int] | None = None) -> None:
+        self._until, self._emit, self._numbered = plan.until, emit, numbered
+        self._may_split = plan.touches(_MAY_BREAK_GRAPHS) or "dynamo" in {s.namespace for s in settings_in(plan.off)}
+        self._calls: Counter[str] = Counter()
+        self._deadline: float | None = None
+
+    def adapt(self, backend: Backend, graph: Graph) -> Backend:
+        return followed_by(backend, lambda: self._after_call(graph)) if self._until else backend
+
+    def _after_call(self, graph: Graph) -> None:
+        assert self._until
+        function, last = self._until
+        if graph.name == function:
+            self._calls[graph.id] += 1
+        calls = max(self._calls.values(), default=0)
+        if self._numbered and not (self._may_split and calls):
+            calls = self._numbered(function)
+        if calls > last:  # By then its backward has run, as a rule.
+            self._deadline = self._deadline or time.monotonic() + GRACE
+        if self._deadline and time.monotonic() > self._deadline:
+            self._emit(Sufficed())
+            leave_at_once(0)
+
+
+def followed_by(backend: Backend, after_each_call: Callable[[], None]) -> Backend:
+    def compile_graph(gm: Any, example_inputs: list[Any]) -> Any:
+        compiled = backend(gm, example_inputs)
+
+        def run(*args: Any) -> Any:
+            result = compiled(*args)
+            after_each_call()
+            return result
+
+        return run
+
+    return compile_graph

@@ -1,0 +1,26 @@
+"""The settings that the script has changed."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from torchblame.model.decisions.settings import NAMESPACES
+from torchblame.target.patching import resolve
+
+# torch sets these itself, or they concern what lies around the graph.
+_NOT_THE_SCRIPTS = ("assume_static_by_default", "automatic_dynamic_shapes", "compile_threads", "compiled_autograd")
+
+
+def changed_settings() -> Iterator[tuple[str, str, Any]]:
+    """The module, the name and the value of each. Those that a plan or the environment forces are left out."""
+    unset = resolve("torch.utils._config_module:_UNSET_SENTINEL")
+    for path in NAMESPACES.values():
+        module = resolve(path)
+        for name, entry in module._config.items():
+            if entry.alias or entry.env_value_force is not unset or name in _NOT_THE_SCRIPTS:
+                continue
+            with warnings.catch_warnings(), suppress(Exception):
+                warnings.simplefilter("ignore")
+                if (value := getattr(module, name)) != entry.default and not name.startswith("trace."):
+                    yield path, name, value

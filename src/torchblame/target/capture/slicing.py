@@ -1,0 +1,238 @@
+"""Picks out of a script the statements that change torch, and those that they depend on.
+
+This goes by the text, so it can miss some. A replay that lacks one does not fail as the script did, and is not used.
+A statement that is run out of its context must do no harm, so one that reaches outside the process is left behind.
+"""
+
+import ast
+import builtins
+import re
+import textwrap
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from torchblame.model.programs.program import Statement
+from torchblame.model.programs.reach import HARMLESS_MODULES, REACHING_OUT
+from torchblame.model.source import Source
+
+_INTERNAL = re.compile(
+    r"torch\.(_inductor|_dynamo|_functorch|_decomp|_refs|_prims|_meta_registrations|_library|_ops|_C|library)\b"
+    r"|torch\.(set_default_device|set_flush_denormal|ops\.load_library)\b"
+    r"|torch\.ops\..*\.(py_impl|py_kernels|_dispatch_cache)\b|torch\.utils\.cpp_extension\b"
+)
+_ABOUT_THE_RUN = re.compile(
+    r"torch\.(compile|_dynamo\.(optimize|explain|export|reset|disable|graph_break|utils|testing|compiled_autograd)"
+    r"|_dynamo\.(decorators\.)?(maybe_)?mark_\w+|_inductor\.(metrics|utils\.run_and_get\w+)|library\.opcheck)\b"
+)
+_SETTING = re.compile(r"torch\.(_inductor|_dynamo|_functorch)\.config\b")
+_VARIABLE = re.compile(r"environ.*(TORCH(?!_COMPILE_BACKEND)|TRITON|ATEN|OMP_|MKL_|DNNL_|CUDA|CUBLAS|CXX)")
+_CONTAINED = re.compile(r"(os\.environ|os\.getenv|os\.path|unittest\.mock|torch\.ops|torch\.utils\.cpp_extension)\b")
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_PATCHES = "patches"
+
+
+@dataclass(frozen=True)
+class _Piece:
+    node: ast.stmt
+    text: str
+    line: int
+    binds: frozenset[str]
+    reads: frozenset[str]
+
+
+def slice_setup(file: str, text: str, running: Collection[int], wanted: Collection[str] = ()) -> list[Statement]:
+    """`running` are the lines of this file that are on the stack, and `wanted` names that must be defined."""
+    pieces = list(_executed(ast.parse(text), text.split("\n"), running))
+    reader = _Reader(pieces)
+    kept = {index for index, piece in enumerate(pieces) if reader.changes_torch(piece) and reader.is_contained(piece)}
+    needs = [(name, len(pieces)) for name in wanted] + [need for index in kept for need in _needs(pieces, index)]
+    while needs:
+        name, before = needs.pop()
+        index = next((i for i in reversed(range(before)) if name in pieces[i].binds), None)
+        # `import a.b` and `import a.c` both bind `a`.
+        imports = [i for i in range(before) if isinstance(pieces[i].node, ast.Import) and name in pieces[i].binds]
+        for found in {*imports, index} - {None, *kept}:
+            if found is not None and not reader.runs_the_model(pieces[found]) and reader.is_contained(pieces[found]):
+                kept.add(found)
+                needs += _needs(pieces, found)
+    while stranded := _stranded(pieces, kept):
+        kept -= stranded
+    statements = [Statement(pieces[i].text, Source(file, pieces[i].line)) for i in sorted(kept)]
+    if any(statement.text.startswith(f"{_PATCHES}.enter_context(") for statement in statements):
+        return [Statement("import contextlib"), Statement(f"{_PATCHES} = contextlib.ExitStack()"), *statements]
+    return statements
+
+
+def _stranded(pieces: Sequence[_Piece], kept: set[int]) -> set[int]:
+    """The statements that name something which was left behind."""
+    bound = {*dir(builtins), "__file__", *(name for index in kept for name in pieces[index].binds)}
+    return {i for i in kept if not isinstance(pieces[i].node, _DEFINITIONS) and not pieces[i].reads <= bound}
+
+
+def _needs(pieces: Sequence[_Piece], index: int) -> list[tuple[str, int]]:
+    """A function may name what is defined after it."""
+    before = len(pieces) if isinstance(pieces[index].node, _DEFINITIONS) else index
+    return [(name, limit) for name in pieces[index].reads for limit in {index, before}]
+
+
+def _executed(module: ast.Module, lines: list[str], running: Collection[int]) -> Iterator[_Piece]:
+    """The statements that have run, as if they all stood at the top level."""
+    entered = [node for node in module.body if isinstance(node, _DEFINITIONS) and _holds(node, running)]
+    yield from _before(module.body, lines, running)
+    for definition in entered:
+        for function in ast.walk(definition):
+            if isinstance(function, ast.FunctionDef) and _holds(function, running):
+                yield from _before(function.body, lines, running)
+
+
+def _before(body: list[ast.stmt], lines: list[str], running: Collection[int]) -> Iterator[_Piece]:
+    for node in body:
+        if isinstance(node, _DEFINITIONS) or not _holds(node, running):
+            yield _piece(node, lines)
+            continue
+        for item in node.items if isinstance(node, ast.With) else ():
+            entering = ast.parse(f"{_PATCHES}.enter_context({ast.unparse(item.context_expr)})").body[0]
+            yield _Piece(entering, ast.unparse(entering), node.lineno, frozenset(), _reads(item.context_expr))
+        for name in ("body", "orelse", "finalbody"):
+            if any(_holds(inner, running) for inner in getattr(node, name, ())):
+                yield from _before(getattr(node, name), lines, running)
+        return
+
+
+def _holds(node: ast.stmt, running: Collection[int]) -> bool:
+    return any(node.lineno <= line <= (node.end_lineno or 0) for line in running)
+
+
+def _piece(node: ast.stmt, lines: list[str]) -> _Piece:
+    first = min([node.lineno, *(each.lineno for each in getattr(node, "decorator_list", ()))])
+    text = textwrap.dedent("\n".join(lines[first - 1 : node.end_lineno]))
+    try:
+        is_faithful = [ast.dump(each) for each in ast.parse(text).body] == [ast.dump(node)]
+    except SyntaxError:
+        is_faithful = False
+    return _Piece(node, text if is_faithful else ast.unparse(node), first, frozenset(_binds(node)), _reads(node))
+
+
+def _binds(node: ast.AST) -> Iterator[str]:
+    if isinstance(node, _DEFINITIONS):
+        yield node.name
+    elif isinstance(node, ast.alias):
+        yield node.asname or node.name.partition(".")[0]
+    elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+        yield node.id
+    elif not isinstance(node, (ast.Lambda, ast.comprehension)):
+        for child in ast.iter_child_nodes(node):
+            yield from _binds(child)
+
+
+def _modules(node: ast.Import | ast.ImportFrom) -> list[str]:
+    return [alias.name for alias in node.names] if isinstance(node, ast.Import) else [str(node.module)]
+
+
+def _reads(node: ast.AST) -> frozenset[str]:
+    """The names that it takes from outside itself."""
+    if isinstance(node, ast.Name):
+        return frozenset([node.id] if isinstance(node.ctx, ast.Load) else [])
+    names = frozenset[str]().union(*map(_reads, ast.iter_child_nodes(node)))
+    if isinstance(node, (ast.FunctionDef, ast.Lambda)):
+        own = {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)}
+        own |= {name for inner in node.body for name in _binds(inner)} if isinstance(node.body, list) else set()
+        own -= {name for inner in ast.walk(node) if isinstance(inner, ast.Global) for name in inner.names}
+        return (names - own).union(*map(_reads, [node.args, *getattr(node, "decorator_list", ())]))
+    own = {name for loop in getattr(node, "generators", ()) for name in _binds(loop.target)}
+    return names - own
+
+
+class _Reader:
+    """Knows which names of a script lead into torch's insides."""
+
+    def __init__(self, pieces: Sequence[_Piece]) -> None:
+        self._paths: dict[str, str] = {}
+        self._imported: set[str] = set()
+        self._functions = {piece.node.name: piece.node for piece in pieces if isinstance(piece.node, _DEFINITIONS)}
+        for piece in pieces:
+            for node in ast.walk(piece.node):
+                if isinstance(node, (ast.Import, ast.ImportFrom)):
+                    self._imported |= {name.partition(".")[0] for name in _modules(node)}
+                if isinstance(node, ast.Import):
+                    self._paths |= {alias.asname: alias.name for alias in node.names if alias.asname}
+                elif isinstance(node, ast.ImportFrom):
+                    self._paths |= {alias.asname or alias.name: f"{node.module}.{alias.name}" for alias in node.names}
+            self._follow(piece)
+
+    def changes_torch(self, piece: _Piece) -> bool:
+        return not self.runs_the_model(piece) and (self._acts(piece.node, set()) or bool(_VARIABLE.search(piece.text)))
+
+    def is_contained(self, piece: _Piece) -> bool:
+        """Another library may be called only for a decorator, or for a value that goes straight into torch."""
+        node = piece.node
+        goes_into_torch = isinstance(node, (ast.Assign, ast.Expr)) and self._acts(node, set(self._functions))
+        spared = set(ast.walk(node)) if goes_into_torch or isinstance(node, ast.FunctionDef) else set()
+        for call in (each for each in self._run_by(node, set()) if isinstance(each, ast.Call)):
+            words = re.findall(r"\w+", path := self._path(call.func))
+            is_foreign = bool(words) and words[0] in self._imported - HARMLESS_MODULES and call not in spared
+            if (is_foreign or REACHING_OUT.intersection(words)) and not _CONTAINED.match(path):
+                return False
+        return True
+
+    def runs_the_model(self, piece: _Piece) -> bool:
+        nodes = self._run_by(piece.node, set())
+        return any(
+            _ABOUT_THE_RUN.match(self._path(node)) for node in nodes if isinstance(node, (ast.Attribute, ast.Name))
+        )
+
+    def _follow(self, piece: _Piece) -> None:
+        node = piece.node
+        values = [node.value] if isinstance(node, ast.Assign) else getattr(node, "decorator_list", [])
+        for path in map(self._path, values):
+            if (
+                _INTERNAL.match(path)
+                or _ABOUT_THE_RUN.match(path)
+                or (path.startswith("torch.ops") and "(" not in path)
+            ):
+                self._paths |= dict.fromkeys(piece.binds, path)
+
+    def _path(self, node: ast.AST) -> str:
+        """Such as `torch.library.custom_op().register_fake`, whatever short names the script has for the parts."""
+        if isinstance(node, ast.Name):
+            return self._paths.get(node.id, node.id)
+        if isinstance(node, ast.Attribute):
+            return f"{self._path(node.value)}.{node.attr}"
+        if isinstance(node, ast.Call):
+            return f"{self._path(node.func)}()"
+        return f"{self._path(node.value)}[]" if isinstance(node, ast.Subscript) else ""
+
+    def _run_by(self, node: ast.AST, seen: set[str]) -> Iterator[ast.AST]:
+        """What is evaluated when this is, which takes in the script's own functions that it calls."""
+        yield node
+        is_deferred = isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda))
+        for child in getattr(node, "decorator_list", ()) if is_deferred else ast.iter_child_nodes(node):
+            yield from self._run_by(child, seen)
+        name = getattr(getattr(node, "func", None), "id", "")
+        if name in self._functions and name not in seen:
+            seen.add(name)
+            for inner in self._functions[name].body:
+                is_constructor = isinstance(inner, ast.FunctionDef) and inner.name == "__init__"
+                for each in getattr(inner, "body", ()) if is_constructor else [inner]:
+                    yield from self._run_by(each, seen)
+
+    def _acts(self, statement: ast.stmt, seen: set[str]) -> bool:
+        for node in self._run_by(statement, seen):
+            changed: list[ast.expr] = list(getattr(node, "decorator_list", ()))
+            if isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(node.ctx, ast.Load):
+                changed = [node]
+            elif isinstance(node, ast.Call):
+                patches = re.search(r"(setattr|patch|patch\.object|patch\.dict)$", self._path(node.func))
+                if patches and node.args and _INTERNAL.match(str(getattr(node.args[0], "value", ""))):
+                    return True
+                changed = [node.func, *node.args[: bool(patches)]]
+            for path in map(self._path, changed):
+                # A plain setting is carried by its value, which does not depend on how the script arrived at it.
+                by_value = _SETTING.match(path) and self._functions.keys().isdisjoint(_reads(statement))
+                if _INTERNAL.match(path) and not by_value and not self._is_own_op(node):
+                    return True
+        return False
+
+    def _is_own_op(self, node: ast.AST) -> bool:
+        """Calling a custom op changes nothing."""
+        return isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in self._functions

@@ -1,0 +1,252 @@
+"""One compiled call: copies taken before it, the comparison after it, and that of its gradients later still."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from msgspec import structs
+
+from torchblame.model.checks.comparison import Aspect, Difference, Judgement, Role, Skip, Value
+from torchblame.target.compare.copies import wrappers
+from torchblame.target.compare.copies.blocks import UncopyableError
+from torchblame.target.compare.copies.heap import release_free_memory
+from torchblame.target.compare.copies.snapshots import holds_the_same
+from torchblame.target.compare.judging.distribution import first_unlike
+from torchblame.target.compare.judging.judge import shape_can_vary
+from torchblame.target.compare.judging.slope import contradiction
+from torchblame.target.compare.judging.structure import mismatches
+from torchblame.target.compare.judging.values import compare_values
+from torchblame.target.compare.ledger import Ledger
+from torchblame.target.compare.reference.ambient import Ambient
+from torchblame.target.compare.reference.backward import Boundary, Gradients, Tap
+from torchblame.target.compare.reference.collectives import CommunicationError, Simulation
+from torchblame.target.compare.reference.interception import Dtypes
+from torchblame.target.compare.state import Call, Outcome, has_fault
+from torchblame.target.compare.subject import Flat, Inputs, Run, Subject
+from torchblame.target.compare.tampering import Tampering
+
+_MOST_WAITING = 32
+"""Calls of one graph that may wait for their backward. Each holds an eager run."""
+
+
+def begin(ledger: Ledger, subject: Subject, number: int, inputs: Inputs) -> "Comparison | None":
+    """To be called just before the compiled code. None if the call cannot be compared."""
+    try:
+        call = Call(ledger, subject, number, inputs)
+        boundary = None if torch.is_inference_mode_enabled() else Boundary(inputs.tensors)
+    except Exception as error:
+        if isinstance(error, UncopyableError):
+            ledger.unsupported(str(error))
+        ledger.forward(Skip.UNCOPYABLE if isinstance(error, UncopyableError) else Skip.FAILED, subject.name)
+        return None
+    ledger.keep(call.evidence({}))
+    return Comparison(call, inputs.tensors, boundary)
+
+
+class Comparison:
+    """A context for the compiled code to run in, after which `finish` is to be given the leaves of its output."""
+
+    def __init__(self, call: Call, tensors: list[Any], boundary: Boundary | None) -> None:
+        self._call, self._tensors, self._boundary = call, tensors, boundary
+        self._recording = ExitStack()
+
+    @torch.compiler.disable
+    def __enter__(self) -> None:
+        if self._call.log:
+            self._recording.enter_context(self._call.log.recording())
+
+    @torch.compiler.disable
+    def __exit__(self, *_: object) -> None:
+        self._recording.close()
+
+    def finish(self, outputs: list[Any]) -> None:
+        call = self._call
+        outcome = _guarded(_compare, call, Run(outputs, self._tensors), self._boundary)
+        call.tidy(outcome)
+        call.ledger.forward(outcome, call.subject.name)
+        call.ledger.keep(call.evidence(None) if call.awaits_backward else None)
+
+
+def _guarded(compare: Callable[..., Outcome], *args: Any) -> Outcome:
+    """Whatever goes wrong on our side, the program carries on."""
+    try:
+        return compare(*args)
+    except CommunicationError:
+        return Skip.COLLECTIVE
+    except Exception:
+        return Skip.FAILED
+
+
+def _compare(call: Call, program: Run, boundary: Boundary | None) -> Outcome:
+    if call.log:
+        call.log.wait()
+    call.snapshot.settle()
+    call.subject.proven = True
+    if changed := call.snapshot.changed():
+        return _blame_write(call, changed)
+    with call.ambient.again():
+        copies = call.snapshot.copies(lend=True)
+        with nullcontext() if call.subject.dtypes else Dtypes(call.subject.dtypes):
+            eager = Run.on_copies(call.inputs.eager, copies, call.ranks())
+        call.drew = call.ambient.random.has_moved()
+    twin = call.run(call.inputs.twin) if call.inputs.twin else None
+    outcome = _if_matched(_compare_results(call, twin or program, eager), [run.ranks for run in (eager, twin) if run])
+    if has_fault(outcome):
+        return outcome
+    if call.drew and not call.subject.sampled and (twin or outcome is Skip.RANDOM):
+        call.subject.sampled = True
+        if unlike := _compare_distributions(call, eager):
+            return [*([] if isinstance(outcome, Skip) else outcome), unlike]
+    if boundary and not isinstance(outcome, Skip) and len(program.outputs) == len(eager.outputs):
+        _await_backward(call, program, boundary, eager, twin)
+    return outcome
+
+
+def _blame_write(call: Call, changed: list[int]) -> Outcome:
+    """Borrowed inputs have changed during the compiled call. That is its fault if eager leaves them alone."""
+    call.subject.read_only -= set(changed)
+    with call.ambient.again():
+        now, after = call.snapshot.copies(lend=True)[0], call.snapshot.copies()
+        Run.on_copies(call.inputs.eager, after, call.ranks())
+    if not all(holds_the_same(now[index], after[0][index]) for index in changed):
+        return Skip.CHANGED
+    value = Value(Role.INPUT, call.inputs.names[changed[0]])
+    return [call.difference(value, Aspect.VALUES, Judgement.FAULT, detail="eager does not write to it")]
+
+
+def _values(call: Call, run: Run) -> list[Value]:
+    outputs = [Value(Role.OUTPUT, str(index)) for index in range(len(run.outputs))]
+    return [*outputs, *(Value(Role.INPUT, name) for name in call.inputs.names)]
+
+
+def _compare_distributions(call: Call, eager: Run) -> Difference | None:
+    """The twin draws as eager does, so a fault in the compiler's own way of drawing does not show in it."""
+    if call.inputs.compiled is None:
+        return None
+
+    snapshot = call.snapshot.private()
+
+    def sample(function: Flat, seed: int) -> list[Any]:
+        with call.ambient.again():
+            call.ambient.random.seed(seed)
+            return Run.on_copies(function, snapshot.copies(lend=True), call.ranks()).outputs
+
+    mine, theirs = partial(sample, call.inputs.compiled), partial(sample, call.inputs.eager)
+    if (found := first_unlike(mine, theirs, call.precision.tolerance)) is None:
+        return None
+    return call.difference(_values(call, eager)[found[0]], Aspect.DISTRIBUTION, Judgement.FAULT, detail=found[1])
+
+
+def _compare_results(call: Call, compiled: Run, eager: Run) -> Outcome:
+    values, found = _values(call, eager), []
+    for mismatch in mismatches(compiled, eager, values):
+        doubtful = mismatch.lost_alias and call.subject.may_view_or_copy
+        if mismatch.aspect is Aspect.SHAPE and mismatch.index is not None:
+            if call.drew and not call.same_draws():
+                return Skip.RANDOM
+            evaluate = partial(call.results_of, call.inputs.eager, places=[mismatch.index])
+            doubtful = shape_can_vary(0, evaluate, call.ambient.devices)
+        judgement = Judgement.UNDECIDED if doubtful else Judgement.FAULT
+        found.append(call.difference(mismatch.value, mismatch.aspect, judgement, detail=mismatch.detail))
+        if not doubtful:
+            return found
+    judged = compare_values(call, values, compiled.results, eager.results, call.results_of)
+    return judged if isinstance(judged, Skip) else found + judged
+
+
+def _await_backward(call: Call, program: Run, boundary: Boundary, eager: Run, twin: Run | None) -> None:
+    tampering = Tampering(program.inputs, eager.inputs)
+
+    def listener(incoming: Gradients, left: Gradients) -> None:
+        if not call.ledger.fault:
+            call.ledger.keep(call.evidence(incoming))
+            outcome = _guarded(_compare_gradients, call, incoming, left)
+            call.waiting.clear()
+            call.tidy(outcome)
+            call.ledger.backward(Skip.CHANGED if tampering.happened and has_fault(outcome) else outcome)
+            call.ledger.keep(None)
+
+    tap = Tap(listener, call.ledger.backward, tampering.look, call.log)
+    tap.attach(boundary, program.results)
+    if tap.waiting:
+        call.awaits_backward, call.waiting = True, [twin, eager] if twin else [eager]
+        waiting = call.subject.waiting
+        waiting.append(weakref.ref(tap))
+        if len(waiting) > _MOST_WAITING and (oldest := waiting.popleft()()) and oldest.waiting:
+            oldest.close(Skip.BACKLOG)
+
+
+def _compare_gradients(call: Call, incoming: Gradients, left: Gradients) -> Outcome:
+    if changed := call.snapshot.changed():
+        call.subject.read_only -= set(changed)
+        return Skip.CHANGED
+    if any(wrappers.is_redistributed(each, call.waiting[-1].results[i]) for i, each in incoming.items()):
+        return Skip.COLLECTIVE
+    if call.log:
+        call.log.wait()
+    wanted, actual, ranks = list(left), list(left.values()), [run.ranks for run in call.waiting]
+    left.clear()
+    ambient = Ambient.now(call.ambient.devices)
+    with ambient.again():
+        if call.inputs.twin:
+            actual.clear()
+            actual = call.waiting.pop(0).gradients(incoming, wanted)
+        expected = call.waiting.pop().gradients(incoming, wanted)
+
+    def gradients_of(function: Flat, mode: Any, places: list[int]) -> list[Any]:
+        # Asking for fewer gradients would leave out collectives, which are matched by their order.
+        asked = wanted if call.log else [wanted[place] for place in dict.fromkeys(places)]
+        run = call.run(function, mode)
+        with ambient.again(), mode:
+            found = dict(zip(asked, run.gradients(incoming, asked), strict=True))
+        return [found[wanted[place]] for place in places]
+
+    values = [Value(Role.GRADIENT, call.inputs.names[index]) for index in wanted]
+    outcome = _if_matched(compare_values(call, values, actual, expected, gradients_of), ranks)
+    # A step would move this rank alone, whereas the gradients tell of all ranks.
+    steppable = not (call.subject.communicates or call.snapshot.has_parts)
+    if call.inputs.twin and values and steppable and not (call.subject.sloped or has_fault(outcome)):
+        call.subject.sloped = True
+        if detail := _compare_slopes(call, incoming, wanted, ambient):
+            found = call.difference(values[0], Aspect.SLOPE, Judgement.FAULT, detail=detail)
+            return [*([] if isinstance(outcome, Skip) else outcome), found]
+    return outcome
+
+
+def _compare_slopes(call: Call, incoming: Gradients, wanted: list[int], ambient: Ambient) -> str | None:
+    """The program's backward has been compiled by now, so running another changes nothing about it."""
+
+    def shifted(function: Flat, seed: int, shifts: dict[int, tuple[Any, float]]) -> Run:
+        if call.snapshot.is_large:
+            release_free_memory()
+        with call.ambient.again():
+            call.ambient.random.seed(seed)
+            copies = call.snapshot.copies()
+            for index, (direction, factor) in shifts.items():
+                copies[0][index].data.add_(direction, alpha=factor)
+            return Run.on_copies(function, copies)
+
+    if call.inputs.compiled is None:
+        return None
+    mine, theirs = partial(shifted, call.inputs.compiled), partial(shifted, call.inputs.eager)
+    with ambient.again(), suppress(RuntimeError):  # An expanded input cannot be shifted.
+        return contradiction(mine, theirs, incoming, wanted, 2e-2 if call.precision.narrow else 1e-3)
+    return None
+
+
+def _if_matched(outcome: Outcome, simulations: list[Simulation | None]) -> Outcome:
+    """A fault stands only if the collectives of these runs paired off with the program's beyond doubt."""
+    if isinstance(outcome, Skip) or not has_fault(outcome):
+        return outcome
+    if not any(simulation.matching.is_doubtful for simulation in simulations if simulation):
+        return outcome
+    detail = "its collectives could not be paired with eager's"
+    return [
+        structs.replace(each, judgement=Judgement.UNDECIDED, detail=detail)
+        if each.judgement is Judgement.FAULT
+        else each
+        for each in outcome
+    ]

@@ -1,0 +1,54 @@
+"""The way in: wraps backends and compiled callables, and keeps one tally for them all."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torchblame.model.checks.comparison import Checking, Difference, Tally
+from torchblame.target.compare.evidence import Evidence
+from torchblame.target.compare.graph import compile_checked
+from torchblame.target.compare.ledger import Ledger
+from torchblame.target.compare.whole import check_whole
+from torchblame.target.decisions.switchboard import Backend
+from torchblame.target.origins import Graph
+
+
+class Checker:
+    """`on_fault` is called once, from the faulty call or from the end of its backward. Later calls run unchecked."""
+
+    def __init__(self, options: Checking, on_fault: Callable[[Difference], None]) -> None:
+        self._ledger = Ledger(options, on_fault)
+
+    @property
+    def tally(self) -> Tally:
+        return self._ledger.tally
+
+    @property
+    def evidence(self) -> Evidence | None:
+        """Of the faulty call, or else of one that raised or awaits its backward. It needs a graph's origin."""
+        return self._ledger.evidence
+
+    def recall(self, fault: Difference | None) -> None:
+        """For one call that is made again: a difference just like this fault need not be held against float64 anew."""
+        self._ledger.known_fault = fault
+
+    def forgive(self) -> None:
+        """Forgets the fault, once it has been cured, so that later calls are compared again."""
+        self._ledger.fault = None
+
+    def calls(self, name: str) -> int:
+        return self._ledger.calls(name)
+
+    def backend(self, inner: Backend, name: str, origin: Graph | None = None) -> Backend:
+        """A Dynamo backend that compiles with `inner`. Graphs of one `name` share a count of calls.
+
+        `inner` is called a second time, on a copy, for a graph that draws random numbers.
+        """
+
+        def checked(gm: Any, example_inputs: list[Any]) -> Any:
+            return compile_checked(self._ledger, name, origin, inner, gm, example_inputs)
+
+        return checked
+
+    def callable(self, original: Callable[..., Any], compiled: Callable[..., Any], name: str) -> Callable[..., Any]:
+        """A function that calls `compiled`, and `original` too on copies."""
+        return check_whole(self._ledger, name, original, compiled)

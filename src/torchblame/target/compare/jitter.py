@@ -1,0 +1,51 @@
+"""Imitates rounding on code that has none of the compiler's, to see whether the script's own check can bear it."""
+
+from typing import Any
+
+import torch
+
+from torchblame.target.compare.copies.snapshots import is_plain, memory_of, version_of
+from torchblame.target.compare.reference.ambient import never_traced
+from torchblame.target.compare.subject import leaves_of
+from torchblame.target.decisions.switchboard import Backend
+
+
+def jittered(backend: Backend, size: float) -> Backend:
+    generator = torch.Generator().manual_seed(0)
+
+    @never_traced
+    def noisy(tensor: Any) -> Any:
+        peak = tensor.detach().abs().nan_to_num(0, 0).max()
+        noise = torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor.device) * 2 - 1
+        return tensor + (noise * size * peak).to(tensor.dtype)
+
+    def compile_graph(gm: Any, example_inputs: list[Any]) -> Any:
+        compiled = backend(gm, example_inputs)
+
+        def run(*args: Any) -> Any:
+            versions = [(tensor, version_of(tensor)) for tensor in filter(_can_be_rounded, args)]
+            result = compiled(*args)
+            written = [tensor for tensor, version in versions if version_of(tensor) != version]
+            borrowed = {_storage(tensor) for tensor, _ in versions}
+            made = [tensor for tensor in filter(_can_be_rounded, leaves_of(result)) if _storage(tensor) not in borrowed]
+            for tensor in (*written, *made):
+                tensor.data.copy_(noisy(tensor.data))
+                if tensor.grad_fn is not None:
+                    tensor.register_hook(
+                        never_traced(lambda gradient: gradient if gradient is None else noisy(gradient))
+                    )
+            return result
+
+        return run
+
+    return compile_graph
+
+
+def _can_be_rounded(value: Any) -> bool:
+    is_float = isinstance(value, torch.Tensor) and is_plain(value) and value.is_floating_point()
+    return is_float and memory_of(value) is not None and 0 not in value.stride()
+
+
+def _storage(tensor: Any) -> int | None:
+    memory = memory_of(tensor)
+    return memory[0] if memory else None

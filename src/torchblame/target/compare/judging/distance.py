@@ -1,0 +1,169 @@
+"""How far apart two tensors are, relative to their own scale."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchblame.target.compare.copies.chunks import chunks
+
+_MASK_SIZE = 1e4
+
+
+@dataclass(frozen=True)
+class Precision:
+    tolerance: float
+    """A relative difference up to this is never a fault."""
+    bits: int
+    """Rounding each result to so many bits is no kinder than compiled code may be."""
+
+    @property
+    def narrow(self) -> bool:
+        return self.bits < 16
+
+
+# Long sums in float32 lose several bits more in one order than in another. Narrower dtypes are summed in float32.
+_PRECISIONS = {
+    torch.float64: Precision(1e-6, 30),
+    torch.complex128: Precision(1e-6, 30),
+    torch.float32: Precision(1e-4, 20),
+    torch.complex64: Precision(1e-4, 20),
+    torch.float16: Precision(2e-3, 11),
+}
+_COARSE = Precision(1e-2, 8)
+
+
+def precision_of(dtypes: Iterable[Any]) -> Precision:
+    """That of the narrowest floating-point dtype."""
+    found = [_PRECISIONS.get(dtype, _COARSE) for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
+    return min(found, key=lambda precision: precision.bits, default=_PRECISIONS[torch.float32])
+
+
+def numbers(value: Any) -> Any:
+    """A real, dense tensor with the same numbers, outside autograd."""
+    if not isinstance(value, torch.Tensor):
+        return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+    value = value.detach()
+    if value.layout is not torch.strided:
+        value = value.to_dense()
+    if value.is_complex():
+        value = torch.view_as_real(value.resolve_conj())
+    return value
+
+
+def pieces(*tensors: Any) -> Iterator[tuple[Any, ...]]:
+    """Matching chunks of tensors of one shape, with floats of at least 32 bits."""
+    for views in chunks(*tensors):
+        yield tuple(x.float() if x.is_floating_point() and x.element_size() < 4 else x for x in views)
+
+
+@dataclass(frozen=True)
+class Size:
+    """The root mean square sees a small error in all elements, and the peak a large error in one."""
+
+    rms: float
+    peak: float
+
+    @classmethod
+    def of(cls, tensor: Any) -> "Size":
+        if not tensor.numel():
+            return cls(0.0, 0.0)
+        low, high = torch.aminmax(tensor)
+        peak = max(abs(low.item()), abs(high.item()))
+        if peak == 0 or not math.isfinite(peak):
+            return cls(peak, peak)
+        unit = 1.0 if 1e-12 < peak < 1e12 else peak  # Squares must stay in range.
+        norm = torch.linalg.vector_norm(tensor if unit == 1.0 else tensor.double() / unit).item()
+        return cls(unit * norm / math.sqrt(tensor.numel()), peak)
+
+    @classmethod
+    def of_all(cls, tensors: Iterable[Any]) -> "Size":
+        """Of all their elements together."""
+        sizes = [(cls.of(tensor), tensor.numel()) for tensor in tensors]
+        if any(math.isnan(size.peak) for size, _ in sizes):
+            return cls(math.nan, math.nan)
+        count = max(sum(n for _, n in sizes), 1)
+        rms = math.hypot(*(size.rms * math.sqrt(n / count) for size, n in sizes))
+        return cls(rms, max((size.peak for size, _ in sizes), default=0.0))
+
+    def relative_to(self, scale: "Size") -> float:
+        """Next to a tensor of zeros, which has no scale, a size counts as it is."""
+        return max(self.rms / scale.rms, self.peak / scale.peak) if scale.rms else self.peak
+
+
+@dataclass(frozen=True)
+class Gap:
+    absolute: float
+    relative: float
+    non_finite: bool = False
+    """Whether NaN and infinity lie in different places. The figures are about the other elements."""
+
+
+def gap(actual: Any, expected: Any) -> Gap:
+    if not expected.is_floating_point():
+        share = share_unequal(actual, expected)
+        error = Size.of_all(a.double() - b.double() for a, b in pieces(actual, expected) if share)
+        return Gap(error.peak, share)
+    error = Size.of_all(a - b for a, b in pieces(actual, expected))
+    if not error.peak:
+        return Gap(0.0, 0.0)
+    scale = Size.of_all(b for (b,) in pieces(expected))
+    if math.isfinite(error.peak) and scale.peak < _MASK_SIZE:
+        return Gap(error.peak, error.relative_to(scale))
+    kept = measurable(actual, expected)
+    error, scale = size_of_difference(actual, expected, kept), size_of(expected, kept)
+    return Gap(error.peak, error.relative_to(scale), not same_kinds(actual, expected))
+
+
+def size_of(tensor: Any, kept: Any) -> Size:
+    """Of the elements that the mask keeps, or of all if it is None."""
+    if kept is None:
+        return Size.of_all(x for (x,) in pieces(tensor))
+    return Size.of_all(x[mask] for x, mask in pieces(tensor, kept))
+
+
+def size_of_difference(one: Any, other: Any, kept: Any) -> Size:
+    if kept is None:
+        return Size.of_all(a.double() - b for a, b in pieces(one, other))
+    return Size.of_all((a.double() - b)[mask] for a, b, mask in pieces(one, other, kept))
+
+
+def measurable(actual: Any, expected: Any, *others: Any) -> Any:
+    """A mask of the elements that are finite in all, less the huge fill values of a mask, which would swamp the scale.
+
+    None stands for all elements.
+    """
+    peaks = [size_of(tensor, None).peak for tensor in (expected, actual, *others)]
+    if all(map(math.isfinite, peaks)) and peaks[0] < _MASK_SIZE:
+        return None
+    peak = Size.of_all(b.nan_to_num(0, 0, 0) for (b,) in pieces(expected)).peak
+
+    def fill(a: Any, b: Any) -> Any:
+        return (a == b) & (b.abs() >= max(_MASK_SIZE, peak / 2))
+
+    rest = Size.of_all(b.nan_to_num(0, 0, 0).masked_fill(fill(a, b), 0) for a, b in pieces(actual, expected)).peak
+    kept = torch.ones_like(expected, dtype=torch.bool)
+    for mask, *values in pieces(kept, actual, expected, *others):
+        for each in values:
+            mask.logical_and_(each.isfinite())
+        if rest < peak / 100:
+            mask.logical_and_(~fill(*values[:2]))
+    return kept
+
+
+def same_kinds(one: Any, other: Any) -> bool:
+    """Whether NaN and the infinities lie in the same places."""
+    if not one.is_floating_point() or all(math.isfinite(size_of(x, None).peak) for x in (one, other)):
+        return True
+    return all(torch.equal(kinds(a), kinds(b)) for a, b in pieces(one, other))
+
+
+def kinds(tensor: Any) -> Any:
+    """0 for a finite element, 1 and -1 for the infinities, 2 for NaN."""
+    return tensor.isposinf().char() - tensor.isneginf().char() + 2 * tensor.isnan().char()
+
+
+def share_unequal(actual: Any, expected: Any) -> float:
+    return float(sum(int((a != b).sum()) for a, b in pieces(actual, expected)) / max(expected.numel(), 1))

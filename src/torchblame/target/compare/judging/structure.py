@@ -1,0 +1,85 @@
+"""Differences that rounding cannot cause: in kind, shape, dtype, device, requires_grad and aliasing."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchblame.model.checks.comparison import Aspect, Role, Value
+from torchblame.target.compare.copies.snapshots import is_plain, is_tracked, memory_of
+from torchblame.target.compare.copies.wrappers import arrived
+from torchblame.target.compare.subject import Run
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    value: Value
+    aspect: Aspect
+    detail: str
+    index: int | None = None
+    lost_alias: bool = False
+
+
+def mismatches(compiled: Run, eager: Run, values: Sequence[Value]) -> Iterator[Mismatch]:
+    if len(compiled.outputs) != len(eager.outputs):
+        extra = Value(Role.OUTPUT, str(min(len(compiled.outputs), len(eager.outputs))))
+        yield Mismatch(extra, Aspect.TYPE, f"compiled gives {len(compiled.outputs)} values, eager {len(eager.outputs)}")
+        return
+    mine, theirs = _sharing(compiled), _sharing(eager)
+    # Copies of two views share memory but no history, so a write to one does not make the other require grad.
+    entangled = any(first >= len(eager.outputs) for first, _ in theirs)
+    for index, (actual, expected) in enumerate(zip(compiled.results, eager.results, strict=True)):
+        for (aspect, got), (_, wanted) in zip(_traits(actual), _traits(expected), strict=False):
+            if got != wanted and not (aspect is Aspect.REQUIRES_GRAD and entangled and got):
+                yield Mismatch(values[index], aspect, f"compiled {got}, eager {wanted}", index)
+                break
+    for first, second in sorted(mine ^ theirs):
+        if first < len(eager.outputs):
+            other = values[second] if values[second].role is Role.OUTPUT else f"input {values[second].name}"
+            lost = (first, second) in theirs
+            detail = f"it overlaps {other} only {'in eager' if lost else 'when compiled'}"
+            yield Mismatch(values[first], Aspect.ALIASING, detail, lost_alias=lost)
+
+
+def _traits(value: Any) -> list[tuple[Aspect, Any]]:
+    if not isinstance(value, torch.Tensor):
+        return [(Aspect.TYPE, "a number" if isinstance(value, (int, float)) else type(value).__name__)]
+    return [
+        (Aspect.TYPE, "a tensor"),
+        (Aspect.SHAPE, None if value.is_nested else list(value.shape)),
+        (Aspect.DTYPE, value.dtype),
+        (Aspect.DEVICE, value.device),
+        (Aspect.REQUIRES_GRAD, is_tracked(value)),
+    ]
+
+
+def _sharing(run: Run) -> set[tuple[int, int]]:
+    """The pairs of results whose memory overlaps. Outputs that only lie side by side in one pool do not count."""
+    storages: dict[int, list[tuple[int, int, int]]] = {}
+    results = [arrived(result) for result in run.results]
+    for index, result in enumerate(results):
+        if isinstance(result, torch.Tensor) and is_plain(result) and (memory := memory_of(result)):
+            storages.setdefault(memory[0], []).append((index, *memory[1:]))
+    return {
+        (first, second)
+        for group in storages.values()
+        for (first, start, end), (second, low, high) in itertools.combinations(group, 2)
+        if start < high
+        and low < end
+        and (first >= len(run.outputs) or _share_an_element(results[first], results[second]))
+    }
+
+
+def _share_an_element(a: Any, b: Any) -> bool:
+    """For tensors whose spans overlap. Columns of one matrix have that, and still share nothing."""
+    if (
+        a.data_ptr() == b.data_ptr()
+        or a.element_size() != b.element_size()
+        or (a.is_contiguous() and b.is_contiguous())
+    ):
+        return True
+    marks = torch.zeros(a.untyped_storage().nbytes() // a.element_size(), dtype=torch.bool, device=a.device)
+    marks.as_strided(a.shape, a.stride(), a.storage_offset()).fill_(True)
+    return bool(marks.as_strided(b.shape, b.stride(), b.storage_offset()).any())

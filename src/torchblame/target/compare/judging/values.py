@@ -1,0 +1,182 @@
+"""Compares the numbers of results or gradients, and has those that differ judged."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from torchblame.model.checks.comparison import Aspect, Difference, Judgement, Role, Skip, Value
+from torchblame.target.compare.copies import wrappers
+from torchblame.target.compare.copies.snapshots import is_plain, same_bits
+from torchblame.target.compare.copies.widening import in_full
+from torchblame.target.compare.judging.distance import gap, numbers
+from torchblame.target.compare.judging.judge import ALL_NOISE, Suspect, Verdict, judge
+from torchblame.target.compare.reference.recording import Reseeding
+from torchblame.target.compare.state import Call, Outcome
+from torchblame.target.compare.subject import Flat
+
+_FIRST_BATCH = 16 << 20
+"""Bytes of values that are judged together at first. Later batches grow to a quarter of the inputs."""
+
+Rerun = Callable[[Flat, Any, list[int]], list[Any]]
+"""Runs a function afresh under a mode, and gives those of the compared values that have these places."""
+
+
+def compare_values(call: Call, values: list[Value], actuals: list[Any], expecteds: list[Any], rerun: Rerun) -> Outcome:
+    """Empties the two lists, so that what is under no suspicion is freed before anything runs in float64."""
+    suspects, unalike = _sift(call, values, actuals, expecteds)
+    judged = _judge(call, suspects, rerun)
+    return judged if isinstance(judged, Skip) else judged + unalike
+
+
+def _sift(
+    call: Call, values: list[Value], actuals: list[Any], expecteds: list[Any]
+) -> tuple[list[Suspect], list[Difference]]:
+    """What to hold against float64, and the values that cannot be judged since they are wrapped differently."""
+    differing, unalike = [], []
+    for index, (value, actual, expected) in enumerate(zip(values, actuals, expecteds, strict=True)):
+        found = list(_suspects(call, index, value, actual, expected))
+        if actual is None or expected is None or wrappers.arranged_alike(actual, expected):
+            differing += found
+        elif _shapes(actual) != _shapes(expected) or not all(suspect.tolerated for suspect in found):
+            names = [wrappers.type_name(wrappers.arrived(each)) for each in (actual, expected)]
+            detail = f"compiled {names[0]} and eager {names[1]} keep their numbers in different ways"
+            unalike.append(call.difference(value, Aspect.VALUES, Judgement.UNDECIDED, detail=detail))
+    actuals.clear()
+    expecteds.clear()
+    suspects = [suspect for suspect in differing if not suspect.tolerated]
+    if not suspects and differing:
+        largest = max(differing, key=lambda suspect: suspect.gap.relative)
+        suspects = [largest] if largest.gap.relative > 2 * call.ledger.worst_distance else []
+    return suspects, unalike
+
+
+def _judge(call: Call, suspects: list[Suspect], rerun: Rerun) -> Outcome:
+    """Goes in batches, and stops after the first with a fault in it."""
+    if all(suspect.tolerated for suspect in suspects):
+        if call.snapshot.is_large:  # A float64 run would be dear, and only add figures.
+            return [_conclude(call, suspect, Verdict(Judgement.ROUNDING)) for suspect in suspects]
+    elif call.drew and not call.same_draws():
+        return Skip.RANDOM
+
+    def evaluate(batch: list[Suspect], mode: Any) -> list[Any]:
+        results = rerun(call.inputs.eager, mode, [suspect.index for suspect in batch])
+        return [in_full(_part(result, suspect.part)) for suspect, result in zip(batch, results, strict=True)]
+
+    judged: list[tuple[Suspect, Verdict]] = []
+    for batch in _batches(suspects, call.snapshot.nbytes // 4):
+        if known := _known_fault(call, batch):
+            judged.append(known)
+            break
+        verdicts = judge(batch, partial(evaluate, batch), call.ambient.devices, call.precision)
+        judged += zip(batch, verdicts, strict=True)
+        if any(verdict.judgement is Judgement.FAULT for verdict in verdicts):
+            break
+    for suspect in suspects:
+        suspect.actual = suspect.expected = None
+    faulty = [suspect for suspect, verdict in judged if verdict.judgement is Judgement.FAULT]
+    if faulty and call.drew and not _differs_in_any_order(call, faulty[0], rerun):
+        call.subject.streams_differ = True
+        return Skip.RANDOM
+    return [_conclude(call, suspect, verdict) for suspect, verdict in judged]
+
+
+def _known_fault(call: Call, suspects: list[Suspect]) -> tuple[Suspect, Verdict] | None:
+    """A value that is as far from eager as it was when these same inputs had it judged a fault, and that verdict."""
+    known = call.ledger.known_fault
+    if known is None or known.distance is None:
+        return None
+    for suspect in suspects:
+        if suspect.value == known.value and math.isclose(suspect.gap.relative, known.distance, rel_tol=0.02):
+            return suspect, Verdict(Judgement.FAULT, known.aspect, known.compiled_error, known.eager_error)
+    return None
+
+
+def _conclude(call: Call, suspect: Suspect, verdict: Verdict) -> Difference:
+    if verdict.judgement is Judgement.ROUNDING and not suspect.tolerated:
+        all_noise = (verdict.eager_error or 0.0) >= ALL_NOISE and suspect.value.role is Role.GRADIENT
+        if (call.precision.narrow or all_noise) and not verdict.close_call:
+            call.subject.noise.expect(suspect.value, suspect.gap)
+        else:
+            call.subject.noise.observe(suspect.value, suspect.gap, call.number // call.ledger.options.every)
+    return call.difference(
+        suspect.value,
+        verdict.aspect,
+        verdict.judgement,
+        distance=None if verdict.aspect is Aspect.NON_FINITE else suspect.gap.relative,
+        compiled_error=verdict.compiled_error,
+        eager_error=verdict.eager_error,
+        detail=verdict.detail,
+    )
+
+
+def _suspects(call: Call, index: int, value: Value, actual: Any, expected: Any) -> Iterator[Suspect]:
+    for path in wrappers.parts_of(actual if expected is None else expected):
+        if suspect := _suspect(call, index, value, path, _part(actual, path), _part(expected, path)):
+            yield suspect
+
+
+def _suspect(call: Call, index: int, value: Value, part: str, actual: Any, expected: Any) -> Suspect | None:
+    for each in (actual, expected):
+        if isinstance(each, torch.Tensor) and not _is_readable(each):
+            call.ledger.unsupported(wrappers.type_name(each))
+            return None
+    missing = actual is None
+    if value.role is Role.GRADIENT and missing != (expected is None):
+        actual, expected = (torch.zeros_like(expected), expected) if missing else (actual, torch.zeros_like(actual))
+    if not _comparable(actual, expected) or (value.role is Role.INPUT and same_bits(actual, expected)):
+        return None
+    actual, expected = numbers(actual), numbers(expected)
+    apart = gap(actual, expected)
+    if not (apart.absolute or apart.relative or apart.non_finite):
+        return None
+    options = call.ledger.options
+    rtol = call.precision.tolerance if options.rtol is None else options.rtol
+    tolerated = (
+        apart.relative <= rtol or apart.absolute <= (options.atol or 0.0) or call.subject.noise.covers(value, apart)
+    )
+    tolerated = tolerated and not options.strict and expected.is_floating_point() and not apart.non_finite
+    return Suspect(value, index, actual, expected, apart, tolerated, missing, part)
+
+
+def _differs_in_any_order(call: Call, suspect: Suspect, rerun: Rerun) -> bool:
+    """Two masks of one shape may have swapped places, which the list of draws does not show."""
+    functions = call.inputs.twin or call.inputs.compiled or call.inputs.eager, call.inputs.eager
+    actual, expected = (rerun(function, Reseeding(call.ambient.random), [suspect.index])[0] for function in functions)
+    again = _suspect(
+        call, suspect.index, suspect.value, suspect.part, _part(actual, suspect.part), _part(expected, suspect.part)
+    )
+    return again is not None and (again.gap.non_finite or again.gap.relative > suspect.gap.relative / 4)
+
+
+def _comparable(actual: Any, expected: Any) -> bool:
+    if not (isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor)):
+        return isinstance(actual, (int, float)) and isinstance(expected, (int, float))
+    return bool(actual.shape == expected.shape)
+
+
+def _is_readable(tensor: Any) -> bool:
+    return is_plain(tensor) or wrappers.is_sparse(tensor)
+
+
+def _part(value: Any, path: str) -> Any:
+    return wrappers.parts_of(value).get(path)
+
+
+def _shapes(value: Any) -> dict[str, Any]:
+    return {path: getattr(part, "shape", None) for path, part in wrappers.parts_of(value).items()}
+
+
+def _batches(suspects: list[Suspect], most: int) -> Iterator[list[Suspect]]:
+    batch: list[Suspect] = []
+    size, limit = 0, _FIRST_BATCH
+    for suspect in suspects:
+        if batch and size + suspect.expected.nbytes > limit:
+            yield batch
+            batch, size, limit = [], 0, max(min(4 * limit, most), _FIRST_BATCH)
+        batch.append(suspect)
+        size += suspect.expected.nbytes
+    if batch:
+        yield batch

@@ -1,0 +1,166 @@
+"""Finds the kernels whose output is wrong although their inputs were right.
+
+The generated code is not changed, so nothing is fused otherwise. A line tracer copies each buffer after the kernel
+that fills it. The graph that was lowered is then run eagerly, going on from those copies wherever there is one.
+"""
+
+import linecache
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from msgspec import structs
+from torch.utils._pytree import tree_map_only
+
+from torchblame.model.checks.kernels import KernelError
+from torchblame.model.decisions.decision import Kind, decision_id
+from torchblame.model.decisions.plan import Watch
+from torchblame.model.protocol.events import KernelRan
+from torchblame.target.decisions.inductor.lowerings import node_key
+from torchblame.target.decisions.switchboard import Switchboard
+from torchblame.target.origins import Graph, ops_of
+from torchblame.target.patching import wrapped
+
+_LAUNCH = re.compile(r"^\s*(?:buf\d+ = )?((?:cpp|triton)_\w+|extern_kernels\.\w+|torch\.ops\.[\w.]+?)(?:\.run)?\(")
+_BUFFER = re.compile(r"\bbuf\d+\b")
+_TOLERANCE, _NARROW_TOLERANCE = 1e-3, 5e-2
+
+
+@dataclass(frozen=True)
+class _Copy:
+    launch: int
+    kernel: str
+    value: Any
+
+
+@contextmanager
+def hook(board: Switchboard) -> Iterator[None]:
+    def compile_to_module(original: Callable[..., Any], lowerer: Any) -> Any:
+        module = original(lowerer)
+        if board.graph is None or Watch.KERNELS not in board.plan.watch or not hasattr(module, "call"):
+            return module
+        graph, direction, call = board.graph, board.direction, module.call
+        nodes = _nodes_by_buffer(lowerer)
+        pending = [lowerer.module]
+
+        def tapped(args: list[Any]) -> Any:
+            if not pending:
+                return call(args)
+            gm, inputs = pending.pop(), tree_map_only(torch.Tensor, _copied, list(args))
+            with _copying(module.__file__) as copies:
+                result = call(args)
+            with suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices=[]):  # It is only a hint.
+                known = {nodes[name]: copy for name, copy in copies.items() if name in nodes}
+                for kernel in _Comparison(gm, known, graph, direction).kernels(inputs):
+                    board.emit(KernelRan(kernel))
+            return result
+
+        module.call = tapped
+        return module
+
+    with wrapped("torch._inductor.graph:GraphLowering.compile_to_module", compile_to_module, takes=("self",)):
+        yield
+
+
+def _copied(tensor: Any) -> Any:
+    return torch._prims_common.clone_preserve_strides(tensor.detach())
+
+
+def _nodes_by_buffer(lowerer: Any) -> dict[str, Any]:
+    """A buffer that a later op writes to holds no one node's value."""
+    origins = {buffer.get_name(): buffer.get_origin_node() for buffer in lowerer.buffers}
+    return {name: node for name, node in origins.items() if node is not None and name not in lowerer.mutated_buffers}
+
+
+@contextmanager
+def _copying(file: str) -> Iterator[dict[str, _Copy]]:
+    copies: dict[str, _Copy] = {}
+    lines: list[str] = []
+
+    def after_each_line(frame: FrameType, event: str, argument: object) -> Any:
+        if lines and (launch := _LAUNCH.match(lines[-1])):
+            for name in set(_BUFFER.findall(lines[-1])) - copies.keys():
+                if isinstance(value := frame.f_locals.get(name), torch.Tensor):
+                    copies[name] = _Copy(len(lines), launch[1], _copied(value))
+        lines.append(linecache.getline(file, frame.f_lineno) if event == "line" else "")
+        return after_each_line
+
+    before = sys.gettrace()
+    sys.settrace(lambda frame, *_: after_each_line if frame.f_code.co_filename == file else None)
+    try:
+        yield copies
+    finally:
+        sys.settrace(before)
+
+
+class _Comparison(torch.fx.Interpreter):
+    def __init__(self, gm: Any, copies: dict[Any, _Copy], graph: Graph, direction: str | None) -> None:
+        super().__init__(gm)
+        self.copies, self.origin, self.direction = copies, graph, direction
+        self.worst: dict[int, KernelError] = {}
+
+    def kernels(self, inputs: list[Any]) -> list[KernelError]:
+        self.run(*inputs, enable_io_processing=False)
+        return [self.worst[launch] for launch in sorted(self.worst)]
+
+    def run_node(self, node: Any) -> Any:
+        expected, copy = super().run_node(node), self.copies.get(node)
+        if copy is None or not isinstance(expected, torch.Tensor) or copy.value.shape != expected.shape:
+            return expected
+        members = self._inlined_into(node)
+        differs = any(map(_is_arbitrary, members))
+        if not differs:
+            found = self._judged(copy, expected, members)
+            differs = found.wrong
+            known = self.worst.setdefault(copy.launch, found)
+            # One C++ kernel may hold several loops. The first that is wrong says most.
+            if not known.wrong and (found.wrong or found.error > known.error):
+                self.worst[copy.launch] = found
+        is_view = getattr(node.target, "is_view", False) or 0 in expected.stride()
+        if is_view:  # It cannot be written to, and stays a view unless later kernels were given other numbers.
+            return _copied(copy.value) if differs else expected
+        return expected.copy_(copy.value)
+
+    def _inlined_into(self, node: Any) -> list[Any]:
+        found, unseen = {node: None}, [node]
+        while unseen:
+            for earlier in unseen.pop().all_input_nodes:
+                if earlier.op.startswith("call") and earlier not in self.copies and earlier not in found:
+                    found[earlier] = None
+                    unseen.append(earlier)
+        return list(found)
+
+    def _judged(self, copy: _Copy, expected: Any, members: list[Any]) -> KernelError:
+        dtypes = {getattr(each.meta.get("val"), "dtype", torch.float32) for each in members}
+        is_narrow = any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)
+        error = _relative_error(copy.value, expected)
+        place = (self.origin.id, *filter(None, [self.direction]))
+        found = KernelError(copy.kernel, ops_of(members), self.origin.sources_of(members), error, False, self.direction)
+        if error <= (_NARROW_TOLERANCE if is_narrow else _TOLERANCE):
+            return found
+        ids = tuple(decision_id(Kind.LOWERING, *place, node_key(each)) for each in members)
+        return structs.replace(found, wrong=True, lowerings=ids)
+
+
+def _is_arbitrary(node: Any) -> bool:
+    """Whether eager has no reason to give the same numbers."""
+    seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return (seeded and "attention" not in str(node.target)) or any(
+        w in str(node.target) for w in ("empty", "rand", "seed")
+    )
+
+
+def _relative_error(actual: Any, expected: Any) -> float:
+    if not expected.numel():
+        return 0.0
+    actual, expected = (x if x.is_complex() else x.double() for x in (actual, expected))
+    finite = expected.isfinite()
+    if not torch.equal(actual.isfinite(), finite):
+        return 1.0
+    error, scale = (x.where(finite, 0).abs().max().item() for x in (actual - expected, expected))
+    return float(error / scale if scale else error)

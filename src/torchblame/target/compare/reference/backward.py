@@ -1,0 +1,215 @@
+"""Listens to the program's own backward pass: the gradients that enter a call, and those that leave it.
+
+Nothing is added to the autograd graph and no backward is run on it, so donated buffers, `retain_graph` and the lazy
+compilation of the backward graph stay as the program has them.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch._dynamo import compiled_autograd
+
+from torchblame.model.checks.comparison import Skip
+from torchblame.target.compare.copies.wrappers import arranged_alike, is_sparse, is_wrapper, map_parts, parts_of
+from torchblame.target.compare.reference.ambient import never_traced
+from torchblame.target.compare.reference.collectives import Log
+
+Edge = tuple[Any, int]
+Gradients = dict[int, Any]
+Listener = Callable[[Gradients, Gradients], None]
+"""Is given the gradients that came in, by result, and those that left, by input. None is one that never left."""
+
+
+class _Reader(torch.autograd.Function):
+    """Its node leads to that of a leaf. torch finds that with a view, which not every kind of tensor has."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Any) -> Any:
+        return torch.empty(())
+
+
+def _edge(tensor: Any) -> Edge | None:
+    if not isinstance(tensor, torch.Tensor) or not tensor.requires_grad:
+        return None
+    if tensor.grad_fn is not None:
+        return tensor.grad_fn, tensor.output_nr
+    if tensor._is_view() and tensor._base.requires_grad:  # Taken under no_grad, so nothing flows through it.
+        return None
+    if is_wrapper(tensor) or is_sparse(tensor):
+        with torch.enable_grad():
+            read = _Reader.apply(tensor)
+        return read.grad_fn.next_functions[0][0], 0
+    edge = torch.autograd.graph.get_gradient_edge(tensor)
+    return edge.node, edge.output_nr
+
+
+class Boundary:
+    """Where the autograd graph ended before a call."""
+
+    def __init__(self, inputs: Sequence[Any]) -> None:
+        self.inputs = {edge: index for index, tensor in enumerate(inputs) if (edge := _edge(tensor))}
+        self.bases = {edge for tensor in inputs if tensor.requires_grad and (edge := _edge(tensor._base))}
+        self.first_node = torch.autograd._get_sequence_nr()
+
+    def precedes(self, node: Any) -> bool:
+        """Whether the call made this node. Each thread numbers its own nodes, and leaves have the top number."""
+        return bool(self.first_node <= node._sequence_nr() < torch.autograd._get_sequence_nr())
+
+
+class Tap:
+    """Reports the first backward pass through one call. It holds none of the call's nodes, so it dies with them.
+
+    If all gradients leave by one node, as those of compiled code do, it reports as soon as that node has run. Nothing
+    has touched them or the inputs by then, so it copies none. Otherwise it reports at the end of the pass.
+    """
+
+    def __init__(
+        self, listener: Listener, give_up: Callable[[Skip], None], on_start: Callable[[], None], log: Log | None
+    ) -> None:
+        self._on_start: Callable[[], None] | None = on_start
+        self._log, self._recording = log, ExitStack()
+        self._listener: Listener | None = listener
+        self._give_up = give_up
+        self._handles: list[Any] = []
+        self._inputs: dict[int, Any] = {}
+        self._wanted: list[int] | None = None
+        self._arrived: Gradients = {}
+        self._internal: Gradients = {}
+        self._left: Gradients = {}
+
+    @property
+    def waiting(self) -> bool:
+        return self._listener is not None and bool(self._handles)
+
+    def attach(self, boundary: Boundary, results: Sequence[Any]) -> None:
+        """`results` are the call's outputs, and its inputs as they are now."""
+        entries: dict[Edge, int] = {}
+        for index, result in enumerate(results):
+            if (edge := _edge(result)) and edge not in boundary.inputs and boundary.precedes(edge[0]):
+                entries.setdefault(edge, index)
+        if not entries:
+            return
+        # A later write to a view sends its gradient straight to the base. Such entries get negative numbers.
+        for index in list(entries.values()):
+            if (edge := _edge(results[index]._base)) and edge not in boundary.inputs and boundary.precedes(edge[0]):
+                entries.setdefault(edge, -1 - index)
+        nodes = _made_by_call(boundary, [node for node, _ in entries])
+        reached = {edge for node in nodes for edge in node.next_functions}
+        if torch._dynamo.config.compiled_autograd or compiled_autograd.compiled_autograd_enabled:
+            self.close(Skip.COMPILED_AUTOGRAD)
+        elif reached & boundary.bases:
+            self.close(Skip.SHARED_HISTORY)
+        else:
+            self._inputs = {index: edge[0] if edge in reached else None for edge, index in boundary.inputs.items()}
+            self._hook(nodes, entries, boundary.inputs)
+            if self._log:
+                self._recording.enter_context(self._log.recording_in(nodes))
+
+    def close(self, reason: Skip | None = None) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._recording.close()
+        self._listener = self._on_start = None
+        self._handles, self._inputs, self._arrived, self._internal, self._left = [], {}, {}, {}, {}
+        if reason:
+            self._give_up(reason)
+
+    def _hook(self, nodes: list[Any], entries: dict[Edge, int], exits: dict[Edge, int]) -> None:
+        slots: dict[Any, dict[int, int]] = {}
+        for (node, slot), index in entries.items():
+            slots.setdefault(node, {})[slot] = index
+        self._handles = [node.register_prehook(self._adder(self._arrived, each)) for node, each in slots.items()]
+        only_exit = sum(any(edge in exits for edge in node.next_functions) for node in nodes) == 1
+        for node in nodes:
+            for sums, edges, last in ((self._internal, entries, False), (self._left, exits, only_exit)):
+                if each := {slot: edges[edge] for slot, edge in enumerate(node.next_functions) if edge in edges}:
+                    self._handles.append(node.register_hook(self._adder(sums, each, last=last)))
+
+    def _adder(self, sums: Gradients, indices: dict[int, int], *, last: bool = False) -> Callable[..., None]:
+        @never_traced
+        def hook(gradients: Sequence[Any], *_: Any) -> None:
+            # Compiled autograd traces hooks, and should find nothing in this one.
+            if not torch.compiler.is_compiling():
+                self._add(sums, indices, gradients, last)
+
+        return hook
+
+    @torch.compiler.disable
+    def _add(self, sums: Gradients, indices: dict[int, int], gradients: Sequence[Any], last: bool) -> None:
+        if self._listener is None or self._on_start is None or compiled_autograd.in_compiled_autograd_region:
+            return
+        try:
+            if self._wanted is None:
+                self._wanted = [index for index, node in self._inputs.items() if node is None or _is_wanted(node)]
+                torch.autograd.Variable._execution_engine.queue_callback(self._finish)
+                self._on_start()
+            for slot, index in indices.items():
+                if (gradient := gradients[slot]) is not None and index in sums:
+                    sums[index] = _sum(sums[index], gradient)
+                elif gradient is not None:
+                    sums[index] = map_parts(_as_it_is if last else _cloned, gradient)
+        except Exception:  # Whatever goes wrong on our side, the program carries on.
+            self.close(Skip.FAILED)
+        if last:
+            self._finish()
+
+    @torch.compiler.disable
+    def _finish(self) -> None:
+        listener, arrived, internal, left = self._listener, self._arrived, self._internal, self._left
+        self.close()
+        if listener is None:
+            return
+        # What reached a result from another result of the same call did not come from the program.
+        try:
+            came = {i: _sum(total, internal[i], -1) if i in internal else total for i, total in arrived.items()}
+            to_bases = [part for index in list(came) if index < 0 for part in parts_of(came.pop(index)).values()]
+            shared = any(part.nan_to_num().any() for part in to_bases if part.is_floating_point() or part.is_complex())
+        except Exception:
+            self._give_up(Skip.FAILED)
+            return
+        if shared:
+            self._give_up(Skip.SHARED_HISTORY)
+        elif came:
+            wanted = {index: left.get(index) for index in self._wanted or ()}
+            for sums in (arrived, internal, left):  # The listener may then free what it is done with.
+                sums.clear()
+            listener(came, wanted)
+
+
+def _as_it_is(path: str, part: Any) -> Any:
+    return part
+
+
+def _cloned(path: str, part: Any) -> Any:
+    return part.clone()
+
+
+def _sum(total: Any, gradient: Any, sign: int = 1) -> Any:
+    """DTensors are added part by part, since their own addition may communicate."""
+    if not hasattr(total, "placements"):
+        return total.add(map_parts(_as_it_is, gradient), alpha=sign)
+    if not arranged_alike(total, gradient):
+        raise TypeError("these gradients cannot be added without the other ranks")
+    others = parts_of(gradient)
+    return map_parts(lambda path, part: part.add(others[path].detach(), alpha=sign), total)
+
+
+def _made_by_call(boundary: Boundary, roots: list[Any]) -> list[Any]:
+    found = dict.fromkeys(roots)
+    unseen = list(found)
+    while unseen:
+        for edge in unseen.pop().next_functions:
+            node = edge[0]
+            if node is not None and node not in found and edge not in boundary.inputs and boundary.precedes(node):
+                found[node] = None
+                unseen.append(node)
+    return list(found)
+
+
+def _is_wanted(node: Any) -> bool:
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # It refuses to answer for just those leaves that torch.autograd.grad was asked about.
+        return True

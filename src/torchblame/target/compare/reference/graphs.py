@@ -1,0 +1,154 @@
+"""Copies of a Dynamo graph, and what can be read from its nodes."""
+
+import copy
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+from torchblame.target.compare.copies.wrappers import is_wrapper, map_parts
+from torchblame.target.decisions.dynamo.traits import input_name
+from torchblame.target.decisions.switchboard import Backend
+
+_VIEW_OR_COPY = ("dropout", "contiguous", "reshape", "flatten", "ravel", "resolve_")
+_MULTIPLYING = ("mm", "matmul", "linear", "einsum", "attention", "tensordot", "cdist", "conv", "lstm", "gru", "rnn")
+_REACH_PAST_A_VIEW = ("as_strided", "resize_", "set_", "storage")
+_MADE_OF_AS_STRIDED = ("unfold", "diag", "trace")
+
+
+def copy_graph(gm: Any) -> Any:
+    """Shares tensors with the original, and no nodes, so a backend may change either."""
+    graph = Graph()
+    copies: dict[Node, Node] = {}
+    for node in gm.graph.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        if hasattr(node, "_dynamo_source"):
+            copies[node]._dynamo_source = node._dynamo_source
+    twin = GraphModule(gm, graph)
+    for name, child in list(twin.named_children()):
+        if isinstance(child, GraphModule):
+            setattr(twin, name, copy_graph(child))
+    # Dynamo leaves notes for AOTAutograd on the module.
+    for name in vars(gm).keys() - vars(twin).keys() - {"forward"}:
+        setattr(twin, name, vars(gm)[name])
+    twin.meta = copy.copy(gm.meta)
+    return twin
+
+
+def mend_powers(gm: Any) -> None:
+    """FX writes `(-2) ** x` without its brackets, which would make the reference wrong and not the compiled code."""
+    for module in (module for module in gm.modules() if isinstance(module, GraphModule)):
+        for node in module.graph.find_nodes(op="call_function", target=operator.pow):
+            if isinstance(node.args[0], (int, float)) and node.args[0] < 0:
+                node.target = pow
+                module.recompile()
+
+
+def lift_tensors(gm: Any) -> list[Any]:
+    """Turns the tensors that the graph holds into its last inputs, so that it can run on copies of them too."""
+    lifted = []
+    body = next(node for node in gm.graph.nodes if node.op != "placeholder")
+    anchor = body.prev
+    for node in list(gm.graph.find_nodes(op="get_attr")):
+        held = torch.fx.graph_module._get_attr(gm, node.target)
+        if isinstance(held, torch.Tensor):
+            with gm.graph.inserting_after(anchor):
+                anchor = gm.graph.placeholder(f"held_{node.name}")
+            node.replace_all_uses_with(anchor)
+            gm.graph.erase_node(node)
+            lifted.append(held)
+    if lifted:
+        gm.recompile()
+    return lifted
+
+
+def input_names(gm: Any) -> list[str]:
+    return [input_name(node) for node in gm.graph.nodes if node.op == "placeholder"]
+
+
+def all_nodes(gm: Any) -> Iterator[Node]:
+    """Those of nested graphs too, such as the backward of an autograd.Function."""
+    return (node for module in gm.modules() if isinstance(module, GraphModule) for node in module.graph.nodes)
+
+
+def dtypes_in(gm: Any) -> set[Any]:
+    """Empty if the nodes do not tell, because a wrapper subclass may compute in any."""
+    return set() if holds_wrappers(gm) else {value.dtype for value in _values(gm) if isinstance(value, torch.Tensor)}
+
+
+def holds_wrappers(gm: Any) -> bool:
+    return any(map(is_wrapper, _values(gm)))
+
+
+def _values(gm: Any) -> list[Any]:
+    return list(tree_leaves([node.meta.get("example_value") for node in all_nodes(gm)]))
+
+
+def may_view_or_copy(gm: Any) -> bool:
+    """Whether some op is free to return either its input's memory or a copy."""
+    return _calls_any(gm, _VIEW_OR_COPY)
+
+
+def reads_whole_storage(gm: Any) -> bool:
+    return _calls_any(gm, _REACH_PAST_A_VIEW)
+
+
+def may_use_offsets(gm: Any) -> bool:
+    """Whether a decomposition may write the storage offset of an input into the graph."""
+    return _calls_any(gm, _MADE_OF_AS_STRIDED)
+
+
+def multiplies(gm: Any) -> bool:
+    return _calls_any(gm, _MULTIPLYING)
+
+
+def convolves(gm: Any) -> bool:
+    return _calls_any(gm, ("conv",))
+
+
+def _calls_any(gm: Any, words: tuple[str, ...]) -> bool:
+    names = {getattr(node.target, "__name__", str(node.target)) for node in all_nodes(gm) if node.op.startswith("call")}
+    return any(word in name for name in names for word in words)
+
+
+def draws_like_eager() -> bool:
+    return bool(torch._inductor.config.fallback_random)
+
+
+def compile_drawing_like_eager(backend: Backend, gm: Any, example_inputs: list[Any]) -> Callable[..., Any]:
+    with torch._inductor.config.patch(fallback_random=True):
+        compiled: Callable[..., Any] = backend(gm, example_inputs)
+    return compiled
+
+
+def concrete(example_inputs: list[Any]) -> list[Any]:
+    """With the present value in place of each symbolic number."""
+    symbolic = (torch.SymInt, torch.SymFloat, torch.SymBool)
+    return [getattr(value.node, "hint", value) if isinstance(value, symbolic) else value for value in example_inputs]
+
+
+def with_made_up_tensors(example_inputs: list[Any]) -> list[Any]:
+    """DDP compiles each bucket before its inputs exist. Zeros will do to make the compiler raise again."""
+
+    def real(fake: Any) -> Any:
+        shape, strides = (concrete(list(sizes)) for sizes in (fake.shape, fake.stride()))
+        tensor = torch.empty_strided(shape, strides, dtype=fake.dtype, device=fake.device)
+        tensor.untyped_storage().fill_(0)
+        return tensor.requires_grad_(fake.requires_grad)
+
+    def made_up(value: Any) -> Any:
+        if not torch._subclasses.fake_tensor.is_fake(value):
+            return value
+        if not is_wrapper(value):
+            return real(value)
+        return map_parts(lambda _, part: real(part), value).requires_grad_(value.requires_grad)
+
+    return [made_up(each) for each in concrete(example_inputs)]
+
+
+def is_dry_run() -> bool:
+    """DDP calls each compiled bucket once on fake tensors, to learn the inputs of the next."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

@@ -1,0 +1,79 @@
+"""Notes what a run in the program's own precision drew at random, and what it fed to ops that jump."""
+
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torchblame.target.compare.reference.ambient import RandomState
+from torchblame.target.compare.reference.interception import Interceptor, Site
+from torchblame.target.compare.reference.jumps import jump_of
+
+_DROPOUT = torch.ops.aten.native_dropout.default
+
+
+def is_seeded(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
+class Draws(Interceptor):
+    def __init__(self, devices: frozenset[Any]) -> None:
+        super().__init__()
+        self.devices = devices
+        self.draws: dict[Site, Any] = {}
+
+    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not is_seeded(op):
+            return op(*args, **kwargs)
+        site, state = self.site(op), RandomState.of(self.devices)
+        result = op(*args, **kwargs)
+        if state.has_moved():  # Attention is marked as random even with no dropout.
+            self.draws[site] = tree_map_only(torch.Tensor, torch.clone, result[1] if op is _DROPOUT else result)
+        return result
+
+    def same_as(self, other: "Draws") -> bool:
+        """Goes by the numbers, since one run may draw a mask in `native_dropout` and the other in `bernoulli_`."""
+        mine, theirs = ([tree_leaves(draw)[0] for draw in each.draws.values()] for each in (self, other))
+        return len(mine) == len(theirs) and all(
+            a.shape == b.shape and bool((a == b).all()) for a, b in zip(mine, theirs, strict=True)
+        )
+
+    def repeat(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """What the op at this site gave. Run in float64, it would draw other numbers from the same state."""
+        op = site[0]
+        if site not in self.draws:
+            state = RandomState.of(self.devices)
+            result = op(*args, **kwargs)
+            if state.has_moved():
+                raise LookupError(f"{op} draws random numbers only in float64")
+            return result
+        draw = tree_map_only(torch.Tensor, torch.clone, self.draws[site])
+        if op is _DROPOUT:
+            return args[0] * draw / ((1 - args[1]) or 1), draw
+        return kwargs.get("out", args[0]).copy_(draw) if op._schema.is_mutable else draw
+
+
+class Reseeding(Interceptor):
+    """Every random op starts from one state, so it does not matter in which order they run."""
+
+    def __init__(self, state: RandomState) -> None:
+        super().__init__()
+        self.state = state
+
+    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_seeded(op):
+            self.state.restore()
+        return op(*args, **kwargs)
+
+
+class Recording(Draws):
+    def __init__(self, devices: frozenset[Any]) -> None:
+        super().__init__(devices)
+        self.operands: dict[Site, list[Any]] = {}
+        self.margins: dict[Site, Any] = {}
+        """How far rounding may have moved the operands. The first float64 run works that out."""
+
+    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if jump := jump_of(op, args, kwargs):
+            self.operands[self.site(op)] = [operand.clone() for operand in jump.operands]
+        return super().run(op, args, kwargs)

@@ -1,0 +1,93 @@
+"""What is kept of one compiled call, and how to run a function on its inputs again."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from torchblame.model.checks.comparison import Aspect, Difference, Judgement, Skip, Value
+from torchblame.target.compare.copies.heap import release_free_memory
+from torchblame.target.compare.copies.snapshots import Snapshot
+from torchblame.target.compare.evidence import Evidence
+from torchblame.target.compare.judging.distance import Precision, precision_of
+from torchblame.target.compare.ledger import Ledger
+from torchblame.target.compare.reference.ambient import Ambient, accelerators_of
+from torchblame.target.compare.reference.backward import Gradients
+from torchblame.target.compare.reference.collectives import Log, Simulation
+from torchblame.target.compare.reference.float64 import Float64
+from torchblame.target.compare.reference.recording import Draws
+from torchblame.target.compare.reference.reduced import reduced_dtypes
+from torchblame.target.compare.subject import Flat, Inputs, Run, Subject
+
+Outcome = Skip | list[Difference]
+
+
+def has_fault(outcome: Outcome) -> bool:
+    return not isinstance(outcome, Skip) and any(each.judgement is Judgement.FAULT for each in outcome)
+
+
+class Call:
+    """It holds none of the program's tensors, since the program's autograd graph holds it."""
+
+    def __init__(self, ledger: Ledger, subject: Subject, number: int, inputs: Inputs) -> None:
+        self.ledger, self.subject, self.number = ledger, subject, number
+        self.snapshot = Snapshot(
+            inputs.tensors,
+            whole_storage=subject.whole_storage,
+            true_offsets=subject.true_offsets,
+            read_only=subject.read_only,
+            cautious=not subject.proven,
+        )
+        self.ambient = Ambient.now(accelerators_of(inputs.tensors))
+        self.inputs = replace(inputs, tensors=[])
+        self.dtypes = self.ambient.autocast_dtypes | self.snapshot.dtypes
+        self.log = Log() if subject.communicates else None
+        devices = {tensor.device.type for tensor in inputs.tensors if tensor.dtype is torch.float32}
+        self.dtypes |= reduced_dtypes(devices, multiplies=subject.multiplies, convolves=subject.convolves)
+        self.drew = self.awaits_backward = False
+        self.waiting: list[Run] = []
+        """The twin's run, if there is one, and the eager run, until their backward."""
+
+    def evidence(self, incoming: Gradients | None) -> Evidence | None:
+        traced = self.inputs.traced
+        return Evidence(traced, self.number, self.snapshot, self.ambient, incoming, self.log) if traced else None
+
+    def tidy(self, outcome: Outcome) -> None:
+        """Leaves as much memory as it can to whoever is about to be told of a fault."""
+        if self.snapshot.is_large and has_fault(outcome):
+            release_free_memory()
+
+    @cached_property
+    def precision(self) -> Precision:
+        return precision_of(self.dtypes | self.subject.dtypes)
+
+    def same_draws(self) -> bool:
+        """Equal seeds are not enough: compiled code may fill a mask in another order, or drop an unused draw."""
+        compiled = self.inputs.twin or self.inputs.compiled
+        if compiled is None:
+            return False
+        mine, theirs = Draws(self.ambient.devices), Draws(self.ambient.devices)
+        self.run(compiled, mine)
+        self.run(self.inputs.eager, theirs)
+        self.subject.streams_differ = not (theirs.draws and mine.same_as(theirs))
+        return not self.subject.streams_differ
+
+    def results_of(self, function: Flat, mode: Any, places: list[int]) -> list[Any]:
+        results = self.run(function, mode).results
+        return [results[place] for place in places]
+
+    def run(self, function: Flat, mode: Any = None) -> Run:
+        if mode and self.snapshot.is_large:
+            release_free_memory()
+        with self.ambient.again():
+            copies = self.snapshot.copies(wide=isinstance(mode, Float64), lend=function is self.inputs.eager)
+            with mode or nullcontext():
+                return Run.on_copies(function, copies, self.ranks())
+
+    def ranks(self) -> Simulation | None:
+        return Simulation(self.log) if self.log else None
+
+    def difference(self, value: Value, aspect: Aspect, judgement: Judgement, **figures: Any) -> Difference:
+        return Difference(self.subject.name, self.number, value, aspect, judgement, **figures)

@@ -1,0 +1,98 @@
+"""What is compared, and one run of it on copies."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torchblame.target.compare.copies.wrappers import gradient_for
+from torchblame.target.compare.evidence import Traced
+from torchblame.target.compare.judging.noise import UsualNoise
+from torchblame.target.compare.reference.collectives import Simulation
+
+Flat = Callable[[list[Any]], list[Any]]
+"""Takes the tensors among a call's inputs, and gives the leaves of its output."""
+
+
+@dataclass
+class Subject:
+    """A graph or a callable: what holds for all its calls."""
+
+    name: str
+    dtypes: set[Any] = field(default_factory=set)
+    """Those that it computes in. If they are not known, the first eager run is watched for them."""
+    whole_storage: bool = True
+    may_view_or_copy: bool = True
+    multiplies: bool = True
+    convolves: bool = True
+    communicates: bool = False
+    """Whether its runs need the other ranks simulated."""
+    true_offsets: bool = False
+    read_only: set[int] = field(default_factory=set)
+    """The places of the tensors that eager is known not to write to, nor the program before their backward."""
+    proven: bool = False
+    """Set once a call of the compiled code has been seen through with all its inputs copied."""
+    streams_differ: bool = False
+    """Set once the compiled code has been seen to draw other random numbers than eager."""
+    sampled: bool = False
+    """Set once its own random numbers have been compared with eager's over many seeds."""
+    sloped: bool = False
+    """Set once its own gradients have been held against its own forward pass."""
+    noise: UsualNoise = field(default_factory=UsualNoise)
+    waiting: deque[Any] = field(default_factory=deque)
+    """Weak references to the taps of calls whose backward has not run."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The tensors of one call, and ways to make the same call on others."""
+
+    tensors: list[Any]
+    names: Sequence[str]
+    eager: Flat
+    compiled: Flat | None = None
+    twin: Flat | None = None
+    """Compiled to draw eager's random numbers. If there is one, it is compared in place of the program's own call."""
+    traced: Traced | None = None
+    arguments: Callable[[list[Any]], list[Any]] | None = None
+    """For a graph: puts tensors in their places among its other arguments."""
+
+
+@dataclass(frozen=True)
+class Run:
+    outputs: list[Any]
+    inputs: list[Any]
+    """As the call left them."""
+    leaves: Sequence[Any] = ()
+    ranks: Simulation | None = None
+
+    @classmethod
+    def on_copies(cls, function: Flat, copies: tuple[list[Any], list[Any]], ranks: Simulation | None = None) -> "Run":
+        tensors, leaves = copies
+        with ranks.running() if ranks else nullcontext():
+            return cls(function(tensors), tensors, leaves, ranks)
+
+    @property
+    def results(self) -> list[Any]:
+        return [*self.outputs, *self.inputs]
+
+    def gradients(self, incoming: dict[int, Any], wanted: Sequence[int]) -> list[Any]:
+        """Of the wanted inputs, given those of the results. None for an input that gets none."""
+        results = self.results
+        roots = [index for index in incoming if results[index].requires_grad]
+        if not roots or not wanted:
+            return [None] * len(wanted)
+        given = [gradient_for(results[index], incoming[index]) for index in roots]
+        leaves = [self.leaves[index] for index in wanted]
+        with self.ranks.running() if self.ranks else nullcontext():
+            return list(torch.autograd.grad([results[index] for index in roots], leaves, given, allow_unused=True))
+
+
+def leaves_of(value: Any) -> list[Any]:
+    """What lies in nested lists and tuples."""
+    if not isinstance(value, (list, tuple)):
+        return [value]
+    return [leaf for item in value for leaf in leaves_of(item)]

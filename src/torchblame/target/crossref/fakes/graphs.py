@@ -1,0 +1,70 @@
+"""Compiles a Dynamo graph as far as Inductor's input, and runs the result op by op under an interceptor."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config as functorch_config
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+from torchblame.model.checks.mismatch import Seen
+from torchblame.target.crossref.fakes.interception import Interceptor
+from torchblame.target.crossref.fakes.operators import operator_of
+from torchblame.target.patching import resolve
+
+
+def compile_decomposed(
+    graph: Any, example_inputs: list[Any], interceptor: Interceptor, *, rescue_dropped: bool
+) -> Callable[..., Any]:
+    """With `rescue_dropped`, a graph from which AOTAutograd drops a custom op makes its first call as Dynamo traced it.
+
+    That is the only way to see such an op run without running any op twice.
+    """
+    dropped = _custom_ops(graph)
+
+    def compile_part(part: Any, _inputs: list[Any]) -> Callable[..., Any]:
+        dropped.subtract(_custom_ops(part))
+
+        def run(inputs: list[Any]) -> Any:
+            return interceptor.run_graph(part, Seen.DECOMPOSED, inputs)
+
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+    with functorch_config.patch(unlift_effect_tokens=True):
+        decomposed: Callable[..., Any] = aot_autograd(
+            fw_compiler=compile_part,
+            decompositions=resolve("torch._inductor.decomposition:select_decomp_table")(),
+            partition_fn=partial(min_cut_rematerialization_partition, compiler="inductor"),
+            keep_inference_input_mutations=True,
+        )(graph, example_inputs)
+    if not (rescue_dropped and +dropped):
+        return decomposed
+    called = False
+
+    def run_traced_first(*inputs: Any) -> Any:
+        nonlocal called
+        if called:
+            return decomposed(*inputs)
+        called = True
+        return interceptor.run_graph(graph, Seen.EAGER, list(inputs))
+
+    return run_traced_first
+
+
+def _custom_ops(graph: Any) -> Counter[str]:
+    """Counts calls by op, without the overload. A mutating op appears as the argument of a wrapper."""
+    counts: Counter[str] = Counter()
+    for module in graph.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            for op in (node.target, *node.args[:2]):
+                if isinstance(op, torch._library.custom_ops.CustomOpDef):
+                    op = op._opoverload
+                elif isinstance(op, torch._ops.OpOverloadPacket):
+                    op = getattr(op, op.overloads()[0])
+                if isinstance(op, torch._ops.OpOverload) and operator_of(op).custom:
+                    counts[str(op.overloadpacket)] += 1
+    return counts

@@ -1,0 +1,52 @@
+"""Remembers which calls have been checked, in bounded memory."""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from torchblame.model.checks.mismatch import Lie
+from torchblame.target.crossref.fakes.promises import Promise
+
+MAX_VARIANTS = 32
+"""How many sets of numbers are each checked for one op and one set of tensor metadata, before sampling starts."""
+MAX_RECORDS = 1 << 14
+
+
+@dataclass
+class Record:
+    """What is known about one op with one set of arguments."""
+
+    calls: int = 0
+    promise: Promise | None = None
+    lies: tuple[Lie, ...] = ()
+
+
+@dataclass
+class _Family:
+    records: dict[Hashable, Record] = field(default_factory=dict)
+    overflow: int = 0
+
+
+def is_sampled(count: int) -> bool:
+    """True for the first four of a series, then for each power of two."""
+    return count <= 4 or count.bit_count() == 1
+
+
+class History:
+    def __init__(self) -> None:
+        self._families: OrderedDict[Hashable, _Family] = OrderedDict()
+        self._records = 0
+
+    def record_for(self, family_key: Hashable, numbers: Hashable) -> Record | None:
+        """None for a call to pass over: its family has met many numbers, as with a step count or a learning rate."""
+        family = self._families.get(family_key) or self._families.setdefault(family_key, _Family())
+        if record := family.records.get(numbers):
+            return record
+        if len(family.records) >= MAX_VARIANTS:
+            family.overflow += 1
+            return Record() if is_sampled(family.overflow) else None
+        record = family.records[numbers] = Record()
+        self._records += 1
+        while self._records > MAX_RECORDS and self._families:
+            self._records -= len(self._families.popitem(last=False)[1].records)
+        return record

@@ -1,0 +1,156 @@
+"""One application of a decomposition. Off: the op stays whole, and runs its ATen kernel.
+
+A decomposition is either an entry in the backend's table, or a Python kernel that the Python dispatcher uses in
+place of the C++ one. Some ops have both, so both go by one id.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._pytree import tree_leaves
+
+from torchblame.model.decisions.decision import PYTHON_KERNEL, Decision, Kind, decision_id
+from torchblame.model.protocol.events import Traced
+from torchblame.target.decisions.switchboard import Switchboard
+from torchblame.target.patching import resolve, wrapped
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_ABOVE_AUTOGRAD = {_COMPOSITE, *(key for name, key in _COMPOSITE.__members__.items() if name.startswith("Autograd"))}
+
+
+class _Tracing(threading.local):
+    active: bool = False
+    """The pattern matcher traces with the same table, and that is none of the user's business."""
+    graph: Any = None
+    enclosing: tuple[tuple[Any, Decision], ...] = ()
+
+
+@contextmanager
+def hook(board: Switchboard) -> Iterator[None]:
+    tracing = _Tracing()
+
+    def apply(op: Any, decompose: Callable[[], Any], leave: Callable[[], Any], detail: str = "") -> Any:
+        decision = _identify(board, tracing, op, detail)
+        if decision is None:
+            return decompose()
+        known = board.has_met(decision.id)
+        if not board.decide(decision):
+            return leave()
+        before = tracing.enclosing
+        tracing.enclosing = (*before, (op, decision))
+        try:
+            result = decompose()
+        finally:
+            tracing.enclosing = before
+        if result is NotImplemented and not known:
+            board.withdraw(decision)
+        return result
+
+    def create_graph(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if board.graph is None or tracing.active:
+            return original(*args, **kwargs)
+        tracing.active = True
+        try:
+            gm = original(*args, **kwargs)
+        finally:
+            tracing.active, tracing.graph = False, None
+        board.graph.learn_anchors(gm.graph.nodes)
+        return gm
+
+    def from_table(original: Callable[..., Any], mode: Any, op: Any, *args: Any) -> Any:
+        if tracing.active and tracing.graph is None:
+            tracing.graph = mode.tracer.graph
+        if not tracing.active or op not in _table(mode):
+            return original(mode, op, *args)
+        return apply(op, lambda: original(mode, op, *args), lambda: NotImplemented)
+
+    def python_kernel(op: Any, key: Any, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # Fake tensors run these kernels too, only to work out shapes.
+        if board.graph is None or not any(isinstance(x, FunctionalTensor) for x in tree_leaves((args, kwargs))):
+            return kernel(*args, **kwargs)
+        return apply(op, lambda: kernel(*args, **kwargs), lambda: op._op_dk(key, *args, **kwargs), PYTHON_KERNEL)
+
+    def make_fallback(original: Callable[..., Any], op: Any, *args: Any, **kwargs: Any) -> Any:
+        # Inductor refuses to fall back for an op that it expected never to see.
+        if board.touches(Kind.DECOMPOSITION):
+            kwargs |= {"override_decomp": True, "warn": False}
+            stack.callback(resolve("torch._inductor.lowering:lowerings").pop, op, None)
+        return original(op, *args, **kwargs)
+
+    def create_state(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if board.graph is not None:
+            board.emit(Traced())
+        return original(*args, **kwargs)
+
+    with ExitStack() as stack:
+        for path, around, takes in (
+            ("torch._functorch.aot_autograd:create_aot_state", create_state, ()),
+            ("torch._functorch._aot_autograd.graph_capture:_create_graph", create_graph, ()),
+            ("torch.fx.experimental.proxy_tensor:maybe_handle_decomp", from_table, ("proxy_mode", "op")),
+            ("torch._inductor.graph:make_fallback", make_fallback, ("op",)),
+        ):
+            stack.enter_context(wrapped(path, around, takes=takes))
+        for op, key, native in _python_kernels():
+            kernel = op.py_kernels[key]
+            stack.callback(_set_kernel, op, key, kernel)
+            _set_kernel(op, key, functools.partial(python_kernel, op, native, kernel))
+        yield
+
+
+def _table(mode: Any) -> Any:
+    table = getattr(mode, "decomposition_table", None)
+    return resolve("torch.fx.experimental.proxy_tensor:CURRENT_DECOMPOSITION_TABLE") if table is None else table
+
+
+def _identify(board: Switchboard, tracing: _Tracing, op: Any, detail: str) -> Decision | None:
+    """None for an op that AOTAutograd added by itself, or that is already being decomposed."""
+    graph = board.graph
+    if graph is None or (tracing.enclosing and tracing.enclosing[-1][0] is op):
+        return None
+    if (autograd_node := torch._C._current_autograd_node()) is not None and autograd_node is not graph.outer_node:
+        number = autograd_node._sequence_nr()
+        if number not in graph.anchors and tracing.graph is not None:
+            graph.learn_anchors(tracing.graph.nodes)
+        direction, anchor = "backward", graph.anchors.get(number, autograd_node.name())
+    else:
+        direction, anchor = "forward", graph.anchor(torch.fx.traceback.get_current_meta())
+    if anchor is None:
+        return None
+    outer = [str(enclosing) for enclosing, _ in tracing.enclosing]
+    return Decision(
+        Kind.DECOMPOSITION,
+        decision_id(Kind.DECOMPOSITION, graph.id, direction, anchor, ">".join([*outer, str(op)])),
+        str(op),
+        (str(op), *reversed(outer)),
+        graph.op_sources.get(anchor, ()),
+        graph.name,
+        direction,
+        detail,
+        parent=tracing.enclosing[-1][1].id if outer else None,
+    )
+
+
+def _python_kernels() -> Iterator[tuple[Any, Any, Any]]:
+    """Each op and dispatch key with a Python kernel above autograd, and the key of the C++ kernel that it hides."""
+    has_native = torch._C._dispatch_has_kernel_for_dispatch_key
+    for namespace in list(torch.ops):
+        for packet in list(vars(getattr(torch.ops, namespace)).values()):
+            overloads = vars(packet).values() if isinstance(packet, torch._ops.OpOverloadPacket) else ()
+            for op in [op for op in overloads if isinstance(op, torch._ops.OpOverload)]:
+                for key in [key for key in op.py_kernels if key in _ABOVE_AUTOGRAD]:
+                    if not torch._C._dispatch_has_kernel(op.name()):
+                        continue
+                    candidates = (key, torch._C.DispatchKey.Autograd, _COMPOSITE)
+                    native = next((k for k in candidates if has_native(op.name(), k)), None)
+                    if native is not None:
+                        yield op, key, native
+
+
+def _set_kernel(op: Any, key: Any, kernel: Callable[..., Any]) -> None:
+    op.py_kernels[key] = kernel
+    op._dispatch_cache.clear()

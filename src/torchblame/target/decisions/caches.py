@@ -1,0 +1,161 @@
+"""Keeps a probe's writes out of the user's caches, and makes each graph cache a decision.
+
+Hooks are not part of torch's cache keys, so a graph compiled under a plan must never be stored where another
+run could find it. Built kernels are keyed by their whole source, so probes can share those.
+"""
+
+import glob
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from torchblame.model.decisions.decision import Decision, Kind, decision_id
+from torchblame.model.decisions.plan import STORED_ENTRIES, Caches
+from torchblame.model.decisions.settings import Setting
+from torchblame.model.protocol.events import Note, Refused
+from torchblame.model.protocol.places import CACHE_VARIABLE, Places
+from torchblame.target.decisions.settings import current, forced
+from torchblame.target.decisions.switchboard import Switchboard
+from torchblame.target.patching import UnavailableError, resolve, wrapped
+
+
+class _GraphCache(Struct, frozen=True):
+    name: str
+    path: str
+    folder: str
+    switch: Setting
+
+
+# Switching off the second also switches off the first, so the first is the narrower cure.
+_GRAPH_CACHES = (
+    _GraphCache(
+        "AOTAutogradCache",
+        "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache",
+        "aotautograd",
+        Setting("functorch.enable_autograd_cache", False),
+    ),
+    _GraphCache(
+        "FxGraphCache",
+        "torch._inductor.codecache:FxGraphCache",
+        "fxgraph",
+        Setting("inductor.fx_graph_cache", False),
+    ),
+)
+_IN_THE_KEYS = Setting("functorch.enable_remote_autograd_cache", False)
+"""Even turning its None into False would change torch's keys, and none of the user's entries would be found."""
+# These would write outside the output folder.
+_SHARED_STORES = (
+    Setting("inductor.fx_graph_remote_cache", False),
+    _IN_THE_KEYS,
+    Setting("dynamo.caching_precompile", False),
+    Setting("dynamo.automatic_dynamic_local_pgo", False),
+    Setting("dynamo.automatic_dynamic_remote_pgo", False),
+)
+
+
+@contextmanager
+def hook(board: Switchboard, places: Places) -> Iterator[None]:
+    as_it_is = board.plan.caches is Caches.USER
+    theirs = users_cache(places)
+    with ExitStack() as stack:
+        stack.enter_context(_compiling_into(places.kernels))
+        stack.enter_context(borrowing_kernels(theirs if as_it_is else Path(places.first_kernels), links=as_it_is))
+        for setting in _SHARED_STORES:
+            with suppress(UnavailableError):
+                if setting != _IN_THE_KEYS or current(setting) or not as_it_is:
+                    stack.enter_context(forced(setting))
+        for cache in _GRAPH_CACHES:
+            stack.enter_context(_relocated(cache, Path(places.graphs), theirs if as_it_is else None))
+            detail = cache.switch.decision().detail
+            decision = Decision(Kind.CACHE, decision_id(Kind.CACHE, cache.name), cache.name, detail=detail)
+            if board.plan.caches is Caches.OFF or not board.decide(decision):
+                stack.enter_context(forced(cache.switch))
+        if board.is_named_off(STORED_ENTRIES) and not as_it_is:
+            board.emit(Refused(STORED_ENTRIES))
+        if as_it_is and (backend := resolve("torch._inductor.compiler_bisector:CompilerBisector").get_backend()):
+            board.emit(Note(_STALE_BISECTOR.format(backend=backend, folder=theirs / "bisect")))
+        yield
+
+
+@contextmanager
+def _compiling_into(folder: str) -> Iterator[None]:
+    """Sets the cache folder. Only that variable is put back afterwards, since the job may have set others meanwhile."""
+    before = os.environ.get(CACHE_VARIABLE)
+    os.environ[CACHE_VARIABLE] = folder
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(CACHE_VARIABLE, None)
+        else:
+            os.environ[CACHE_VARIABLE] = before
+
+
+@contextmanager
+def missing_graph_caches(now: Callable[[], bool]) -> Iterator[None]:
+    """While `now` holds, no graph is found in a cache. They stay on, since some programs save what is stored there."""
+
+    def candidates(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return iter(()) if now() else original(*args, **kwargs)
+
+    with (
+        wrapped("torch._inductor.codecache:GuardedCache.iterate_over_candidates", candidates),
+        forced(Setting("dynamo.caching_precompile", False)),
+    ):
+        yield
+
+
+_STALE_BISECTOR = (
+    "torch's own bisector has been left running, and replaces the backend of every torch.compile with {backend!r}. "
+    "Unset TORCH_BISECT_BACKEND and delete {folder} to end that."
+)
+
+
+def users_cache(places: Places) -> Path:
+    """The folder that a plain run would use. The script itself may have chosen it."""
+    now = os.environ.get(CACHE_VARIABLE)
+    return Path(now if now and now != places.kernels else places.users_cache)
+
+
+@contextmanager
+def borrowing_kernels(lender: Path, *, links: bool) -> Iterator[None]:
+    """Links to kernels that another folder has already built, in place of building them again.
+
+    Without `links`, what the lender has itself borrowed is passed over. So a corrupt kernel of the user's does not
+    reach the probes that convict a decision by failing.
+    """
+
+    def get_path(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        key, folder, _ = found = original(*args, **kwargs)
+        for built in (lender / Path(folder).name).glob(f"{glob.escape(key)}*.so"):
+            if links or not built.is_symlink():
+                with suppress(OSError):
+                    os.makedirs(folder, exist_ok=True)
+                    os.symlink(built, Path(folder, built.name))
+        return found
+
+    with wrapped("torch._inductor.codecache:get_path", get_path):
+        yield
+
+
+@contextmanager
+def _relocated(cache: _GraphCache, graphs: Path, lender: Path | None) -> Iterator[None]:
+    ours = graphs / cache.folder
+
+    def folder_for_key(original: Callable[..., str], *args: Any) -> str:
+        folder = original(*args)
+        if lender and not os.path.exists(folder):
+            with suppress(OSError):
+                shutil.copytree(lender / cache.folder / Path(folder).relative_to(ours), folder)
+        return folder
+
+    with (
+        wrapped(f"{cache.path}._get_tmp_dir", lambda original, *args: str(ours)),
+        wrapped(f"{cache.path}._get_tmp_dir_for_key", folder_for_key),
+    ):
+        yield

@@ -1,0 +1,79 @@
+"""Puts a plan into force in this process."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+
+import torch
+
+from torchblame.model.decisions.plan import Plan
+from torchblame.model.protocol.events import Event, Hooked, Unavailable, Void
+from torchblame.model.protocol.places import Places
+from torchblame.target.compare import kernels
+from torchblame.target.decisions import caches, settings
+from torchblame.target.decisions.aot import decompositions, partitioner
+from torchblame.target.decisions.compiled_autograd import capture
+from torchblame.target.decisions.dynamo import fake_kernels, frames, graphs, shapes, statements
+from torchblame.target.decisions.inductor import (
+    directions,
+    fusions,
+    inplace,
+    lowerings,
+    passes,
+    patterns,
+    vectorization,
+)
+from torchblame.target.decisions.switchboard import Adapt, Switchboard
+from torchblame.target.frontends import torch_compile
+from torchblame.target.hosts import algebra, toolchain
+from torchblame.target.patching import UnavailableError
+
+Hook = Callable[[Switchboard], AbstractContextManager[None]]
+
+DECISION_HOOKS: dict[str, Hook] = {
+    "compiled autograd": capture.hook,
+    "functions and guards": frames.hook,
+    "statements": statements.hook,
+    "fake kernels": fake_kernels.hook,
+    "shapes": shapes.hook,
+    "decompositions": decompositions.hook,
+    "the partitioner and CSE": partitioner.hook,
+    "directions and CUDA graphs": directions.hook,
+    "passes": passes.hook,
+    "patterns": patterns.hook,
+    "lowerings": lowerings.hook,
+    "vectorization": vectorization.hook,
+    "fusions": fusions.hook,
+    "in-place reuse": inplace.hook,
+    "reading the buffers between kernels": kernels.hook,
+}
+
+
+@contextmanager
+def in_force(
+    plan: Plan, places: Places, emit: Callable[[Event], None], adapt: Adapt | None = None
+) -> Iterator[Switchboard]:
+    board = Switchboard(plan, emit, adapt)
+    emit(Hooked(str(torch.__version__)))
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(caches.hook(board, places))
+            for essential in (settings.hook, torch_compile.hook, graphs.hook):
+                stack.enter_context(essential(board))
+        except UnavailableError as error:
+            emit(Void(f"torchblame cannot steer this torch: {error}"))
+        stack.enter_context(toolchain.shared_in(places.shared("toolchain")))
+        if not plan.is_undisturbed:
+            stack.enter_context(algebra.shared_in(places.shared("algebra")))
+            stack.enter_context(deciding(board))
+        yield board
+
+
+@contextmanager
+def deciding(board: Switchboard) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, hook in DECISION_HOOKS.items():
+            try:
+                stack.enter_context(hook(board))
+            except UnavailableError as error:
+                board.emit(Unavailable(f"{name}: {error}"))
+        yield

@@ -1,0 +1,60 @@
+"""The lowering of one node to Inductor's loops. Off: the node calls its ATen kernel."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from torchblame.model.decisions.decision import Kind
+from torchblame.target.decisions.switchboard import Switchboard
+from torchblame.target.patching import resolve, wrapped
+
+_KEY = "torchblame_key"
+
+
+@contextmanager
+def hook(board: Switchboard) -> Iterator[None]:
+    lowering = resolve("torch._inductor.lowering")
+
+    def is_lowered(target: Any) -> bool:
+        if not isinstance(target, torch._ops.OpOverload):
+            return False
+        own = target in lowering.lowerings and not getattr(lowering.lowerings[target], "_is_fallback_handler", False)
+        return own or target in getattr(lowering, "user_lowerings", ())
+
+    def run(original: Callable[..., Any], lowerer: Any, *args: Any) -> Any:
+        if board.graph is not None:
+            for node, key in board.graph.node_keys(lowerer.module.graph.nodes).items():
+                node.meta[_KEY] = f"{lowerer.name}/{key}" if lowerer.name else key
+        return original(lowerer, *args)
+
+    def run_node(original: Callable[..., Any], lowerer: Any, node: Any) -> Any:
+        if board.graph is not None and _KEY in node.meta and is_lowered(node.target):
+            id = board.id(Kind.LOWERING, node_key(node))
+            if not board.decide(board.about(Kind.LOWERING, id, board.graph.label(node), [node])):
+                node.meta["should_fallback"] = True
+        return original(lowerer, node)
+
+    with (
+        wrapped("torch._inductor.graph:GraphLowering.run", run, takes=("self",)),
+        wrapped("torch._inductor.graph:GraphLowering.run_node", run_node, takes=("self", "n")),
+    ):
+        yield
+
+
+def node_key(node: Any) -> str:
+    """The lasting name of a node in the graph that is being lowered."""
+    return str(node.meta.get(_KEY, node.name))
+
+
+def nodes_behind(leaf: Any) -> list[Any]:
+    """The FX nodes that one leaf of the schedule computes: the one it stands for, then those inlined into it."""
+    operation = leaf.node
+    inlined = sorted((node for node in operation.get_origins() if node.op.startswith("call")), reverse=True)
+    main = operation.get_origin_node() if hasattr(operation, "get_origin_node") else None
+    return list(dict.fromkeys([main, *inlined] if main is not None else inlined))
+
+
+def leaf_key(leaf: Any) -> str:
+    return next(map(node_key, nodes_behind(leaf)), leaf.get_name())

@@ -1,0 +1,89 @@
+"""One setting. Off: it is forced to the value to try, whatever the script says."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.settings import NAMESPACES, SETTINGS, Setting, settings_in
+from torchblame.model.protocol.events import Unavailable, Void
+from torchblame.target.decisions.switchboard import Switchboard
+from torchblame.target.patching import UnavailableError, resolve
+
+
+@contextmanager
+def hook(board: Switchboard) -> Iterator[None]:
+    with ExitStack() as stack:
+        for setting in settings_in(board.plan.off):
+            try:
+                stack.enter_context(forced(setting))
+            except UnavailableError as error:
+                board.emit(Void(str(error)))
+        yield
+
+
+@contextmanager
+def forced(setting: Setting) -> Iterator[None]:
+    """Assigning to a setting loses to the script's `options=` and is not seen by other threads. This is not."""
+    entry = _entry(setting)
+    before, own = entry.env_value_force, current(setting)
+    entry.env_value_force = setting.value
+    try:
+        yield
+    finally:
+        entry.env_value_force = before
+        # A patch that ended meanwhile has put back the forced value, taking it for the script's own.
+        if current(setting) != own:
+            setattr(_module(setting), setting.entry, own)
+
+
+def offer(board: Switchboard, options: Mapping[str, Any], devices: tuple[str, ...]) -> None:
+    """Reports the settings that flipping would change for the graph at hand, and that the flips have held."""
+    for setting in settings_in(board.plan.off):
+        if _exists(setting) and current(setting) == setting.value:
+            board.allows(Kind.SETTING, [setting.id])
+    for setting in SETTINGS:
+        if not _exists(setting):
+            board.emit(Unavailable(f"the setting {setting.name}"))
+            continue
+        own = options.get(setting.entry, current(setting)) if setting.namespace == "inductor" else current(setting)
+        # Triton's settings mean nothing on the CPU, but a script that sets one there shows that it cares.
+        idle = setting.entry.startswith("triton.") and set(devices) == {"cpu"} and setting.entry not in options
+        if own != setting.value and not idle and setting.id not in board.plan.off:
+            board.meet(setting.decision())
+
+
+def objection(setting: Setting) -> str | None:
+    """Why this torch would not take the setting, if it would not."""
+    if not _exists(setting):
+        close = difflib.get_close_matches(setting.entry, _module(setting)._config, n=1)
+        hint = f" Did you mean {setting.namespace}.{close[0]}?" if close else ""
+        return f"this torch has no setting {setting.name}.{hint}"
+    wanted = _entry(setting).value_type
+    accepted = {bool: (bool,), int: (int,), float: (int, float), str: (str,)}.get(wanted)
+    if accepted and type(setting.value) not in accepted:
+        return f"the setting {setting.name} takes a value of type {wanted.__name__}, not {setting.value!r}."
+    return None
+
+
+def _module(setting: Setting) -> Any:
+    return resolve(NAMESPACES[setting.namespace])
+
+
+def _exists(setting: Setting) -> bool:
+    return setting.entry in _module(setting)._config
+
+
+def current(setting: Setting) -> object:
+    return getattr(_module(setting), setting.entry, None)
+
+
+def _entry(setting: Setting) -> Any:
+    if not _exists(setting):
+        raise UnavailableError(f"this torch has no setting {setting.name}")
+    entry = _module(setting)._config[setting.entry]
+    while entry.alias:
+        module, _, name = entry.alias.partition("config.")
+        entry = resolve(f"{module}config")._config[name]
+    return entry

@@ -1,0 +1,140 @@
+"""Where the hooks learn whether a decision is on, and say that they met it."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torchblame.model.decisions.decision import Decision, Kind, decision_id, lasting_id, namesakes_id
+from torchblame.model.decisions.plan import Plan
+from torchblame.model.protocol.events import CompileError, Compiling, Event, Met, Refused, Withdrawn
+from torchblame.target.failures import describe, is_control_flow
+from torchblame.target.origins import Graph, ops_of
+from torchblame.target.patching import resolve
+
+Backend = Callable[[Any, list[Any]], Any]
+Adapt = Callable[[Backend, Graph], Backend]
+"""Is given a graph and its backend, and returns the backend to use."""
+
+
+def inside_higher_order_op() -> bool:
+    """True while torch.cond or flex_attention traces its arguments, which it does in an eager program too."""
+    return bool(getattr(resolve("torch._higher_order_ops.utils"), "_in_hop_compile", bool)())
+
+
+class _Position(threading.local):
+    graph: Graph | None = None
+    direction: str | None = None
+    depth: int = 0
+
+
+class Switchboard:
+    def __init__(self, plan: Plan, emit: Callable[[Event], None], adapt: Adapt | None = None) -> None:
+        self.plan = plan
+        self.adapt: Adapt = adapt or (lambda backend, graph: backend)
+        self.emit = emit
+        self._off, self._on = frozenset(plan.off), frozenset(plan.on)
+        self._touched = {*plan.closed, *(Kind(i.partition(":")[0]) for i in plan.off)}
+        self._told: dict[str, Decision | None] = {}
+        self.names: Counter[str] = Counter()
+        self._position = _Position()
+
+    @property
+    def graph(self) -> Graph | None:
+        """The graph that is being compiled. Where there is none, the hooks must leave torch alone."""
+        return self._position.graph
+
+    @property
+    def steering(self) -> bool:
+        return not inside_higher_order_op()
+
+    @property
+    def direction(self) -> str | None:
+        return self._position.direction
+
+    @contextmanager
+    def within(self, graph: Graph | None, direction: str | None = None) -> Iterator[None]:
+        position = self._position
+        before = position.graph, position.direction
+        position.graph, position.direction = graph, direction
+        try:
+            yield
+        finally:
+            position.graph, position.direction = before
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Marks time spent in the compiler, so that a crash or a hang in there can be told from one outside."""
+        outermost = self._position.depth == 0
+        self._position.depth += 1
+        if outermost:
+            self.emit(Compiling(True))
+        try:
+            yield
+        except Exception as error:
+            if outermost and not is_control_flow(error):
+                self.emit(CompileError(describe(error, compiling=True)))
+            raise
+        finally:
+            self._position.depth -= 1
+            if outermost:
+                self.emit(Compiling(False))
+
+    def numbered(self, name: str) -> str:
+        """`name` the first time, and `name~1`, `name~2` after that."""
+        self.names[name] += 1
+        return name if self.names[name] == 1 else f"{name}~{self.names[name] - 1}"
+
+    def id(self, kind: Kind, *parts: object) -> str:
+        """The id of a decision in the graph and direction at hand."""
+        assert self.graph is not None
+        return decision_id(kind, self.graph.id, *filter(None, [self.direction]), *parts)
+
+    def about(self, kind: Kind, id: str, name: str, nodes: Sequence[Any] = (), detail: str = "") -> Decision:
+        """A decision in the graph at hand that concerns these FX nodes, the most telling first."""
+        assert self.graph is not None
+        return Decision(
+            kind, id, name, ops_of(nodes), self.graph.sources_of(nodes), self.graph.name, self.direction, detail
+        )
+
+    def touches(self, kind: Kind) -> bool:
+        """Whether the plan switches off any decision of this kind."""
+        return kind in self._touched
+
+    def is_named_off(self, id: str) -> bool:
+        return id in self._off or lasting_id(id) in self._off
+
+    def allows(self, kind: Kind, ids: Iterable[str]) -> bool:
+        """Whether the plan leaves on a decision that goes by any of these ids. A refusal is reported."""
+        if not self.touches(kind):
+            return True
+        ids = list(ids)
+        refused = [i for i in ids if self.is_named_off(i)]
+        if not refused and (kind not in self.plan.closed or not self._on.isdisjoint(ids)):
+            return True
+        for i in refused or ids[:1]:
+            if i not in self._told:
+                self._told[i] = None
+                self.emit(Refused(i))
+        return False
+
+    def meet(self, decision: Decision) -> None:
+        if self._told.get(decision.id) != decision:
+            self._told[decision.id] = decision
+            self.emit(Met(decision))
+
+    def withdraw(self, decision: Decision) -> None:
+        self._told.pop(decision.id, None)
+        self.emit(Withdrawn(decision.id))
+
+    def has_met(self, id: str) -> bool:
+        return self._told.get(id) is not None
+
+    def decide(self, decision: Decision, *other_ids: str) -> bool:
+        """Whether to go ahead. Call it before doing so: the process may not survive the decision."""
+        by_whole_name = decision_id(decision.kind, "*", decision.name)  # A stored workaround may have this form.
+        allowed = self.allows(decision.kind, [decision.id, *other_ids, namesakes_id(decision), by_whole_name])
+        if allowed and not self.has_met(decision.id):
+            self.meet(decision)
+        return allowed

@@ -1,0 +1,103 @@
+"""The call of torch.compile itself, and Dynamo's work on each frame."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.plan import Rung
+from torchblame.model.protocol.events import FellBack
+from torchblame.model.source import PACKAGE
+from torchblame.target.decisions.switchboard import Switchboard
+from torchblame.target.patching import replaced, resolve, wrapped
+
+_OPTIMIZE = "torch._dynamo.eval_frame:_optimize"
+DOORS = (_OPTIMIZE, "torch._dynamo.compiled_autograd:_enable")
+"""The functions through which a program starts to use the compiler."""
+EVAL_FRAME = "torch._dynamo.eval_frame"
+_CALLBACK = f"{EVAL_FRAME}:_callback_from_stance"
+"""Every call of a compiled function asks it for the means to compile."""
+_MANY_RECOMPILES = 64
+
+
+@contextmanager
+def before_first_call(door: str, action: Callable[[], None]) -> Iterator[None]:
+    """Runs `action` as late as possible, so that the script's own imports, settings and patches come first.
+
+    This imports nothing beyond the door's own module.
+    """
+    pending = [action]
+
+    def enter(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not pending:
+            return original(*args, **kwargs)
+        pending.pop()()
+        return resolve(door)(*args, **kwargs)
+
+    with wrapped(door, enter):
+        yield
+
+
+@contextmanager
+def noticing_calls(notice: Callable[[], None]) -> Iterator[None]:
+    """Tells of each call of a compiled function, even one that needs no new compile."""
+
+    def callback_for(original: Callable[..., Any], callback: Any) -> Any:
+        if callback:
+            notice()
+        return original(callback)
+
+    with wrapped(_CALLBACK, callback_for, takes=("callback",)):
+        yield
+
+
+@contextmanager
+def hook(board: Switchboard) -> Iterator[None]:
+    def optimize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # torch's ready-made off switches also stop the tracing that torch.cond and flex_attention depend on.
+        if board.plan.rung is Rung.NONE and board.steering:
+            return _uncompiled
+        if board.steering and any(map(board.touches, (Kind.FUNCTION, Kind.STATEMENT, Kind.FAKE_KERNEL))):
+            kwargs["nopython"] = False  # These switches work by breaking the graph.
+        return original(*args, **kwargs)
+
+    def no_callback(original: Callable[..., Any], callback: Any) -> Any:
+        return None if board.steering else original(callback)
+
+    def compile_frame(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with board.compiling():
+            return original(*args, **kwargs)
+
+    def exceeds_limit(original: Callable[..., Any], size: Any, *args: Any, **kwargs: Any) -> Any:
+        exceeded, limit = original(size, *args, **kwargs)
+        # These switches work by recompiling.
+        if any(map(board.touches, (Kind.SHAPE, Kind.GUARDS))) and size.num_cache_entries < _MANY_RECOMPILES:
+            return False, ""
+        if exceeded:
+            board.emit(FellBack("Dynamo hit its recompile limit"))
+        return exceeded, limit
+
+    with (
+        wrapped(_OPTIMIZE, optimize),
+        # For what went through torch.compile before the hooks were in place.
+        wrapped(_CALLBACK, no_callback, takes=("callback",)) if board.plan.rung is Rung.NONE else nullcontext(),
+        wrapped("torch._dynamo.convert_frame:_compile", compile_frame, takes=("code",)),
+        wrapped("torch._dynamo.convert_frame:exceeds_recompile_limit", exceeds_limit, takes=("cache_size",)),
+        # Autograd calls some hooks in the middle of compiled code, where Dynamo would take them for the user's.
+        replaced("torch._dynamo.trace_rules:SKIP_DIRS_RE", _skipping_torchblame()),
+    ):
+        yield
+
+
+def _skipping_torchblame() -> re.Pattern[str]:
+    ours = re.escape(f"{PACKAGE}{os.sep}")
+    return re.compile(f"{resolve('torch._dynamo.trace_rules:SKIP_DIRS_RE').pattern}|{ours}")
+
+
+def _uncompiled(target: Any) -> Any:
+    """A module keeps its wrapper, since scripts reach for `_orig_mod` and store its name in checkpoints."""
+    if isinstance(target, resolve("torch.nn:Module")):
+        return resolve("torch.compiler:disable")(target)
+    return target

@@ -1,0 +1,248 @@
+"""Inside the job's process: stops it at its first wrong result or error, and later lets it fail or go on."""
+
+import sys
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from msgspec import structs
+from torch.utils._pytree import tree_leaves
+
+from torchblame.model.checks.comparison import Aspect, Difference
+from torchblame.model.decisions.plan import Rung
+from torchblame.model.failure import Ending, Failure
+from torchblame.model.protocol.events import Holding, Noticed, Raised, WentOn
+from torchblame.model.protocol.held import HeldCall, Part
+from torchblame.model.protocol.mail import Mailbox, Probe
+from torchblame.model.protocol.spec import Order
+from torchblame.target.agent.exits import leave_at_once
+from torchblame.target.agent.reporting import Emit
+from torchblame.target.agent.steering import Steering
+from torchblame.target.compare import Checker
+from torchblame.target.compare.evidence import Evidence
+from torchblame.target.compare.reference.ambient import Ambient, accelerators_of, never_traced
+from torchblame.target.compare.reference.graphs import copy_graph, is_dry_run
+from torchblame.target.compare.subject import leaves_of
+from torchblame.target.decisions.dynamo.naming import function_name
+from torchblame.target.decisions.switchboard import Backend, Switchboard
+from torchblame.target.failures import describe, is_ours
+from torchblame.target.hosts.held import raising, serving
+from torchblame.target.hosts.held.catching import Fate, fate_of
+from torchblame.target.hosts.held.probing import HeldGraph, probe_graph, run_frame, trace_frame, try_backward
+from torchblame.target.hosts.held.raising import FailedFrame
+from torchblame.target.hosts.held.recompiling import Recipe
+from torchblame.target.hosts.held.siblings import what_sets_apart
+from torchblame.target.origins import Graph
+from torchblame.target.patching import UnavailableError, resolve
+
+_SEEN = "_torchblame_seen"
+
+
+@dataclass
+class _Slot:
+    """The code that runs when the job calls one graph."""
+
+    recipe: Recipe
+    board: Switchboard | None
+    """That of the cure which was in force when it was compiled, if one was."""
+    compiled: Any = None
+    redo: Evidence | None = None
+    """The call that is under way, if it has gone wrong and is to be made again with the cure."""
+    has_tried_backward: bool = False
+    trying: Evidence | None = None
+    """The call that is under way, while its backward pass is being tried on copies."""
+
+
+class Holder:
+    """`save` is given the call before the job is held, since a probe may bring the process down."""
+
+    def __init__(
+        self, order: Order, emit: Emit, checker: Checker, steering: Steering, save: Callable[[Evidence, Failure], None]
+    ) -> None:
+        self._order, self._emit, self._checker, self._steering, self._save = order, emit, checker, steering, save
+        self._slots: dict[str, _Slot] = {}
+        self._unmade: tuple[Exception, HeldGraph] | None = None
+        """The error that a backend has just raised, and its graph."""
+        self._in_backward: Evidence | None = None
+        self._is_probing = self._has_run_the_frame = False
+        self._cured: Switchboard | None = None
+
+    def watch_for_errors(self, lifetime: ExitStack) -> None:
+        for hook in (raising.in_dynamo(self._dynamo_raised), raising.in_backward(self._backward_ended)):
+            with suppress(UnavailableError):  # The failure is then looked for in further starts.
+                lifetime.enter_context(hook)
+
+    def adapt(self, backend: Backend, graph: Graph) -> Backend:
+        """Returns a backend that compares calls with eager, and holds the job at one that raises."""
+
+        def compile_graph(gm: Any, example_inputs: list[Any]) -> Any:
+            known = self._slots.get(graph.id)
+            slot = _Slot(known.recipe if known else Recipe(graph, copy_graph(gm)), self._cured)
+            examples, compiles = [list(x) if isinstance(x, list) else x for x in example_inputs], list[None]()
+
+            def counted(*args: Any) -> Any:
+                compiles.append(None)
+                return backend(*args)
+
+            try:
+                slot.compiled = self._checker.backend(counted, graph.name, graph)(gm, example_inputs)
+            except Exception as error:
+                if (evidence := self._checker.evidence) and evidence.traced.graph is graph:
+                    self._unmade = error, HeldGraph(slot.recipe, evidence)
+                raise
+            finally:
+                slot.recipe.has_twin = len(compiles) > 1
+                with suppress(Exception):  # Without its inputs, the graph is not held.
+                    if not known:
+                        slot.recipe.note_inputs(examples)
+                    self._slots[graph.id] = slot
+            return lambda *args: self._call(slot, args)
+
+        return compile_graph
+
+    def wrong_result(self, difference: Difference) -> bool:
+        """Holds the job. Returns whether it goes on."""
+        evidence = self._checker.evidence
+        if evidence is None or (held := self._held_graph(evidence)) is None:
+            return False
+        is_twins = held.recipe.has_twin and difference.aspect not in (Aspect.DISTRIBUTION, Aspect.SLOPE)
+        return self._hold(Failure.of(difference), replace(held, draws_like_eager=is_twins), None)
+
+    def _call(self, slot: _Slot, args: tuple[Any, ...]) -> Any:
+        if is_dry_run() or self._is_probing:
+            return slot.compiled(*args)
+        slot.redo = slot.trying = None
+        if self._cured and slot.board is not self._cured and slot.recipe.mode:
+            with slot.recipe.settings():
+                slot.board, slot.compiled = self._cured, slot.recipe.compile(self._cured, args)
+        try:
+            result = slot.compiled(*args)
+            if not slot.redo:
+                self._expect_backward(slot, leaves_of(result))
+        except Exception as error:
+            evidence = self._checker.evidence
+            if not self._raised(error, self._held_graph(evidence) if evidence else None, None) or not slot.redo:
+                raise
+        if slot.redo is None:
+            return result
+        slot.redo.snapshot.restore([leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)])
+        slot.redo.ambient.random.restore()
+        return self._call(slot, args)
+
+    def _expect_backward(self, slot: _Slot, outputs: list[Any]) -> None:
+        evidence = self._checker.evidence
+        if evidence is None or evidence.incoming is not None:
+            return
+        waiting = [evidence]
+
+        @never_traced
+        def note(gradients: Any) -> None:
+            if waiting and not torch.compiler.is_compiling():
+                self._in_backward = waiting.pop()
+
+        for node in {each.grad_fn for each in outputs if isinstance(each, torch.Tensor)} - {None}:
+            node.register_prehook(note)
+        if self._order.goes_on and not slot.has_tried_backward:
+            # A fault that shows here is cured before any gradient of the job's own is wrong.
+            slot.has_tried_backward, slot.trying = True, evidence
+            try_backward(HeldGraph(slot.recipe, evidence), slot.compiled)
+            slot.trying = None
+
+    def _dynamo_raised(self, error: Exception, frame: FailedFrame) -> bool:
+        unmade, self._unmade = self._unmade, None
+        is_backends = unmade and unmade[0] in (error, getattr(error, "inner_exception", None))
+        held = unmade[1] if unmade and is_backends and unmade[1].recipe.mode else None
+        return self._raised(error, held, frame)
+
+    def _backward_ended(self, error: Exception | None) -> None:
+        if self._is_probing:
+            return
+        evidence, self._in_backward = self._in_backward, None
+        if error and evidence:
+            self._raised(error, self._held_graph(evidence), None)
+
+    def _held_graph(self, evidence: Evidence) -> HeldGraph | None:
+        slot = self._slots.get(evidence.traced.graph.id)
+        return HeldGraph(slot.recipe, evidence) if slot and not raising.is_captured_backward() else None
+
+    def _raised(self, error: Exception, graph: HeldGraph | None, frame: FailedFrame | None) -> bool:
+        """Holds the job at an error that will end it. Returns whether it goes on."""
+        if self._is_probing or vars(error).get(_SEEN) or is_ours(error):
+            return False
+        vars(error)[_SEEN] = True
+        here = sys._getframe()
+        if (fate := fate_of(error, here)) is Fate.CONTROL_FLOW:
+            return False
+        failure, is_expected = describe(error, called_from=here), fate is Fate.MAY_BE_CAUGHT
+        self._emit(Noticed(failure, is_expected))
+        needs_history = raising.is_captured_backward() or raising.is_about_earlier_compiles(error)
+        if is_expected or needs_history or not (graph or frame):
+            return False
+        if graph:
+            self._save(graph.evidence, failure)
+        return self._hold(failure, graph, frame)
+
+    def _hold(self, failure: Failure, graph: HeldGraph | None, frame: FailedFrame | None) -> bool:
+        def run(probe: Probe, emit: Emit) -> None:
+            if frame and probe.subject.part is Part.FRAME and probe.order.plan.rung is Rung.NONE:
+                self._has_run_the_frame = True
+                run_frame(frame, probe, emit)
+            elif frame and probe.subject.part is Part.FRAME:
+                trace_frame(frame, probe.order, emit)
+            elif graph:
+                probe_graph(graph, probe.order, probe.subject, emit)
+
+        assert self._order.hold
+        call, ambient = self._described(failure, graph, frame), Ambient.now(accelerators_of([]))
+        mailbox = Mailbox(self._order.hold, call.id)
+        with resolve("torch._dynamo.convert_frame:compile_lock"):  # No other thread may compile under a probe's plan.
+            self._is_probing = True
+            self._steering.lift()
+            try:
+                with mailbox.attended():
+                    self._emit(Holding(call))
+                    cure = serving.serve(mailbox, run)
+            finally:
+                self._is_probing = False
+                ambient.random.restore()
+            if self._has_run_the_frame:  # The job's handlers would save a state that is one call ahead of it.
+                self._emit(Raised(failure, time.time()))
+                leave_at_once(1)
+            board = self._steering.enforce(cure or self._order.plan)
+            if cure:
+                self._cured = board
+                self._emit(WentOn())
+                self._checker.forgive()
+            if cure and graph and not frame:
+                self._slots[graph.recipe.graph.id].redo = self._to_redo(graph)
+        return cure is not None
+
+    def _to_redo(self, held: HeldGraph) -> Evidence | None:
+        """The job's call, unless it has passed on gradients or has communicated, which cannot be taken back."""
+        evidence = held.evidence
+        is_under_way = evidence.incoming == {} and evidence.collectives is None and not evidence.snapshot.changed()
+        return self._slots[held.recipe.graph.id].trying or (evidence if is_under_way else None)
+
+    def _described(self, failure: Failure, graph: HeldGraph | None, frame: FailedFrame | None) -> HeldCall:
+        name = function_name(frame.code) if frame else ""
+        call = HeldCall(uuid.uuid4().hex[:12], name, failure, has_frame=bool(frame), can_fork=serving.can_fork())
+        if graph is None:
+            return call
+        recipe, evidence = graph.recipe, graph.evidence
+        is_redone = frame is not None or self._to_redo(graph) is not None
+        return structs.replace(
+            call,
+            function=recipe.graph.name,
+            call=evidence.call,
+            which=what_sets_apart(recipe, [slot.recipe for slot in self._slots.values()]),
+            steps=recipe.steps,
+            input_bytes=recipe.input_bytes,
+            is_symbolic=recipe.is_symbolic,
+            has_backward=evidence.incoming == {} and recipe.has_backward,
+            can_go_on=is_redone or failure.ending is Ending.WRONG,
+            is_redone=is_redone,
+        )

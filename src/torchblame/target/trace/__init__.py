@@ -1,0 +1,30 @@
+"""Internal. Records what the compiler does, and changes none of it. One file for each stretch of the compiler."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from torchblame.model.trace import Trace
+from torchblame.target.decisions.caches import missing_graph_caches
+from torchblame.target.patching import compiling_in_process
+from torchblame.target.trace import aot, dynamo, kernels, passes, schedules
+from torchblame.target.trace.recorder import Recorder
+
+_STRETCHES = (dynamo, aot, passes, schedules, kernels)
+
+
+@contextmanager
+def recording(send: Callable[[bytes], None]) -> Iterator[None]:
+    """Sends the pieces of a trace, each a line of JSON, for as long as the block lasts."""
+    recorder = Recorder(send)
+    with ExitStack() as stack:
+        with recorder.guard("compiles that hit a cache"):
+            recorder.send(Trace(torch=str(torch.__version__)))
+            stack.enter_context(missing_graph_caches(lambda: recorder.subject is not None))
+            stack.enter_context(compiling_in_process())
+        for stretch in _STRETCHES:
+            for what, hook in stretch.hooks(recorder):
+                with recorder.guard(what):
+                    stack.enter_context(hook)
+        yield

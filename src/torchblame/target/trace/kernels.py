@@ -1,0 +1,68 @@
+"""Each kernel launch with the nodes that it runs, and the generated module."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torchblame.model.trace import Kernel
+from torchblame.target.patching import resolve, wrapped
+from torchblame.target.trace.aot import part_name
+from torchblame.target.trace.recorder import Hooks, Recorder
+
+_BACKENDS = {
+    "cpp": "torch._inductor.codegen.cpp:CppScheduling",
+    "triton": "torch._inductor.codegen.triton:TritonScheduling",
+}
+
+
+def hooks(recorder: Recorder) -> Hooks:
+    def launch(kernel: Kernel) -> None:
+        recorder.of_part(part_name(recorder, resolve("torch._inductor.virtualized:V.graph")), kernels=(kernel,))
+
+    def define(language: str, original: Callable[..., Any], backend: Any, *args: Any, **kwargs: Any) -> Any:
+        name = original(backend, *args, **kwargs)
+        if recorder.part:
+            with recorder.guard("a kernel"):
+                code, nodes = args[0], getattr(args[-1], "torchblame_nodes", args[1])
+                code = code.replace("Placeholder.", "").replace("KERNEL_NAME", name).replace("DESCRIPTIVE_NAME", name)
+                launch(Kernel(name, tuple(_leaves(nodes)), language, code.strip()))
+        return name
+
+    def split_foreach(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A large foreach node becomes several kernels, and torch defines each as if it ran the whole node."""
+        parts = original(*args, **kwargs)
+        with recorder.guard("a foreach kernel"):
+            for _, kernel, nodes in (part for part in parts if part[1] is not None):
+                kernel.torchblame_nodes = nodes
+        return parts
+
+    def call_extern(original: Callable[..., Any], scheduler: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
+        if recorder.part:
+            with recorder.guard("an extern kernel"):
+                operation = node.get_nodes()[0].node
+                # These only pick one result out of a tuple.
+                if not isinstance(operation, resolve("torch._inductor.ir:MultiOutput")):
+                    name = getattr(operation, "python_kernel_name", None) or type(operation).__name__
+                    launch(Kernel(str(name), tuple(_leaves([node]))))
+        return original(scheduler, node, *args, **kwargs)
+
+    def build(original: Callable[..., Any], lowering: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        if recorder.part:
+            with recorder.guard("the generated code"):
+                recorder.of_part(part_name(recorder, lowering), code=module.value)
+        return original(lowering, module, *args, **kwargs)
+
+    for language, backend in _BACKENDS.items():
+        yield f"{language} kernels", wrapped(f"{backend}.define_kernel", functools.partial(define, language))
+    yield "foreach kernels", wrapped(f"{_BACKENDS['triton']}.generate_combo_kernel_code", split_foreach)
+    yield "extern kernels", wrapped("torch._inductor.scheduler:Scheduler.codegen_extern_call", call_extern)
+    yield "generated code", wrapped("torch._inductor.graph:GraphLowering._compile_to_module_lines", build)
+
+
+def _leaves(nodes: Iterable[Any]) -> Iterator[str]:
+    """Triton's schedule also holds markers around reductions, which are not nodes."""
+    for node in nodes:
+        if members := getattr(node, "snodes", ()):
+            yield from _leaves(members)
+        elif getattr(node, "node", None) is not None:
+            yield node.get_name()

@@ -1,0 +1,95 @@
+"""The scheduler's nodes, before and after fusion."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torchblame.model.trace import Buffer, Node, NodeKind, Schedule
+from torchblame.target.decisions.inductor.lowerings import nodes_behind
+from torchblame.target.patching import replaced, resolve, wrapped
+from torchblame.target.trace.aot import part_name
+from torchblame.target.trace.fx import tensor_type
+from torchblame.target.trace.recorder import Hooks, Recorder
+
+_SCHEDULER = "torch._inductor.scheduler"
+# A subclass that we have never heard of is drawn as its nearest base that we have.
+_KINDS = {
+    "ForeachKernelSchedulerNode": NodeKind.FOREACH,
+    "OuterLoopFusedSchedulerNode": NodeKind.OUTER_LOOP,
+    "FusedSchedulerNode": NodeKind.FUSED,
+    "ExternKernelSchedulerNode": NodeKind.EXTERN,
+    "NopKernelSchedulerNode": NodeKind.NOP,
+    "SchedulerNode": NodeKind.PLAIN,
+}
+
+
+def hooks(recorder: Recorder) -> Hooks:
+    def log(stage: str, original: Callable[..., Any], nodes: Sequence[Any]) -> Any:
+        if recorder.part:
+            with recorder.guard("a schedule"):
+                part = part_name(recorder, resolve("torch._inductor.virtualized:V.graph"))
+                recorder.of_part(part, **{stage: schedule_of(recorder, nodes)})
+        return original(nodes)
+
+    for stage in ("pre_fusion", "post_fusion"):
+        yield "schedules", wrapped(f"torch._inductor.debug:log_ir_{stage}", functools.partial(log, stage))
+
+
+def schedule_of(recorder: Recorder, nodes: Sequence[Any]) -> Schedule:
+    texts = []
+    # For Triton, torch would generate each node's kernel just to print it, and generating code changes state.
+    with (
+        recorder.guard("the text of a schedule"),
+        replaced(f"{_SCHEDULER}:BaseSchedulerNode._debug_str_for_device", lambda node: []),
+    ):
+        for node in nodes:
+            with recorder.guard(f"the text of a {type(node).__name__}"):
+                texts.append(f"{node.debug_str()}\n\n\n")
+    return Schedule(tuple(_node(recorder, node) for node in nodes), "".join(texts))
+
+
+def _node(recorder: Recorder, node: Any) -> Node:
+    type_name = type(node).__name__
+    name = f"{type_name}@{id(node):x}"
+    with recorder.guard(f"a {type_name}"):
+        name = node.get_name()
+        kind = next((_KINDS[base.__name__] for base in type(node).__mro__ if base.__name__ in _KINDS), NodeKind.UNKNOWN)
+        if members := tuple(_node(recorder, member) for member in getattr(node, "snodes", ())):
+            # torch joins the names of all members, which for a foreach node may be hundreds.
+            short = name if len(name) <= 40 else f"{name.partition('_')[0]}..{name.rpartition('_')[2]}"
+            return Node(short, kind, type_name, members)
+        return Node(
+            name,
+            NodeKind.TEMPLATE if node.is_template() else kind,
+            type_name,
+            ops=tuple(op.name for op in _computed(node, is_loop=kind is NodeKind.PLAIN)),
+            reads=tuple(sorted({read.name for read in node.read_writes.reads if type(read).__name__ != "WeakDep"})),
+            writes=tuple(Buffer(output.get_name(), _value(output.node)) for output in node.get_outputs()),
+            reduction=bool(node.is_reduction()),
+        )
+    return Node(name, NodeKind.UNKNOWN, type_name)
+
+
+def _computed(leaf: Any, *, is_loop: bool) -> list[Any]:
+    """The FX nodes whose work a leaf does. Its origins also hold many whose results it only reads from a buffer."""
+    behind = nodes_behind(leaf)
+    buffers = (leaf.scheduler.name_to_buf.get(read.name) for read in leaf.read_writes.reads)
+    # A loop may compute again what another has stored. A call of an extern kernel never does.
+    stored = {
+        node
+        for buffer in buffers
+        if buffer and buffer.defining_op and buffer.defining_op is not leaf
+        for node in nodes_behind(buffer.defining_op)[: 1 if is_loop else None]
+    }
+    reached = set(behind[:1])
+    for node in behind[1:]:  # Each comes after its users.
+        users = [user for user in behind if user in node.users]
+        if node not in stored and (not users or not reached.isdisjoint(users)):
+            reached.add(node)
+    return [node for node in behind if node in reached]
+
+
+def _value(buffer: Any) -> str:
+    """Empty for what is not one tensor, such as the tuple that an extern kernel returns."""
+    layout = getattr(buffer, "layout", None)
+    return tensor_type(layout.dtype, layout.size) if isinstance(layout, resolve("torch._inductor.ir:Layout")) else ""

@@ -1,0 +1,181 @@
+"""The investigation of wrong results that only a comparison with eager shows, against formulas."""
+
+import pytest
+from fake_compiler import CAPTURE, FAULT, ROUNDING, TYPICAL, ComparingCompiler, decisions, needs
+from msgspec.structs import replace
+
+from torchblame.driver.investigate.job.calls import is_same
+from torchblame.model.checks.comparison import Judgement, Skip, Tally
+from torchblame.model.decisions.decision import Kind, Stage
+from torchblame.model.decisions.plan import COMPARED, Rung, Watch
+from torchblame.model.diagnosis import Verdict
+from torchblame.model.failure import Ending, Failure
+
+PRECISION = "setting:inductor.emulate_precision_casts=True"
+
+
+def never(on, request):
+    return False
+
+
+def blamed(diagnosis):
+    return [culprit.id for culprit in diagnosis.culprits]
+
+
+def test_the_search_runs_on_the_capture_and_the_script_only_twice():
+    compiler = ComparingCompiler(needs("lowering:17"))
+    diagnosis = compiler.diagnose()
+    assert (blamed(diagnosis), diagnosis.summary) == (["lowering:17"], "wrong result, in Inductor")
+    assert (diagnosis.replay.call, diagnosis.replay.confirmed) == ("call 151 of model", True)
+    assert compiler.runs_of_the_script == 2
+    assert diagnosis.proof.passing.until == ("model", 151)
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_one_culprit_among_ten_thousand_takes_at_most_35_probes(width):
+    known = [d for d in TYPICAL if d.kind is not Kind.LOWERING] + decisions(Kind.LOWERING, 10_000)
+    diagnosis = ComparingCompiler(needs("lowering:2201"), known=known, width=width).diagnose()
+    assert blamed(diagnosis) == ["lowering:2201"]
+    assert diagnosis.probes <= 35
+
+
+@pytest.mark.parametrize(("seconds", "confirm", "runs"), [(3600, None, 1), (3600, True, 2), (1, False, 1)])
+def test_a_slow_script_is_run_again_only_when_asked(seconds, confirm, runs):
+    compiler = ComparingCompiler(needs("lowering:17"), seconds=seconds)
+    diagnosis = compiler.diagnose(confirm=confirm)
+    assert blamed(diagnosis) == ["lowering:17"]
+    assert (compiler.runs_of_the_script, diagnosis.replay.confirmed) == (runs, runs == 2)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "reason"),
+    [
+        (ComparingCompiler(needs("pass:3"), captures=False), "there is no capture"),
+        (ComparingCompiler(lambda on, r: "pass:3" in on and not r.variant), "replay of the captured call passes"),
+        (ComparingCompiler(lambda on, r: ("lowering:1" if r.variant else "pass:3") in on), "the script still fails"),
+    ],
+)
+def test_where_the_replay_misleads_the_whole_script_is_searched_and_that_is_said(compiler, reason):
+    diagnosis = compiler.diagnose()
+    assert (blamed(diagnosis), diagnosis.replay) == (["pass:3"], None)
+    assert any(reason in note for note in diagnosis.notes)
+
+
+@pytest.mark.parametrize("whole_callable", [False, True])
+def test_a_healthy_verdict_names_its_blind_spot(whole_callable):
+    diagnosis = ComparingCompiler(never).diagnose(whole_callable=whole_callable)
+    assert (diagnosis.verdict, diagnosis.probes) == (Verdict.HEALTHY, 1)
+    assert any("Dynamo's own tracing" in note for note in diagnosis.notes) != whole_callable
+
+
+@pytest.mark.parametrize(
+    "tally",
+    [
+        Tally(skipped=((Skip.COLLECTIVE, 5),)),
+        Tally(compared=5, undecided=1, first_undecided=replace(ROUNDING, judgement=Judgement.UNDECIDED)),
+    ],
+)
+def test_a_script_is_not_healthy_on_calls_that_were_not_judged(tally):
+    assert ComparingCompiler(never, tally=tally).diagnose().verdict is Verdict.INCONCLUSIVE
+
+
+def check_fails_without_precision_casts(on, request):
+    return request.plan.rung is Rung.FULL and PRECISION in on
+
+
+def test_precision_casts_explain_a_failed_check_when_every_call_is_within_rounding():
+    diagnosis = ComparingCompiler(never, check_fails_without_precision_casts).diagnose()
+    assert (diagnosis.verdict, blamed(diagnosis)) == (Verdict.EXPECTED_DIFFERENCE, [PRECISION])
+
+
+def test_precision_casts_that_mask_a_small_fault_do_not_excuse_it():
+    bug = needs(f"lowering:4 {PRECISION}")
+    diagnosis = ComparingCompiler(lambda on, r: Watch.STRICT in r.plan.watch and bug(on, r), bug).diagnose()
+    assert diagnosis.verdict is Verdict.FAULT
+    assert [(c.id, c.role.value) for c in diagnosis.culprits] == [("lowering:4", "cause"), (PRECISION, "condition")]
+
+
+@pytest.mark.parametrize(("compared", "why"), [(0, Skip.UNCOPYABLE), (5, Skip.UNCOPYABLE), (1, Skip.NOT_SELECTED)])
+def test_precision_casts_excuse_nothing_while_calls_go_uncompared(compared, why):
+    tally = Tally(compared=compared, skipped=((why, 1),))
+    diagnosis = ComparingCompiler(never, check_fails_without_precision_casts, tally).diagnose()
+    assert diagnosis.verdict is Verdict.INCONCLUSIVE
+    assert "may only mask a fault" in diagnosis.summary
+
+
+@pytest.mark.parametrize(("noise_fails", "verdict"), [(True, Verdict.EXPECTED_DIFFERENCE), (False, Verdict.FAULT)])
+def test_a_check_is_too_strict_only_if_noise_of_the_same_size_fails_it(noise_fails, verdict):
+    def check(on, request):
+        return "vectorization:2" in on or (noise_fails and request.plan.jitter == ROUNDING.distance)
+
+    assert ComparingCompiler(never, check, Tally(compared=1, worst_rounding=ROUNDING)).diagnose().verdict is verdict
+
+
+def test_without_a_capture_no_probe_runs_a_long_job_to_its_end():
+    compiler = ComparingCompiler(needs("lowering:17"), captures=False)
+    assert blamed(compiler.diagnose()) == ["lowering:17"]
+    _, *probes = (request.plan for request in compiler.outcomes if Watch.FAKES not in request.plan.watch)
+    assert {plan.until for plan in probes} == {("model", 151)}
+
+
+@pytest.mark.parametrize("tally", [Tally(compared=150), Tally(compared=500, hindered=("model",))])
+def test_a_run_in_which_the_wrong_call_was_not_compared_is_no_cure(tally):
+    assert tally.doubts_over(Tally(compared=151, fault=FAULT))
+    assert not Tally(compared=151, hindered=("update",)).doubts_over(Tally(compared=151, fault=FAULT))
+
+
+def test_a_healthy_verdict_names_the_functions_that_were_not_compared():
+    tally = Tally(compared=1, skipped=((Skip.FAILED, 9),), hindered=("model",))
+    assert "calls of model could not be compared" in ComparingCompiler(never, tally=tally).diagnose().summary
+
+
+def test_after_an_interruption_the_verdict_stands_and_the_script_is_not_run_again():
+    def wrong(on, request):
+        if Kind.PATTERN in request.plan.closed and request.plan.on == ("lowering:17",):
+            raise KeyboardInterrupt
+        return "lowering:17" in on
+
+    compiler = ComparingCompiler(wrong)
+    assert blamed(compiler.diagnose()) == ["lowering:17"]
+    assert compiler.runs_of_the_script == 1
+
+
+def test_an_error_is_the_same_whichever_file_and_figures_it_names():
+    def error(line, message):
+        return Failure(Ending.EXCEPTION, "RuntimeError", f"job.py:{line}", message)
+
+    original = error(21, "Recompiled '/my files/job.py' for size 32")
+    assert is_same(error(9, "Recompiled '/out/a1b/repro.py' for size 4"), original)
+    assert not is_same(error(9, "Cannot open '/out/a1b/repro.py' for size 4"), original)
+
+
+class LongJob(ComparingCompiler):
+    """Its captured call raises. Once cured it runs for days, unless its plan ends it and `heeds_plan`."""
+
+    ERROR = Failure(Ending.EXCEPTION, "LoweringException", compiling=True)
+
+    def __init__(self, heeds_plan):
+        super().__init__(never, lambda on, request: "lowering:17" in on and self.ERROR)
+        self.heeds_plan = heeds_plan
+
+    def _outcome(self, request):
+        outcome = super()._outcome(request)
+        if request.plan == COMPARED:
+            return replace(outcome, capture=replace(CAPTURE, failure=self.ERROR))
+        ends = request.variant or outcome.failure or (self.heeds_plan and request.plan.until == ("model", 151))
+        return outcome if ends else replace(outcome, failure=Failure(Ending.TIMEOUT, "1800 s"))
+
+
+@pytest.mark.parametrize("heeds_plan", [True, False])
+def test_a_long_job_whose_call_raises_keeps_its_culprit(heeds_plan):
+    compiler = LongJob(heeds_plan)
+    diagnosis = compiler.diagnose()
+    assert (blamed(diagnosis), diagnosis.replay.confirmed) == (["lowering:17"], heeds_plan)
+    assert compiler.runs_of_the_script == 2
+    assert any(request.fresh and outcome.passed for request, outcome in compiler.outcomes.items())
+
+
+def test_the_wrong_stage_is_no_reason_to_search_the_whole_script():
+    compiler = ComparingCompiler(needs("decomposition:1"))
+    assert "enters at decomposition" in compiler.diagnose(stage=Stage.INDUCTOR).summary
+    assert compiler.runs_of_the_script == 1

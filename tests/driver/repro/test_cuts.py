@@ -1,0 +1,79 @@
+"""Each cut leaves a program that still runs."""
+
+import pytest
+
+from torchblame.driver.repro import cuts, inputs
+from torchblame.driver.repro.drafts import Draft
+from torchblame.model.programs.program import Form, Identity, Input, Program, Sample, Step
+from torchblame.model.programs.script import Script, write_definitions
+
+FORM = Form("torch.float32", (64, 32), (32, 1))
+LONG = "optimizer_param_groups_0_params"
+
+
+def tensor(name):
+    return Input(name, form=FORM, text="torch.randn(SHAPE)")
+
+
+STEPS = (
+    Step("scaled", "mul", f"{LONG} * 2", (LONG,)),
+    Step("flat", "Tensor.view", "scaled.view(64, 32)", ("scaled",)),
+    Step("added", "_foreach_add_", "torch._foreach_add_([flat, x], [y, z])", ("flat", "x", "y", "z")),
+    Step("total", "add", "flat + x", ("flat", "x")),
+)
+NAMES = (LONG, "x", "y", "z")
+DRAFT = Draft(
+    Program(Identity("model@a.py:1#0", "model"), tuple(map(tensor, NAMES)), NAMES, STEPS, ("scaled", "total"))
+)
+SAMPLES = {name: Sample((tensor(name),)) for name in ("scaled", "flat", "total")}
+
+
+def outputs(draft):
+    script, names = Script(lines=["# A draft"]), {}
+    run = write_definitions(script, draft.program, [], result="return outputs")
+    exec(script.text, names)
+    return names[run](names[script.function])
+
+
+def size(draft):
+    program = draft.program
+    return (
+        len(program.steps),
+        len(program.outputs),
+        len(program.arguments),
+        [each.form.shape for each in program.inputs],
+    )
+
+
+@pytest.mark.parametrize(
+    "smaller",
+    [
+        lambda draft: cuts.fewer_steps(draft, SAMPLES),
+        lambda draft: cuts.bypassed_steps(draft, SAMPLES),
+        cuts.fewer_outputs,
+        cuts.shorter_lists,
+    ],
+)
+def test_every_candidate_is_smaller_and_runs(smaller):
+    candidates = list(smaller(DRAFT))
+    assert candidates
+    for candidate in candidates:
+        assert size(candidate) < size(DRAFT)
+        assert len(outputs(candidate)) == len(candidate.program.outputs)
+
+
+def test_lists_lose_the_same_places():
+    assert [candidate.program.steps[2].text for candidate in cuts.shorter_lists(DRAFT)] == [
+        "torch._foreach_add_([x], [z])",
+        "torch._foreach_add_([flat], [y])",
+    ]
+
+
+def test_a_size_shrinks_where_a_step_spells_it_out_too():
+    assert outputs(next(inputs.smaller(DRAFT)))[1].shape == (3, 2)
+
+
+def test_short_names_change_no_result():
+    short = cuts.with_short_names(DRAFT)
+    assert short.program.arguments == ("params1", "x", "y", "z")
+    assert all(one.equal(other) for one, other in zip(outputs(short), outputs(DRAFT), strict=True))
