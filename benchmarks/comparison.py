@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from torchblame.model.checks.comparison import Checking
-from torchblame.target.compare import Checker
+from torchblame.target.compare import EagerChecker
 
 
 def trainer(model: nn.Module, backend: object, shape: tuple[int, ...]) -> Callable[[], None]:
@@ -54,7 +54,7 @@ def main() -> None:
     layer = nn.TransformerEncoderLayer(options.width, 4, 4 * options.width, options.dropout, batch_first=True)
     model = nn.Sequential(layer, copy.deepcopy(layer), nn.Linear(options.width, options.width))
     shape = options.batch, options.length, options.width
-    checker = Checker(Checking(), print)
+    checker = EagerChecker(Checking(), print)
     inductor = torch._dynamo.lookup_backend("inductor")
     plain = trainer(copy.deepcopy(model), inductor, shape)
     checked = trainer(model, checker.backend(inductor, "model"), shape)

@@ -8,7 +8,7 @@ import random
 import statistics
 from collections.abc import Sequence
 
-from torchblame.driver.investigate.experiments import Lab
+from torchblame.driver.investigate.experiments import Experiments
 from torchblame.driver.investigate.findings import Notebook, Scope
 from torchblame.driver.investigate.job.questions import find_cause, investigate
 from torchblame.model.decisions.decision import Decision, Kind
@@ -63,7 +63,7 @@ def main() -> None:
         formulas = [Formula(guilty, width) for guilty in random.Random(0).sample(DECISIONS, TRIALS)]
         for formula in formulas:
             diagnosis = investigate(
-                find_cause, Lab(formula, Silence()), Scope(culprit_only=True, compare=False), Notebook()
+                find_cause, Experiments(formula, Silence()), Scope(culprit_only=True, compare=False), Notebook()
             )
             assert [culprit.id for culprit in diagnosis.culprits] == [formula.guilty.id]
         rounds, probes = [each.rounds for each in formulas], [each.count for each in formulas]

@@ -2,10 +2,10 @@
 
 from msgspec.structs import replace
 
-from torchblame.driver.investigate.experiments import Lab
+from torchblame.driver.investigate.experiments import Experiments
 from torchblame.driver.investigate.findings import Notebook, Scope
 from torchblame.driver.investigate.job.questions import find_cause, investigate
-from torchblame.model.checks.comparison import Aspect, Difference, Judgement, Role, Tally, Value
+from torchblame.model.checks.comparison import Difference, DifferenceKind, Judgement, Tally, Value, ValueRole
 from torchblame.model.decisions.decision import Decision, Kind
 from torchblame.model.decisions.plan import COMPARED, STORED_ENTRIES, Caches, Rung, Watch
 from torchblame.model.decisions.settings import SETTINGS
@@ -104,7 +104,7 @@ class FakeCompiler:
 
     def diagnose(self, repeat=1, **scope):
         return investigate(
-            find_cause, Lab(self, Silence(), repeat), Scope(**{"culprit_only": True, **scope}), Notebook()
+            find_cause, Experiments(self, Silence(), repeat), Scope(**{"culprit_only": True, **scope}), Notebook()
         )
 
 
@@ -113,7 +113,7 @@ def needs(*terms):
     return lambda on, request: any(set(term.split()) <= on for term in terms)
 
 
-FAULT = Difference("model", 151, Value(Role.OUTPUT, "0"), Aspect.VALUES, Judgement.FAULT)
+FAULT = Difference("model", 151, Value(ValueRole.OUTPUT, "0"), DifferenceKind.VALUES, Judgement.FAULT)
 ROUNDING = replace(FAULT, judgement=Judgement.ROUNDING, distance=1e-6)
 CAPTURE = Capture(
     torch="2.13.0",

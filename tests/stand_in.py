@@ -9,14 +9,14 @@ from torchblame.driver.run.hosts.standby import plan_behind
 from torchblame.model.decisions.decision import Decision, Kind
 from torchblame.model.decisions.plan import Rung
 from torchblame.model.protocol import events
-from torchblame.model.protocol.spec import read_order
+from torchblame.model.protocol.spec import read_spec
 from torchblame.model.source import Source
 from torchblame.target.agent.reporting import appender
 
 
 def compile_and_run(guilty, device="cpu"):
-    order = read_order()
-    plan = plan_behind(order.gate) if order.gate else order.plan
+    spec = read_spec()
+    plan = plan_behind(spec.gate) if spec.gate else spec.plan
     told, on = [events.Hooked("2.13.0")], set()
     if plan.rung is not Rung.NONE:
         told.append(events.GraphSeen("inductor", (device,), int(device == "cuda")))
@@ -28,7 +28,7 @@ def compile_and_run(guilty, device="cpu"):
             on.add(number)
             source = Source("model.py", number, "x = [bold]x\x1b[2J")
             told.append(events.Met(Decision(Kind.LOWERING, id, f"op{number}", source=(source,))))
-    emit = appender(order.events)
+    emit = appender(spec.events)
     for event in told:
         emit(event)
     return guilty not in on

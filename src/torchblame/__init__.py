@@ -73,10 +73,7 @@ def compiled_autograd(
     With "static", a size is a constant until it changes or is marked as dynamic. With "duck", all sizes are
     symbolic, and equal ones share a symbol. With "dynamic", each has a symbol of its own.
     """
-    from torchblame.target.decisions.compiled_autograd.policy import (  # Imports torch, as `crossref` does.
-        POLICIES,
-        enabled,
-    )
+    from torchblame.target.decisions.compiled_autograd.policy import POLICIES, enabled
 
     if shapes not in POLICIES:
         raise ValueError(f"shapes must be one of {', '.join(map(repr, POLICIES))}, not {shapes!r}")

@@ -62,9 +62,9 @@ class Investigator:
         from torchblame.model.checks.options import CheckOptions
         from torchblame.model.errors import UsageError
         from torchblame.model.workload import Form, Workload
-        from torchblame.target.hosts.function import Call
+        from torchblame.target.hosts.function import FunctionCall
 
-        call, out = Call(function, args, kwargs), Path(self.out)
+        call, out = FunctionCall(function, args, kwargs), Path(self.out)
         options = Options(
             out,
             Scope(culprit_only=self.culprit_only, whole_callable=call.needs_compiling, confirm=self.confirm),

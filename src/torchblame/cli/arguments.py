@@ -38,10 +38,10 @@ timeout_option = click.option(
 )
 
 
-Command = Callable[..., None]
+Callback = Callable[..., None]
 
 
-def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+def _together(*options: Callable[[Callback], Callback]) -> Callable[[Callback], Callback]:
     return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
 
 

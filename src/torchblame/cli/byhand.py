@@ -13,7 +13,7 @@ import click
 from msgspec import structs
 from rich.console import Console
 
-from torchblame.driver.investigate.experiments import Lab
+from torchblame.driver.investigate.experiments import Experiments
 from torchblame.driver.investigate.findings import Notebook, Scope
 from torchblame.driver.investigate.job.questions import RESUME, find_cause, investigate
 from torchblame.driver.report.html.proof import plan_words
@@ -23,7 +23,7 @@ from torchblame.driver.run.folder import Folder, claimed
 from torchblame.driver.run.hosts.byhand import ByHand
 from torchblame.driver.run.processes.commands import is_plain
 from torchblame.driver.session.earlier import tell_where
-from torchblame.driver.session.reporting import store_diagnosis, write_report
+from torchblame.driver.session.results import store_diagnosis, write_report
 from torchblame.model.checks.options import CheckOptions
 from torchblame.model.decisions.plan import Watch
 from torchblame.model.diagnosis import Diagnosis
@@ -54,7 +54,7 @@ class _Search:
     def so_far(self) -> tuple[Diagnosis, str]:
         """What the verdicts on record lead to, and the question at which they run out."""
         questions, notebook = _Questions(), Notebook()
-        diagnosis = investigate(find_cause, Lab(self.prober, questions, self.repeat), self.scope, notebook)
+        diagnosis = investigate(find_cause, Experiments(self.prober, questions, self.repeat), self.scope, notebook)
         advice = tuple(text for text in diagnosis.advice if text != RESUME)
         torch = notebook.first.torch if notebook.first else None
         return structs.replace(diagnosis, command="start", advice=advice, torch=torch), questions.last

@@ -45,9 +45,9 @@ def replay_once(workload: Workload, out: Path, plan_file: Path | None, checks: C
 
 
 def _run(launcher: Launcher, plan: Plan, variant: str) -> int:
-    with launcher.prepared(plan, variant) as (order, environment):
+    with launcher.prepared(plan, variant) as (spec, environment):
         status = subprocess.run(launcher.workload_of(variant).argv, env=environment, check=False).returncode
-        fired = {event.id for event in read_events(Path(order.events)) if isinstance(event, Refused)}
+        fired = {event.id for event in read_events(Path(spec.events)) if isinstance(event, Refused)}
     for id in plan.off:
         if id not in fired:
             click.echo(f"torchblame: the compiler never came to {id}", err=True)

@@ -20,11 +20,11 @@ from torchblame.driver.run.hosts.launcher import launching
 from torchblame.driver.run.processes.stdin import repeatable_input
 from torchblame.driver.run.tracing import traced
 from torchblame.driver.session.earlier import tell_where
-from torchblame.driver.session.reporting import store_trace
+from torchblame.driver.session.results import store_trace
 from torchblame.model.decisions.plan import TRACED
 from torchblame.model.diagnosis import Verdict
 from torchblame.model.errors import UsageError
-from torchblame.model.protocol.spec import ORDER_VARIABLE
+from torchblame.model.protocol.spec import SPEC_VARIABLE
 from torchblame.model.results import REPORT, TRACE
 from torchblame.model.trace import Trace, assembled
 from torchblame.model.workload import Workload
@@ -52,7 +52,7 @@ def trace_block(directory: str | os.PathLike[str]) -> Iterator[None]:
     from torchblame.target.failures import describe
     from torchblame.target.trace import recording
 
-    if ORDER_VARIABLE in os.environ:  # A torchblame command is running this script, and writes its own trace.
+    if SPEC_VARIABLE in os.environ:  # A torchblame command is running this script, and writes its own trace.
         yield
         return
     pieces: list[bytes] = []

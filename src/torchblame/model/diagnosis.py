@@ -10,7 +10,7 @@ from torchblame.model.checks.mismatch import Coverage, Mismatch
 from torchblame.model.decisions.decision import Kind, Stage
 from torchblame.model.decisions.plan import Plan, Rung
 from torchblame.model.failure import Failure
-from torchblame.model.files.changes import Change
+from torchblame.model.files.changes import FileChange
 from torchblame.model.source import Source
 from torchblame.model.workload import Workload
 
@@ -61,7 +61,7 @@ class Culprit(Struct, frozen=True):
     """Where those other decisions are made."""
 
 
-class Step(Struct, frozen=True):
+class RungResult(Struct, frozen=True):
     """One rung of the ladder."""
 
     rung: Rung
@@ -131,7 +131,7 @@ class Diagnosis(Struct, frozen=True, kw_only=True):
     culprits: tuple[Culprit, ...] = ()
     probes: int = 0
     failure: Failure | None = None
-    ladder: tuple[Step, ...] = ()
+    ladder: tuple[RungResult, ...] = ()
     proof: Proof | None = None
     workaround: Cure | None = None
     cures: tuple[Cure, ...] = ()
@@ -156,7 +156,7 @@ class Diagnosis(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     unavailable: tuple[str, ...] = ()
     """Hooks and settings that do not fit the installed torch, and so were not searched."""
-    changes: tuple[Change, ...] = ()
+    changes: tuple[FileChange, ...] = ()
     """What the job's first start did to the user's files. No later start leaves a trace in them."""
     starts: int = 0
     """How often the job was started."""

@@ -136,7 +136,7 @@ class Part(Struct, frozen=True, omit_defaults=True):
     code: str = ""
 
 
-class Graph(Struct, frozen=True, omit_defaults=True):
+class TracedGraph(Struct, frozen=True, omit_defaults=True):
     """One graph of Dynamo's, and all that was made from it."""
 
     id: str
@@ -174,7 +174,7 @@ class Trace(Struct, frozen=True, kw_only=True):
     plan: Plan | None = None
     """The plan that was in force, if it switched anything off."""
     failure: Failure | None = None
-    graphs: tuple[Graph, ...] = ()
+    graphs: tuple[TracedGraph, ...] = ()
     breaks: tuple[Interruption, ...] = ()
     recompiles: tuple[Interruption, ...] = ()
     notes: tuple[str, ...] = ()
@@ -200,7 +200,7 @@ def assembled(pieces: Iterable[bytes]) -> Trace:
     return structs.replace(trace, notes=tuple(dict.fromkeys(trace.notes)))
 
 
-_Layered = TypeVar("_Layered", Trace, Graph, Part)
+_Layered = TypeVar("_Layered", Trace, TracedGraph, Part)
 _IDENTITIES: dict[str, Callable[[Any], Hashable]] = {
     "graphs": lambda graph: (graph.process, graph.id),
     "parts": lambda part: part.name,

@@ -27,10 +27,10 @@ def pytest_addoption(parser: "pytest.Parser") -> None:
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)  # The older kind of wrapper, since any pytest may load this.
 def pytest_cmdline_main(config: "pytest.Config") -> Generator[None, object, None]:
-    if order := os.environ.get("TORCHBLAME_PROBE"):
+    if spec := os.environ.get("TORCHBLAME_PROBE"):
         from torchblame.pytest_plugin.probe import InProbe
 
-        config.pluginmanager.register(probe := InProbe(config, os.path.dirname(order)))
+        config.pluginmanager.register(probe := InProbe(config, os.path.dirname(spec)))
         probe.settle((yield))
         return
     if config.getoption("torchblame"):

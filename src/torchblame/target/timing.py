@@ -10,7 +10,7 @@ from msgspec import structs
 
 from torchblame.model.programs.program import Sample
 from torchblame.model.protocol.events import Sampled, Timed
-from torchblame.model.protocol.spec import read_order
+from torchblame.model.protocol.spec import read_spec
 from torchblame.target.agent.reporting import appender
 from torchblame.target.capture.samples import sample_of
 
@@ -38,7 +38,7 @@ class Sampler:
 
     def save(self, path: str) -> None:
         torch.save(self._stored, path)
-        appender(read_order().events)(Sampled(self._samples))
+        appender(read_spec().events)(Sampled(self._samples))
 
 
 def rounds() -> Iterator[None]:
@@ -50,4 +50,4 @@ def rounds() -> Iterator[None]:
         if torch.accelerator.is_available():
             torch.accelerator.synchronize()
         seconds.append(time.perf_counter() - started)
-    appender(read_order().events)(Timed(min(timed)))  # Other load on the machine only ever adds time.
+    appender(read_spec().events)(Timed(min(timed)))  # Other load on the machine only ever adds time.

@@ -9,13 +9,13 @@ from torchblame.model.decisions.decision import Kind
 from torchblame.model.decisions.plan import COMPARED, Rung
 from torchblame.model.diagnosis import Verdict
 from torchblame.model.failure import Ending, Failure
-from torchblame.model.files.changes import Change, How
+from torchblame.model.files.changes import ChangeKind, FileChange
 from torchblame.model.protocol.held import HeldCall, HeldProbe, HoldLostError, NotHeldError
 from torchblame.model.protocol.outcome import Footprint, Outcome
 from torchblame.model.protocol.probing import RefusedError, StoppedError
 
 HELD = HeldCall("first", "model", CAPTURE.failure, call=151)
-WROTE = Footprint(changes=(Change("/work/latest.pt", How.CREATED),))
+WROTE = Footprint(changes=(FileChange("/work/latest.pt", ChangeKind.CREATED),))
 
 
 class HeldJob(ComparingCompiler):

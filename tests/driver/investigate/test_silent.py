@@ -5,7 +5,7 @@ from fake_compiler import CAPTURE, FAULT, ROUNDING, TYPICAL, ComparingCompiler, 
 from msgspec.structs import replace
 
 from torchblame.driver.investigate.job.calls import is_same
-from torchblame.model.checks.comparison import Judgement, Skip, Tally
+from torchblame.model.checks.comparison import Judgement, NotCompared, Tally
 from torchblame.model.decisions.decision import Kind, Stage
 from torchblame.model.decisions.plan import COMPARED, Rung, Watch
 from torchblame.model.diagnosis import Verdict
@@ -71,7 +71,7 @@ def test_a_healthy_verdict_names_its_blind_spot(whole_callable):
 @pytest.mark.parametrize(
     "tally",
     [
-        Tally(skipped=((Skip.COLLECTIVE, 5),)),
+        Tally(skipped=((NotCompared.COLLECTIVE, 5),)),
         Tally(compared=5, undecided=1, first_undecided=replace(ROUNDING, judgement=Judgement.UNDECIDED)),
     ],
 )
@@ -95,7 +95,9 @@ def test_precision_casts_that_mask_a_small_fault_do_not_excuse_it():
     assert [(c.id, c.role.value) for c in diagnosis.culprits] == [("lowering:4", "cause"), (PRECISION, "condition")]
 
 
-@pytest.mark.parametrize(("compared", "why"), [(0, Skip.UNCOPYABLE), (5, Skip.UNCOPYABLE), (1, Skip.NOT_SELECTED)])
+@pytest.mark.parametrize(
+    ("compared", "why"), [(0, NotCompared.UNCOPYABLE), (5, NotCompared.UNCOPYABLE), (1, NotCompared.NOT_SELECTED)]
+)
 def test_precision_casts_excuse_nothing_while_calls_go_uncompared(compared, why):
     tally = Tally(compared=compared, skipped=((why, 1),))
     diagnosis = ComparingCompiler(never, check_fails_without_precision_casts, tally).diagnose()
@@ -125,7 +127,7 @@ def test_a_run_in_which_the_wrong_call_was_not_compared_is_no_cure(tally):
 
 
 def test_a_healthy_verdict_names_the_functions_that_were_not_compared():
-    tally = Tally(compared=1, skipped=((Skip.FAILED, 9),), hindered=("model",))
+    tally = Tally(compared=1, skipped=((NotCompared.FAILED, 9),), hindered=("model",))
     assert "calls of model could not be compared" in ComparingCompiler(never, tally=tally).diagnose().summary
 
 

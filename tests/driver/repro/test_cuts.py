@@ -4,10 +4,10 @@ import pytest
 
 from torchblame.driver.repro import cuts, inputs
 from torchblame.driver.repro.drafts import Draft
-from torchblame.model.programs.program import Form, Identity, Input, Program, Sample, Step
+from torchblame.model.programs.program import Identity, Input, Program, Sample, Step, TensorForm
 from torchblame.model.programs.script import Script, write_definitions
 
-FORM = Form("torch.float32", (64, 32), (32, 1))
+FORM = TensorForm("torch.float32", (64, 32), (32, 1))
 LONG = "optimizer_param_groups_0_params"
 
 

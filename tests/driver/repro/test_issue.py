@@ -7,7 +7,7 @@ import pytest
 from torchblame.driver.report.issue import anonymous, issue_text
 from torchblame.model.decisions.decision import Kind
 from torchblame.model.decisions.plan import Rung
-from torchblame.model.diagnosis import Culprit, Diagnosis, Step, Verdict
+from torchblame.model.diagnosis import Culprit, Diagnosis, RungResult, Verdict
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.source import Source
 
@@ -40,7 +40,7 @@ def draft(message="wrong", line="y = x.neg()", repro="import torch\n"):
         summary="compile error, in Inductor",
         culprits=(Culprit(Kind.LOWERING, "aten.neg.default", source=(Source("/home/other/model.py", 7, line),)),),
         failure=Failure(Ending.EXCEPTION, "KeyError", message=message),
-        ladder=(Step(Rung.DYNAMO, True), Step(Rung.FULL, False)),
+        ladder=(RungResult(Rung.DYNAMO, True), RungResult(Rung.FULL, False)),
         settings_tried={"functorch.cse=False": False, "inductor.cpp.simdlen=1": True},
         torch="2.13.0",
     )

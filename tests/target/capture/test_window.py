@@ -5,11 +5,11 @@ import runpy
 import pytest
 import torch
 
-from torchblame.model.programs.program import Form, Identity, Input, Program, Step
+from torchblame.model.programs.program import Identity, Input, Program, Step, TensorForm
 from torchblame.model.programs.script import replay_script
 from torchblame.model.programs.window import window_script
 
-FORM = Form("torch.float32", (4,), (1,))
+FORM = TensorForm("torch.float32", (4,), (1,))
 STEPS = (
     Step("part", "sin", "x.sin()", ("x",)),
     Step("halves", "chunk", "part.chunk(2)", ("part",)),

@@ -3,7 +3,7 @@ import torch
 
 from torchblame.model.checks.comparison import Checking
 from torchblame.model.decisions.plan import Rung
-from torchblame.target.compare import Checker
+from torchblame.target.compare import EagerChecker
 from torchblame.target.decisions.rungs import backend_for
 
 
@@ -12,7 +12,7 @@ class Bench:
 
     def __init__(self, **options):
         self.faults = []
-        self.checker = Checker(Checking(**options), self.faults.append)
+        self.checker = EagerChecker(Checking(**options), self.faults.append)
 
     def compile(self, function, swap=None, *, aot=False, inner=None, **options):
         def planted(gm, example_inputs):

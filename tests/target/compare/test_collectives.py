@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from torchblame.model.checks.comparison import Judgement, Skip
+from torchblame.model.checks.comparison import Judgement, NotCompared
 from torchblame.target.compare.reference.collectives import CommunicationError, Simulation
 from torchblame.target.compare.reference.exchanges import Exchange, Matching
 
@@ -76,7 +76,7 @@ def test_judging_a_fault_issues_no_collective(bench, group):
 
 def test_a_collective_that_compiled_code_replaced_is_not_compared(bench, group):
     bench.compile(reducing(group), {C10D.all_reduce: lambda x, *_: x.clone()})(torch.randn(8))
-    assert bench.tally.skipped == ((Skip.COLLECTIVE, 1),)
+    assert bench.tally.skipped == ((NotCompared.COLLECTIVE, 1),)
 
 
 def test_a_difference_is_undecided_if_compiled_code_communicated_more(bench, group):

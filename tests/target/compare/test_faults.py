@@ -7,7 +7,7 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint
 
-from torchblame.model.checks.comparison import Aspect, Judgement, Skip
+from torchblame.model.checks.comparison import DifferenceKind, Judgement, NotCompared
 from torchblame.model.decisions.plan import Rung
 from torchblame.target.decisions.dynamo.splitting import compile_runs
 from torchblame.target.decisions.rungs import backend_for, boxed
@@ -28,14 +28,14 @@ def steep_tanh(x):
 @pytest.mark.parametrize(
     ("wrong", "aspect"),
     [
-        (lambda x: 0.99 * x.tanh(), Aspect.VALUES),
-        (lambda x: x.tanh().index_fill(0, torch.tensor(3), 0), Aspect.VALUES),
-        (lambda x: x.tanh() * x.sqrt() / x.sqrt(), Aspect.NON_FINITE),
-        (lambda x: x.tanh()[:, None], Aspect.SHAPE),
-        (lambda x: x.tanh().double(), Aspect.DTYPE),
-        (lambda x: x.tanh().requires_grad_(), Aspect.REQUIRES_GRAD),
-        (lambda x: x.tanh_(), Aspect.ALIASING),
-        (lambda x: None, Aspect.TYPE),
+        (lambda x: 0.99 * x.tanh(), DifferenceKind.VALUES),
+        (lambda x: x.tanh().index_fill(0, torch.tensor(3), 0), DifferenceKind.VALUES),
+        (lambda x: x.tanh() * x.sqrt() / x.sqrt(), DifferenceKind.NON_FINITE),
+        (lambda x: x.tanh()[:, None], DifferenceKind.SHAPE),
+        (lambda x: x.tanh().double(), DifferenceKind.DTYPE),
+        (lambda x: x.tanh().requires_grad_(), DifferenceKind.REQUIRES_GRAD),
+        (lambda x: x.tanh_(), DifferenceKind.ALIASING),
+        (lambda x: None, DifferenceKind.TYPE),
     ],
 )
 def test_a_wrong_output(bench, wrong, aspect):
@@ -52,7 +52,7 @@ def test_a_late_fault_is_told_once_with_its_call_and_figures(bench):
     assert fault.judgement is Judgement.FAULT
     assert fault.compiled_error > 0.1
     assert 0 < fault.eager_error < 1e-6
-    assert (bench.tally.compared, bench.tally.skipped, bench.tally.fault) == (3, ((Skip.AFTER_FAULT, 1),), fault)
+    assert (bench.tally.compared, bench.tally.skipped, bench.tally.fault) == (3, ((NotCompared.AFTER_FAULT, 1),), fault)
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1e20])
@@ -66,7 +66,7 @@ def test_the_fill_of_a_mask_does_not_hide_a_fault(bench):
         return torch.tanh(x).masked_fill(x > 1, -1e9)
 
     bench.compile(masked, {torch.tanh: lambda x: 0.9 * x.tanh()})(torch.randn(64))
-    assert bench.fault.aspect is Aspect.VALUES
+    assert bench.fault.aspect is DifferenceKind.VALUES
 
 
 def test_a_wrong_comparison_of_exact_numbers(bench):
@@ -141,7 +141,7 @@ def test_a_dropped_op_that_hides_its_write(bench):
 
     hidden_write.register_fake(lambda x: None)
     bench.compile(lambda x: (hidden_write(x), x.sin())[1], aot=True)(torch.randn(4))
-    assert bench.fault.aspect is Aspect.VALUES
+    assert bench.fault.aspect is DifferenceKind.VALUES
 
 
 @pytest.mark.parametrize("aot", [False, True])
@@ -158,7 +158,7 @@ def test_a_lost_gradient(bench):
     x, y = torch.randn(2, 4, requires_grad=True).unbind()
     compiled = bench.compile(lambda x, y: x + torch.tanh(y), {torch.tanh: lambda y: y.tanh().detach()})
     compiled(x.clone(), y.clone()).sum().backward()
-    assert (str(bench.fault.value), bench.fault.aspect) == ("gradient of y", Aspect.MISSING_GRADIENT)
+    assert (str(bench.fault.value), bench.fault.aspect) == ("gradient of y", DifferenceKind.MISSING_GRADIENT)
 
 
 def test_a_wrong_gradient_under_checkpointing(bench):
@@ -203,5 +203,5 @@ def test_gradients_are_held_against_the_mask_that_compiled_code_drew_itself(benc
 
     compiled = bench.compile(lambda x: torch.native_dropout(x.relu(), 0.5, True)[0].tanh(), inner=backend)
     compiled(torch.randn(256, requires_grad=True)).sum().backward()
-    assert [fault.aspect for fault in bench.faults] == [Aspect.SLOPE] * (saved == "inverted")
+    assert [fault.aspect for fault in bench.faults] == [DifferenceKind.SLOPE] * (saved == "inverted")
     assert bench.tally.backward_compared == 1

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchblame.model.checks.comparison import Skip
+from torchblame.model.checks.comparison import NotCompared
 from torchblame.target.compare.copies import blocks, chunks, snapshots
 from torchblame.target.compare.copies.snapshots import Snapshot
 from torchblame.target.compare.copies.widening import Widened
@@ -150,7 +150,7 @@ def test_a_weight_that_the_program_changes_before_the_backward(bench, change):
         loss = compiled(x, w).sum()
         change(w)
         loss.backward()
-    assert (bench.faults, bench.tally.backward_skipped) == ([], ((Skip.CHANGED, 2),))
+    assert (bench.faults, bench.tally.backward_skipped) == ([], ((NotCompared.CHANGED, 2),))
 
 
 @pytest.mark.parametrize("aot", [False, True])

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from torchblame.model.checks.comparison import Checking, Skip, Tally
+from torchblame.model.checks.comparison import Checking, NotCompared, Tally
 
 pytestmark = pytest.mark.hooks
 
@@ -35,7 +35,7 @@ def test_calls_are_counted_by_function_across_recompiles(bench_with):
     for size in (2, 3, 4):
         compiled(torch.randn(size))
     other(torch.randn(2))
-    assert (bench.tally.compared, bench.tally.skipped) == (3, ((Skip.NOT_SELECTED, 1),))
+    assert (bench.tally.compared, bench.tally.skipped) == (3, ((NotCompared.NOT_SELECTED, 1),))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from torchblame.model.checks.comparison import Judgement, Skip
+from torchblame.model.checks.comparison import Judgement, NotCompared
 from torchblame.target.compare.reference.float64 import Rounding
 
 pytestmark = pytest.mark.hooks
@@ -208,7 +208,7 @@ def test_a_mask_filled_in_another_order_is_not_compared(bench):
     compiled = bench.compile(noisy, {F.dropout: own_stream})
     for _ in range(2):
         compiled(torch.randn(8, 6))
-    assert (bench.faults, bench.tally.compared, bench.tally.skipped) == ([], 0, ((Skip.RANDOM, 2),))
+    assert (bench.faults, bench.tally.compared, bench.tally.skipped) == ([], 0, ((NotCompared.RANDOM, 2),))
 
 
 def test_masks_that_swapped_places_are_not_compared(bench):
@@ -216,7 +216,7 @@ def test_masks_that_swapped_places_are_not_compared(bench):
         return lambda x: (F.dropout(x.cos()) * -1 + F.dropout(x.sin()),)
 
     bench.compile(lambda x: F.dropout(x.sin()) - F.dropout(x.cos()), inner=swapped)(torch.randn(64))
-    assert (bench.faults, bench.tally.skipped) == ([], ((Skip.RANDOM, 1),))
+    assert (bench.faults, bench.tally.skipped) == ([], ((NotCompared.RANDOM, 1),))
 
 
 def test_a_negative_base_is_no_false_alarm(bench):

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing._internal.two_tensor import TwoTensor
 
-from torchblame.model.checks.comparison import Judgement, Skip
+from torchblame.model.checks.comparison import Judgement, NotCompared
 from torchblame.target.compare.copies.snapshots import Snapshot
 
 pytestmark = pytest.mark.hooks
@@ -148,5 +148,5 @@ def test_what_cannot_be_copied_is_named(bench):
         pass
 
     bench.compile(lambda x: x.sin())(torch.ones(2).as_subclass(Tagged))
-    assert bench.tally.skipped == ((Skip.UNCOPYABLE, 1),)
+    assert bench.tally.skipped == ((NotCompared.UNCOPYABLE, 1),)
     assert str(bench.tally).endswith("1 with an input that cannot be copied; cannot be compared: Tagged")

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from torchblame.model.checks.comparison import Skip
+from torchblame.model.checks.comparison import NotCompared
 from torchblame.model.decisions.plan import Rung
 from torchblame.target.compare.copies.snapshots import Snapshot
 from torchblame.target.decisions.rungs import backend_for
@@ -80,7 +80,7 @@ def test_outputs_that_feed_each_other_or_are_views(bench, aot):
 def test_a_later_write_to_a_view_of_an_output(bench):
     left, right = bench.compile(lambda x: ((h := x.sin())[:2], h[2:]))(torch.randn(4, requires_grad=True))
     (right.square().sum().detach() + left.mul_(3).sum()).backward()
-    assert (bench.faults, bench.tally.backward_skipped) == ([], ((Skip.SHARED_HISTORY, 1),))
+    assert (bench.faults, bench.tally.backward_skipped) == ([], ((NotCompared.SHARED_HISTORY, 1),))
 
 
 @pytest.mark.parametrize("aot", [False, True])
@@ -93,7 +93,7 @@ def test_a_computed_input_that_is_written_to(bench, aot):
 def test_a_view_with_history_that_is_written_to(bench):
     h = torch.randn(4, requires_grad=True) * 2
     (bench.compile(lambda part: part.mul_(3).sum())(h[:2]) + h.sum()).backward()
-    assert (bench.faults, bench.tally.backward_skipped) == ([], ((Skip.SHARED_HISTORY, 1),))
+    assert (bench.faults, bench.tally.backward_skipped) == ([], ((NotCompared.SHARED_HISTORY, 1),))
 
 
 def test_calls_that_feed_each_other_and_share_a_weight(bench):
@@ -137,7 +137,7 @@ def test_an_op_with_declared_effects_runs_once(bench):
     note.register_fake(torch.empty_like)
     torch.fx.node.has_side_effect(torch.ops.comparison.log.default)
     bench.compile(lambda x: note(x).sin())(torch.randn(4))
-    assert (len(log), bench.tally.skipped) == (1, ((Skip.SIDE_EFFECT, 1),))
+    assert (len(log), bench.tally.skipped) == (1, ((NotCompared.SIDE_EFFECT, 1),))
 
 
 def test_an_op_that_neither_returns_nor_writes_is_not_repeated_for_each_call(bench):
@@ -151,7 +151,7 @@ def test_an_op_that_neither_returns_nor_writes_is_not_repeated_for_each_call(ben
     compiled = bench.compile(lambda x: (count(x), x.sin())[1])
     for _ in range(5):
         compiled(torch.randn(4))
-    assert (len(log), bench.tally.skipped) == (1 + 5, ((Skip.SIDE_EFFECT, 5),))
+    assert (len(log), bench.tally.skipped) == (1 + 5, ((NotCompared.SIDE_EFFECT, 5),))
 
 
 def test_a_collective_that_the_program_did_not_make_is_not_made(bench):
@@ -160,7 +160,7 @@ def test_a_collective_that_the_program_did_not_make_is_not_made(bench):
     graph.output((graph.call_function(reduce, (graph.placeholder("x"), "sum", "no such group")),))
     backend = bench.checker.backend(lambda gm, _: lambda x: (x,), "reduce")
     backend(torch.fx.GraphModule({}, graph), [torch.ones(2)])(torch.ones(2))
-    assert bench.tally.skipped == ((Skip.COLLECTIVE, 1),)
+    assert bench.tally.skipped == ((NotCompared.COLLECTIVE, 1),)
 
 
 def test_a_tensor_that_the_graph_holds_is_written_once(bench):
@@ -179,7 +179,7 @@ def test_an_error_in_eager_alone_leaves_the_modes_as_they_were(bench):
             return torch.take(x, index)
 
     assert bench.compile(pick, {torch.take: lambda x, i: x[i % 2]})(torch.ones(2), torch.tensor([5])) == 1
-    assert bench.tally.skipped == ((Skip.FAILED, 1),)
+    assert bench.tally.skipped == ((NotCompared.FAILED, 1),)
     assert torch.is_grad_enabled()
     assert not torch.is_autocast_enabled("cpu")
     assert torch.autocast_increment_nesting() == 1 + torch.autocast_decrement_nesting() == 1
@@ -206,4 +206,4 @@ def test_copies_are_freed_with_or_without_a_backward(bench):
     assert live_snapshots() == before
     kept = [compiled(x) for _ in range(40)]
     assert live_snapshots() == before + 32 < before + len(kept)
-    assert bench.tally.backward_skipped == ((Skip.BACKLOG, 8),)
+    assert bench.tally.backward_skipped == ((NotCompared.BACKLOG, 8),)

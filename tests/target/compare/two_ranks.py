@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torchblame.model.checks.comparison import Checking
 from torchblame.model.decisions.plan import Rung
-from torchblame.target.compare import Checker
+from torchblame.target.compare import EagerChecker
 from torchblame.target.compare.reference.graphs import copy_graph
 from torchblame.target.decisions.rungs import backend_for
 from torchblame.target.origins import Graph
@@ -117,7 +117,7 @@ def planted(rung, wrong):
 
 def probe(evidence, backend):
     """Makes the call again on this rank alone, and says how it went."""
-    checker = Checker(Checking(), lambda fault: None)
+    checker = EagerChecker(Checking(), lambda fault: None)
     with evidence.again():
         tensors, leaves = evidence.copies()
         args = evidence.traced.arguments(tensors)
@@ -138,7 +138,7 @@ def run_job(mesh, job, dtype, wrong, rung):
     def hold(fault):
         probes.extend(probe(checker.evidence, planted(Rung.AOT_AUTOGRAD, each)) for each in (mine, "healthy"))
 
-    checker = Checker(Checking(), hold)
+    checker = EagerChecker(Checking(), hold)
     backend = checker.backend(planted(rung, mine), job, Graph(job, job, ()))
     model, call = JOBS[job](mesh, getattr(torch, dtype), lambda f: torch.compile(f, backend=backend))
     try:

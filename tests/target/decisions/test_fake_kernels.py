@@ -5,7 +5,7 @@ import torch
 from planting import NO_KERNELS, line_of
 
 from torchblame.model.decisions.decision import Kind
-from torchblame.model.decisions.remedies import How, Remedy
+from torchblame.model.decisions.remedies import Remedy, RemedyKind
 
 OP = "remedies.transposed.default"
 
@@ -31,9 +31,11 @@ def works():
         return False
 
 
-@pytest.mark.parametrize(("how", "cures"), [(How.CONFORM, True), (How.BREAK, True), (How.SPLIT, False)])
+@pytest.mark.parametrize(
+    ("how", "cures"), [(RemedyKind.CONFORM, True), (RemedyKind.BREAK, True), (RemedyKind.SPLIT, False)]
+)
 def test_only_remedies_that_drop_the_promise_cure_a_lie_about_strides(under, how, cures):
-    remedy = Remedy(how, OP, "" if how is How.CONFORM else f"{__file__}:{line_of(program, 'transposed')}")
+    remedy = Remedy(how, OP, "" if how is RemedyKind.CONFORM else f"{__file__}:{line_of(program, 'transposed')}")
     assert not under(NO_KERNELS, works)[0]
     right, outcome = under(NO_KERNELS.without([remedy.id]), works)
     assert (right, remedy.id in outcome.refused) == (cures, True)

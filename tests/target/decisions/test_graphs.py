@@ -7,7 +7,7 @@ from planting import NO_KERNELS, agrees, gradients_agree, line_of, named
 from torchblame.model.checks.comparison import Checking
 from torchblame.model.decisions.decision import Kind
 from torchblame.model.decisions.plan import UNCOMPILED, Plan, Rung, Watch
-from torchblame.target.compare import Checker
+from torchblame.target.compare import EagerChecker
 from torchblame.target.decisions.hooks import in_force
 
 
@@ -151,7 +151,7 @@ def test_giving_up_is_reported(under):
 
 
 def test_the_calls_of_a_graph_that_is_off_are_still_counted(places):
-    checker, plan = Checker(Checking(), print), Plan().only([Kind.GRAPH]).watching(Watch.EAGER)
+    checker, plan = EagerChecker(Checking(), print), Plan().only([Kind.GRAPH]).watching(Watch.EAGER)
     torch.compiler.reset()
     with in_force(plan, places, lambda event: None, lambda backend, graph: checker.backend(backend, graph.name)):
         torch.compile(lambda x: x + 1)(torch.ones(1))

@@ -15,7 +15,7 @@ from torchblame.driver.report.tracetext import trace_text
 from torchblame.model.checks.kernels import KernelError
 from torchblame.model.decisions.decision import Kind
 from torchblame.model.decisions.plan import Rung
-from torchblame.model.diagnosis import Culprit, Cure, Diagnosis, Step, Verdict
+from torchblame.model.diagnosis import Culprit, Cure, Diagnosis, RungResult, Verdict
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.source import Source
 from torchblame.model.trace import load, stored
@@ -43,7 +43,7 @@ def diagnosis():
         summary=MARKUP,
         culprits=(Culprit(Kind.PASS, MARKUP, (MARKUP,), source, detail=MARKUP),),
         failure=FAILURE,
-        ladder=(Step(Rung.DYNAMO, True), Step(Rung.FULL, False, MARKUP)),
+        ladder=(RungResult(Rung.DYNAMO, True), RungResult(Rung.FULL, False, MARKUP)),
         cures=(Cure(MARKUP, MARKUP),),
         kernels=(KernelError(MARKUP, (MARKUP,), source, float("nan"), True),),
         notes=(MARKUP,),

@@ -6,7 +6,7 @@ import pytest
 
 from torchblame.driver.report.tracefiles import files_of
 from torchblame.model.errors import UsageError
-from torchblame.model.trace import Graph, Kernel, NodeKind, Part, Trace, assembled, load, stored
+from torchblame.model.trace import Kernel, NodeKind, Part, Trace, TracedGraph, assembled, load, stored
 
 
 def test_a_trace_of_format_1_still_loads(sample):
@@ -38,7 +38,9 @@ def test_what_is_not_a_trace_is_refused(content):
 
 def test_pieces_are_merged_by_process_and_a_torn_one_is_dropped():
     def piece(process, kernel):
-        return stored(Trace(graphs=(Graph("f#0", process, parts=(Part("forward", kernels=(Kernel(kernel, ()),)),)),)))
+        return stored(
+            Trace(graphs=(TracedGraph("f#0", process, parts=(Part("forward", kernels=(Kernel(kernel, ()),)),)),))
+        )
 
     trace = assembled([piece(1, "a"), piece(2, "b"), piece(1, "c"), piece(1, "d")[:-9]])
     assert [[kernel.name for kernel in graph.parts[0].kernels] for graph in trace.graphs] == [["a", "c"], ["b"]]

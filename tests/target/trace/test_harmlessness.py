@@ -124,8 +124,8 @@ def test_a_hook_that_is_put_on_inside_the_block_outlasts_it(out):
     calls = []
     with ExitStack() as lasting:
         with torchblame.trace(out):
-            door = "torch._dynamo.output_graph:OutputGraph._call_user_compiler"
-            lasting.enter_context(wrapped(door, lambda original, *args: calls.append(1) or original(*args)))
+            entry_point = "torch._dynamo.output_graph:OutputGraph._call_user_compiler"
+            lasting.enter_context(wrapped(entry_point, lambda original, *args: calls.append(1) or original(*args)))
         torch.compile(lambda x: x + 3, backend="eager")(torch.ones(1))
     assert calls == [1]
 

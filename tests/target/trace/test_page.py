@@ -9,7 +9,7 @@ from torchblame.model.checks.kernels import KernelError
 from torchblame.model.decisions.decision import Kind
 from torchblame.model.diagnosis import Culprit, Diagnosis, Verdict
 from torchblame.model.source import Source
-from torchblame.model.trace import Buffer, FxGraph, Graph, Node, NodeKind, Op, Part, Schedule, Trace
+from torchblame.model.trace import Buffer, FxGraph, Node, NodeKind, Op, Part, Schedule, Trace, TracedGraph
 
 LINE = "gate = torch.sigmoid(h)"
 
@@ -39,7 +39,7 @@ def layered(layers):
         for n in range(count)
     )
     part = Part("forward", post_grad=fx, post_fusion=Schedule(nodes))
-    return Trace(graphs=(Graph("f#0", function="f", dynamo=fx, parts=(part,)),))
+    return Trace(graphs=(TracedGraph("f#0", function="f", dynamo=fx, parts=(part,)),))
 
 
 def test_a_source_line_an_op_and_a_kernel_each_light_the_other_two(show, sample):

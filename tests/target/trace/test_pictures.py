@@ -3,7 +3,7 @@
 from torchblame.driver.report.pictures.dot import dot_of
 from torchblame.driver.report.pictures.folding import MOST_LOOSE, picture_of
 from torchblame.model.source import Source
-from torchblame.model.trace import Buffer, FxGraph, Graph, Node, NodeKind, Op, OpKind, Part, Schedule
+from torchblame.model.trace import Buffer, FxGraph, Node, NodeKind, Op, OpKind, Part, Schedule, TracedGraph
 
 
 def leaf(number, *reads, kind=NodeKind.PLAIN):
@@ -13,7 +13,7 @@ def leaf(number, *reads, kind=NodeKind.PLAIN):
 
 def picture(nodes, ops, places=()):
     fx = FxGraph(tuple(ops), tuple(places))
-    return picture_of(Graph("f#0"), Part("forward", post_grad=fx), Schedule(tuple(nodes)))
+    return picture_of(TracedGraph("f#0"), Part("forward", post_grad=fx), Schedule(tuple(nodes)))
 
 
 def calls(count):

@@ -12,7 +12,7 @@ from torchblame.model.decisions.plan import Plan
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.programs.program import Program
 from torchblame.model.programs.script import replay_variant
-from torchblame.model.protocol.held import HeldProbe, Part
+from torchblame.model.protocol.held import HeldPart, HeldProbe
 from torchblame.model.protocol.outcome import Outcome
 from torchblame.model.protocol.probing import Prober, Progress, Request, Variant
 
@@ -26,7 +26,7 @@ class InconclusiveError(Exception):
 
 
 @dataclass(frozen=True)
-class Scene:
+class FailingRun:
     """A plan that was seen to fail. Other outcomes are judged against its failure."""
 
     plan: Plan
@@ -59,7 +59,7 @@ class Scene:
         return now.doubts_over(before)
 
 
-class Lab:
+class Experiments:
     def __init__(
         self, prober: Prober, progress: Progress, repeat: int = 1, variant: Variant | HeldProbe | None = None
     ) -> None:
@@ -105,21 +105,21 @@ class Lab:
     @property
     def can_retrace(self) -> bool:
         """Whether Dynamo's decisions are made again in each probe."""
-        return not isinstance(self._variant, HeldProbe) or self._variant.part is not Part.GRAPH
+        return not isinstance(self._variant, HeldProbe) or self._variant.part is not HeldPart.GRAPH
 
     def tell_once(self, text: str) -> None:
         if text not in self._told:
             self._told.add(text)
             self.progress.tell(text)
 
-    def on(self, variant: Variant | HeldProbe) -> "Lab":
+    def on(self, variant: Variant | HeldProbe) -> "Experiments":
         """A lab whose probes run this variant of the original workload."""
-        lab = Lab(self.prober, self.progress, self.repeat, variant)
-        lab.settings_tried, lab.fresh_only = self.settings_tried, self.fresh_only
-        lab.met, lab._told = self.met, self._told
-        return lab
+        experiments = Experiments(self.prober, self.progress, self.repeat, variant)
+        experiments.settings_tried, experiments.fresh_only = self.settings_tried, self.fresh_only
+        experiments.met, experiments._told = self.met, self._told
+        return experiments
 
-    def replaying(self, program: Program) -> "Lab":
+    def replaying(self, program: Program) -> "Experiments":
         return self.on(replay_variant(program, self.prober.tensors))
 
     def run_each(self, trials: Sequence[tuple[Variant, Plan]]) -> list[Outcome]:
@@ -171,17 +171,17 @@ class Lab:
         keys = [*(self._key(plan, True) for plan in fresh), *(self._key(plan, False) for plan in plans)]
         return self._repeat(keys, [1] * len(fresh) + [times] * len(plans))
 
-    def scene(self, plan: Plan) -> Scene:
+    def scene(self, plan: Plan) -> FailingRun:
         """The scene of a plan that is known to fail."""
-        return Scene(plan, self.run([plan])[0])
+        return FailingRun(plan, self.run([plan])[0])
 
-    def answers(self, scene: Scene, plans: Sequence[Plan]) -> list[Answer]:
+    def answers(self, scene: FailingRun, plans: Sequence[Plan]) -> list[Answer]:
         return [scene.judge(plan, outcome) for plan, outcome in zip(plans, self.run(plans), strict=True)]
 
-    def answer(self, scene: Scene, plan: Plan) -> Answer:
+    def answer(self, scene: FailingRun, plan: Plan) -> Answer:
         return self.answers(scene, [plan])[0]
 
-    def asker(self, scene: Scene, plan_for: Callable[[frozenset[str]], Plan]) -> Ask[str]:
+    def asker(self, scene: FailingRun, plan_for: Callable[[frozenset[str]], Plan]) -> Ask[str]:
         """What the search calls, with sets of decision ids."""
         return lambda sets: self.answers(scene, [plan_for(ids) for ids in sets])
 

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass, field
 
-from torchblame.driver.investigate.experiments import Lab, Scene
+from torchblame.driver.investigate.experiments import Experiments, FailingRun
 from torchblame.model.checks.comparison import Tally
 from torchblame.model.checks.kernels import KernelError
 from torchblame.model.checks.mismatch import Coverage, Mismatch
 from torchblame.model.decisions.decision import Decision, Kind, Stage, lasting_id, titled
 from torchblame.model.decisions.plan import Plan, Rung
-from torchblame.model.decisions.remedies import How, Remedy, lasting_place, remedies_in
+from torchblame.model.decisions.remedies import Remedy, RemedyKind, lasting_place, remedies_in
 from torchblame.model.decisions.settings import Setting
-from torchblame.model.diagnosis import Replay, Step
+from torchblame.model.diagnosis import Replay, RungResult
 from torchblame.model.programs.capture import Capture
 from torchblame.model.protocol.outcome import Outcome
 
@@ -44,7 +44,7 @@ class Cause:
 
     decisions: tuple[Decision, ...]
     stage: Stage | None
-    witness: Scene
+    witness: FailingRun
     """Fails with these on, and with as much else off as can be."""
     controls: tuple[Plan, ...]
     """Each passes, and differs from the witness only in having one of these off, or all of them."""
@@ -73,7 +73,7 @@ class Cause:
         places = {f"{s.file}:{s.line}": lasting_place(s) for decision in self.decisions for s in decision.source}
         remedies = {
             remedy.id: Remedy(remedy.how, remedy.op, places[remedy.place]).id
-            for how in How
+            for how in RemedyKind
             for remedy in remedies_in(self.ids, how)
             if remedy.place in places
         }
@@ -89,13 +89,13 @@ class Notebook:
 
     first: Outcome | None = None
     baseline: Outcome | None = None
-    ladder: dict[Rung, Step] = field(default_factory=dict)
+    ladder: dict[Rung, RungResult] = field(default_factory=dict)
     stage: Stage | None = None
     untested: set[Stage] = field(default_factory=set)
     """Stages whose rung proved nothing."""
     learned: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    top: Scene | None = None
+    top: FailingRun | None = None
     """The plainest scene that fails, once its causes are proven."""
     causes: list[Cause] = field(default_factory=list)
     curing_settings: list[tuple[str, ...]] = field(default_factory=list)
@@ -103,7 +103,7 @@ class Notebook:
     """Ids for `switch_off` that were seen to cure the held call."""
     capture: Capture | None = None
     """Of the call that the causes were found in."""
-    call_lab: Lab | None = None
+    call_lab: Experiments | None = None
     """If the scenes are of one call, the lab that makes it."""
     mismatches: dict[str, Mismatch] = field(default_factory=dict)
     coverage: Coverage | None = None
@@ -121,4 +121,4 @@ class Notebook:
 
     def step(self, rung: Rung, outcome: Outcome) -> None:
         if not outcome.void:
-            self.ladder.setdefault(rung, Step(rung, outcome.passed, str(outcome.failure or "")))
+            self.ladder.setdefault(rung, RungResult(rung, outcome.passed, str(outcome.failure or "")))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from torchblame.driver.investigate.causes.layers import without_rewrites
-from torchblame.driver.investigate.experiments import InconclusiveError, Lab, Scene
+from torchblame.driver.investigate.experiments import Experiments, FailingRun, InconclusiveError
 from torchblame.driver.investigate.findings import Cause
 from torchblame.driver.search.answer import Answer
 from torchblame.driver.search.minimise import smallest_cure
@@ -27,44 +27,48 @@ class ForkDisagreesError(Exception):
         return "a fresh process disagrees with the forked ones"
 
 
-def remove(lab: Lab, top: Scene, cause: Cause) -> tuple[Cause, Scene | None] | None:
+def remove(experiments: Experiments, top: FailingRun, cause: Cause) -> tuple[Cause, FailingRun | None] | None:
     """Switches the cause off with everything else on. Returns the cause and what still fails, if anything does.
 
     None means that this shows nothing, because the switch never fired.
     """
-    lab.progress.question("Does the script pass with only that off?")
+    experiments.progress.question("Does the script pass with only that off?")
     plan = top.plan.without(cause.ids)
-    if not top.plan.off and not _alike(top, top.outcome, cause) and sum(kernel.wrong for kernel in lab.kernels) < 2:
-        lab.announce_cure(plan)
-    lab.run_ahead(plan, [*_repeats(lab, [cause]), *filter(None, [without_rewrites(cause)])])
-    outcome = lab.run([plan])[0]
+    if (
+        not top.plan.off
+        and not _alike(top, top.outcome, cause)
+        and sum(kernel.wrong for kernel in experiments.kernels) < 2
+    ):
+        experiments.announce_cure(plan)
+    experiments.run_ahead(plan, [*_repeats(experiments, [cause]), *filter(None, [without_rewrites(cause)])])
+    outcome = experiments.run([plan])[0]
     answer = top.judge(plan, outcome)
     if answer is Answer.PASSES:
         return cause, None
     # One bad lowering goes wrong in every layer of a model, and finding each would teach nothing.
     for alike in _alike(top, outcome, cause):
-        if lab.answer(top, plan.without(alike)) is Answer.PASSES:
+        if experiments.answer(top, plan.without(alike)) is Answer.PASSES:
             return replace(cause, alike=alike), None
     # Likewise the batch size of each input: the failure needs any one of them to be symbolic.
     if (kind := cause.decisions[0].kind) in (Kind.SHAPE, Kind.DUCK_SIZING) and answer is Answer.FAILS:
         rest = [decision.id for decision in outcome.of(kind)]
-        if more := smallest_cure(rest, lab.asker(top, plan.without), width=lab.width):
+        if more := smallest_cure(rest, experiments.asker(top, plan.without), width=experiments.width):
             return replace(cause, alike=more), None
     if answer is Answer.VOID or set(cause.ids).isdisjoint(outcome.refused):
         return None
-    return cause, Scene(plan, outcome)
+    return cause, FailingRun(plan, outcome)
 
 
-def necessary(lab: Lab, top: Scene, causes: list[Cause]) -> list[Cause]:
+def necessary(experiments: Experiments, top: FailingRun, causes: list[Cause]) -> list[Cause]:
     """Drops any cause that the script passes without removing: that one showed only with other decisions off."""
     for cause in list(causes) if len(causes) > 1 else ():
         others = [other for other in causes if other is not cause]
-        if others and lab.answer(top, cured(top, others)) is Answer.PASSES:
+        if others and experiments.answer(top, cured(top, others)) is Answer.PASSES:
             causes = others
     return causes
 
 
-def cured(top: Scene, causes: Sequence[Cause]) -> Plan:
+def cured(top: FailingRun, causes: Sequence[Cause]) -> Plan:
     return top.plan.without(id for cause in causes for id in cause.ids)
 
 
@@ -77,61 +81,69 @@ def with_namesakes(cause: Cause) -> Cause:
     return replace(cause, alike=tuple(dict.fromkeys([*cause.alike, *namesakes(cause)])))
 
 
-def confirm(lab: Lab, top: Scene, causes: Sequence[Cause], cure: Plan, *, in_fresh: bool = True) -> None:
+def confirm(
+    experiments: Experiments, top: FailingRun, causes: Sequence[Cause], cure: Plan, *, in_fresh: bool = True
+) -> None:
     """Runs everything that the verdict rests on again, since the search kept whatever happened to suit it.
 
     Without `in_fresh`, it is up to the caller to show the cure in a fresh process.
     """
-    lab.progress.question("Does the proof hold when it is run again?")
-    claims, plans = _claims(causes), _repeats(lab, causes)
-    if lab.repeat > 1 and cure not in claims:
+    experiments.progress.question("Does the proof hold when it is run again?")
+    claims, plans = _claims(causes), _repeats(experiments, causes)
+    if experiments.repeat > 1 and cure not in claims:
         claims[cure], plans = (top, Answer.PASSES), [cure, *plans]
-    in_fresh = in_fresh and not (lab.is_held and lab.run([cure])[0].fresh)  # It has already been shown in place.
-    outcomes = lab.rerun(plans, fresh=[cure] * in_fresh)
+    in_fresh = in_fresh and not (
+        experiments.is_held and experiments.run([cure])[0].fresh
+    )  # It has already been shown in place.
+    outcomes = experiments.rerun(plans, fresh=[cure] * in_fresh)
     for plan, outcome in zip(plans, outcomes[in_fresh:], strict=True):
-        _check(lab, *claims[plan], plan, outcome)
+        _check(experiments, *claims[plan], plan, outcome)
     if in_fresh:
-        show_in_fresh(lab, top, cure, outcomes[0])
+        show_in_fresh(experiments, top, cure, outcomes[0])
 
 
-def show_in_fresh(lab: Lab, top: Scene, cure: Plan, fresh: Outcome) -> None:
-    if fresh.failure and not lab.run([cure])[0].fresh:
+def show_in_fresh(experiments: Experiments, top: FailingRun, cure: Plan, fresh: Outcome) -> None:
+    if fresh.failure and not experiments.run([cure])[0].fresh:
         raise ForkDisagreesError
-    _check(lab, top, Answer.PASSES, cure, fresh)
+    _check(experiments, top, Answer.PASSES, cure, fresh)
     _rule_out_slowness(top, fresh)
 
 
-def _claims(causes: Sequence[Cause]) -> dict[Plan, tuple[Scene, Answer]]:
-    claims: dict[Plan, tuple[Scene, Answer]] = {}
+def _claims(causes: Sequence[Cause]) -> dict[Plan, tuple[FailingRun, Answer]]:
+    claims: dict[Plan, tuple[FailingRun, Answer]] = {}
     for cause in causes:
         claims |= dict.fromkeys(cause.controls, (cause.witness, Answer.PASSES))
         claims[cause.witness.plan] = cause.witness, Answer.FAILS
     return claims
 
 
-def _repeats(lab: Lab, causes: Sequence[Cause]) -> list[Plan]:
+def _repeats(experiments: Experiments, causes: Sequence[Cause]) -> list[Plan]:
     """Each plan of the proof, as often as it must be run again."""
     joint = any(len(cause.decisions) > 1 for cause in causes)
     is_foretold = all(cause.is_foretold for cause in causes)
 
-    def times(scene: Scene, expected: Answer) -> int:
-        if lab.repeat > 1 or is_foretold or (expected is Answer.FAILS and scene.failure.ending is Ending.TIMEOUT):
+    def times(scene: FailingRun, expected: Answer) -> int:
+        if (
+            experiments.repeat > 1
+            or is_foretold
+            or (expected is Answer.FAILS and scene.failure.ending is Ending.TIMEOUT)
+        ):
             return 1
-        least = max(1, LEAST_FAILURES - lab.failures) if expected is Answer.FAILS else CONTROL_RUNS
+        least = max(1, LEAST_FAILURES - experiments.failures) if expected is Answer.FAILS else CONTROL_RUNS
         return max(least, JOINT_RUNS) if joint else least
 
     return [plan for plan, claim in _claims(causes).items() for _ in range(times(*claim))]
 
 
-def _check(lab: Lab, scene: Scene, expected: Answer, plan: Plan, outcome: Outcome) -> None:
+def _check(experiments: Experiments, scene: FailingRun, expected: Answer, plan: Plan, outcome: Outcome) -> None:
     answer = scene.judge(plan, outcome)
     if answer is Answer.VOID:
         raise InconclusiveError(f"the proof could not be run again: {outcome.void or 'a switch did not fire'}")
     if answer is not expected:
-        raise lab.flaky(f"a plan that {expected.value} in one run {answer.value} in the next")
+        raise experiments.flaky(f"a plan that {expected.value} in one run {answer.value} in the next")
 
 
-def _rule_out_slowness(top: Scene, cured: Outcome) -> None:
+def _rule_out_slowness(top: FailingRun, cured: Outcome) -> None:
     if top.failure.ending is Ending.TIMEOUT and cured.seconds > top.outcome.seconds * 2 / 3:
         raise InconclusiveError(
             f"the script may be slow and not stuck: a passing run took {cured.seconds:.0f} s of the {top.failure.what}",
@@ -139,7 +151,7 @@ def _rule_out_slowness(top: Scene, cured: Outcome) -> None:
         )
 
 
-def _alike(top: Scene, still_failing: Outcome, cause: Cause) -> list[tuple[str, ...]]:
+def _alike(top: FailingRun, still_failing: Outcome, cause: Cause) -> list[tuple[str, ...]]:
     """The other decisions with the same kind and name: those on the same line, and then all of them."""
     guilty = [decision for decision in cause.decisions if decision.kind not in (Kind.GRAPH, Kind.DIRECTION)]
     others = [d for d in (*top.outcome.decisions, *still_failing.decisions) if d.id not in cause.ids]

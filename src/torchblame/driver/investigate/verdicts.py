@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from msgspec import structs
 
 from torchblame.driver.investigate.causes.settings import statements
-from torchblame.driver.investigate.experiments import Lab
+from torchblame.driver.investigate.experiments import Experiments
 from torchblame.driver.investigate.findings import Cause, Notebook
 from torchblame.model.decisions.decision import CAPTURE, Decision, Kind, Stage, namesakes_id
 from torchblame.model.decisions.plan import Plan, Rung
-from torchblame.model.decisions.remedies import How, remedies_in
+from torchblame.model.decisions.remedies import RemedyKind, remedies_in
 from torchblame.model.diagnosis import Culprit, Cure, Diagnosis, Place, Proof, Role, Verdict
 from torchblame.model.failure import Ending, Failure
 
@@ -126,7 +126,7 @@ def inconclusive(notebook: Notebook, reason: str, advice: Sequence[str]) -> Diag
     )
 
 
-def completed(diagnosis: Diagnosis, notebook: Notebook, lab: Lab) -> Diagnosis:
+def completed(diagnosis: Diagnosis, notebook: Notebook, experiments: Experiments) -> Diagnosis:
     """Adds what every verdict has."""
     outcomes = [outcome for outcome in (notebook.first, notebook.baseline) if outcome]
     first = notebook.first
@@ -135,8 +135,8 @@ def completed(diagnosis: Diagnosis, notebook: Notebook, lab: Lab) -> Diagnosis:
     blamed = {lie.site for lie in notebook.mismatches.values() if lie.op in liars}
     return structs.replace(
         diagnosis,
-        probes=lab.prober.count,
-        settings_tried={id.partition(":")[2]: cures for id, cures in lab.settings_tried.items()},
+        probes=experiments.prober.count,
+        settings_tried={id.partition(":")[2]: cures for id, cures in experiments.settings_tried.items()},
         failure=diagnosis.failure or next((outcome.failure for outcome in outcomes), None),
         ladder=tuple(notebook.ladder[rung] for rung in Rung if rung in notebook.ladder),
         cures=tuple(Cure(statements(ids)) for ids in notebook.curing_settings),
@@ -179,7 +179,7 @@ def _statement(cause: Cause) -> str:
     if kind in (Kind.SETTING, Kind.CACHE, Kind.BACKEND):
         return f"fails as it is; passes with only {these} changed"
     if kind is Kind.FAKE_KERNEL:
-        conforms = len(remedies_in(cause.ids, How.CONFORM)) == len(cause.ids)
+        conforms = len(remedies_in(cause.ids, RemedyKind.CONFORM)) == len(cause.ids)
         how = "the real output is copied into the promised layout" if conforms else f"the graph leaves out only {these}"
         return f"fails as it is; passes when {how}"
     if kind is Kind.STATEMENT:

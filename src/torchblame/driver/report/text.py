@@ -52,7 +52,7 @@ _PHRASES = {
 }
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
-Row = tuple[str, str]
+LabelledRow = tuple[str, str]
 
 
 def diagnosis_text(diagnosis: Diagnosis, out: Path) -> Text:
@@ -69,8 +69,8 @@ def sequel_text(diagnosis: Diagnosis, out: Path, notes: Sequence[str]) -> Text:
     return labelled([*sequel_rows(diagnosis, out), *(("note", note) for note in notes)])
 
 
-def sequel_rows(diagnosis: Diagnosis, out: Path) -> list[Row]:
-    rows: list[Row] = []
+def sequel_rows(diagnosis: Diagnosis, out: Path) -> list[LabelledRow]:
+    rows: list[LabelledRow] = []
     if fix := diagnosis.workaround:
         rows += [
             ("fix", f"{short(out / WORKAROUND)}   ({fix.speed_text}; tried on {fix.tried_on})"),
@@ -91,7 +91,7 @@ def sequel_rows(diagnosis: Diagnosis, out: Path) -> list[Row]:
     return rows
 
 
-def labelled(rows: Iterable[Row]) -> Text:
+def labelled(rows: Iterable[LabelledRow]) -> Text:
     text, previous = Text(), None
     for label, value in rows:
         text.append(f"\n  {'' if label == previous else label:<9} ", "cyan")
@@ -111,7 +111,7 @@ def decisions_text(decisions: Sequence[Decision]) -> Text:
     return text
 
 
-def rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
+def rows(diagnosis: Diagnosis, out: Path) -> Iterator[LabelledRow]:
     several = len({culprit.fault for culprit in diagnosis.culprits}) > 1
     previous = None
     shown: set[str] = set()
@@ -153,7 +153,7 @@ def rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
     yield "details", short(out / DIAGNOSIS)
 
 
-def _proof_rows(diagnosis: Diagnosis, out: Path) -> Iterator[Row]:
+def _proof_rows(diagnosis: Diagnosis, out: Path) -> Iterator[LabelledRow]:
     replay = diagnosis.replay
     if diagnosis.proof:
         yield "proof", diagnosis.proof.statement
@@ -183,7 +183,7 @@ def _how_proven(replay: Replay) -> str:
     return f"{where}; not confirmed in a fresh start, which --resume --confirm makes"
 
 
-def _tally_rows(diagnosis: Diagnosis) -> Iterator[Row]:
+def _tally_rows(diagnosis: Diagnosis) -> Iterator[LabelledRow]:
     tally = diagnosis.tally
     went_on = diagnosis.replay and diagnosis.replay.went_on
     if tally and (went_on or diagnosis.verdict in (Verdict.HEALTHY, Verdict.EXPECTED_DIFFERENCE, Verdict.INCONCLUSIVE)):
@@ -201,7 +201,7 @@ def phrase_of(culprit: Culprit) -> str:
     return phrase + (" (and all like it)" if culprit.everywhere else alike)
 
 
-def _culprit_rows(culprit: Culprit, label: str, *, repeats: bool) -> Iterator[Row]:
+def _culprit_rows(culprit: Culprit, label: str, *, repeats: bool) -> Iterator[LabelledRow]:
     yield label, phrase_of(culprit)
     if culprit.detail:
         yield "change" if culprit.kind in (Kind.SETTING, Kind.CACHE) else "detail", culprit.detail
@@ -220,7 +220,7 @@ def _place_text(where: Place) -> str:
     return ", ".join([*map(_line, where.source[:1]), graph])
 
 
-def _mismatch_rows(mismatch: Mismatch, *, with_source: bool) -> Iterator[Row]:
+def _mismatch_rows(mismatch: Mismatch, *, with_source: bool) -> Iterator[LabelledRow]:
     if with_source:
         yield from (("called at", _line(source)) for source in mismatch.source)
     yield from (("lie", str(lie)) for lie in mismatch.lies)

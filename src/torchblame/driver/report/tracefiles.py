@@ -7,7 +7,7 @@ from torchblame.driver.report.pictures.dot import dot_of
 from torchblame.driver.report.pictures.folding import picture_of
 from torchblame.driver.report.pictures.svg import svgs_of
 from torchblame.model.results import GRAPHS
-from torchblame.model.trace import Graph, Part, Trace
+from torchblame.model.trace import Part, Trace, TracedGraph
 
 
 def files_of(trace: Trace) -> tuple[dict[str, bytes], str | None]:
@@ -26,7 +26,7 @@ def files_of(trace: Trace) -> tuple[dict[str, bytes], str | None]:
     return files, problem and f"{len(dots) - len(svgs)} of {len(dots)} SVG files could not be drawn: {problem}"
 
 
-def _texts(graph: Graph, part: Part) -> Iterator[tuple[str, str]]:
+def _texts(graph: TracedGraph, part: Part) -> Iterator[tuple[str, str]]:
     for name, fx in (("fx_graph_readable.py", part.aot), ("fx_graph_transformed.py", part.post_grad)):
         if fx:
             yield name, fx.readable

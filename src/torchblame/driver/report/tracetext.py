@@ -6,10 +6,10 @@ from pathlib import Path
 from rich.text import Text
 
 from torchblame.driver.report.pictures.boxes import counted
-from torchblame.driver.report.text import LONGEST_FAILURE, Row, labelled, short
+from torchblame.driver.report.text import LONGEST_FAILURE, LabelledRow, labelled, short
 from torchblame.model.results import GRAPHS, REPORT, TRACE
 from torchblame.model.source import Owner, Source, owner
-from torchblame.model.trace import Graph, Interruption, Trace
+from torchblame.model.trace import Interruption, Trace, TracedGraph
 
 MOST_LISTED = 8
 
@@ -43,7 +43,7 @@ def tallied(interruptions: Iterable[Interruption]) -> list[tuple[Interruption, i
     return [(each[0], len(each)) for each in alike.values()]
 
 
-def _rows(trace: Trace, out: Path) -> Iterator[Row]:
+def _rows(trace: Trace, out: Path) -> Iterator[LabelledRow]:
     for label, lines in (
         ("graph", [_graph(graph) for graph in trace.graphs if not graph.discarded]),
         ("break", [_interruption(*each) for each in tallied(trace.breaks)]),
@@ -59,7 +59,7 @@ def _rows(trace: Trace, out: Path) -> Iterator[Row]:
     yield "details", short(out / TRACE) + (f", {short(out / GRAPHS)}/" if trace.graphs else "")
 
 
-def _graph(graph: Graph) -> str:
+def _graph(graph: TracedGraph) -> str:
     where = f" ({_place(graph.source[0])})" if graph.source else ""
     done = [f"{part.name}, {counted(len(part.kernels), 'kernel call')}" for part in graph.parts if part.code]
     ending = [f"stopped by {graph.failure.what}"] if graph.failure else []

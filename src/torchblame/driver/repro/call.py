@@ -8,11 +8,11 @@ from pathlib import Path
 
 from msgspec import structs
 
-from torchblame.driver.investigate.experiments import Lab
+from torchblame.driver.investigate.experiments import Experiments
 from torchblame.driver.repro import cuts, inputs
 from torchblame.driver.repro.drafts import Draft, is_narrow, repro_script
 from torchblame.driver.repro.shrinking import NoReproError, Shrinker, Test, chunks
-from torchblame.model.checks.comparison import Aspect, Difference
+from torchblame.model.checks.comparison import Difference, DifferenceKind
 from torchblame.model.decisions.plan import UNCOMPILED
 from torchblame.model.environment import as_statements, steering_variables
 from torchblame.model.programs.program import Input, Program, Sample, Statement, Step
@@ -25,10 +25,10 @@ _OTHER_NARROW_TOLERANCES = ("rtol=1e-2, atol=1e-2", "rtol=1e-1, atol=1e-1", "rto
 
 
 class CallReduction:
-    def __init__(self, lab: Lab, test: Test, program: Program, scratch: Path, deadline: float) -> None:
-        self._lab, self._test, self._program, self._scratch = lab, test, program, scratch
-        self._tensors = list(lab.prober.tensors)
-        self.shrinker = Shrinker(lab, test, self._variant, deadline)
+    def __init__(self, experiments: Experiments, test: Test, program: Program, scratch: Path, deadline: float) -> None:
+        self._experiments, self._test, self._program, self._scratch = experiments, test, program, scratch
+        self._tensors = list(experiments.prober.tensors)
+        self.shrinker = Shrinker(experiments, test, self._variant, deadline)
 
     def shrink(self, difference: Difference | None) -> None:
         program, cause = self._program, self._test.cause
@@ -36,7 +36,7 @@ class CallReduction:
         self._tensors.append(file)
         whole = _first_draft(program, difference)
         lines = {source for decision in cause.decisions for source in decision.source}
-        self._lab.progress.question("How small can the repro get?")
+        self._experiments.progress.question("How small can the repro get?")
         tolerances = _OTHER_NARROW_TOLERANCES if is_narrow(program) else _OTHER_TOLERANCES
         if not self.shrinker.first(cuts.neighbourhoods(whole, samples, lines, cause.ids)) and not self.shrinker.first(
             replace(whole, tolerance=tolerance) for tolerance in tolerances
@@ -112,7 +112,7 @@ class CallReduction:
         script = Script(lines=["# Sampling"])
         run = write_definitions(script, program, [repr(path) for path in self._tensors])
         script.add(f"{run}({script.function})\nsampler.save({file!r})")
-        outcome = self._lab.on(script.variant(program)).once([UNCOMPILED])[0]
+        outcome = self._experiments.on(script.variant(program)).once([UNCOMPILED])[0]
         if not outcome.passed:
             raise NoReproError(f"the values of the call could not be read: {outcome.void or outcome.failure}")
         return outcome.samples, file
@@ -126,7 +126,7 @@ def _first_draft(program: Program, difference: Difference | None) -> Draft:
     program = structs.replace(
         program, generators=(), settings=settings, imports=(*program.imports, "torch._inductor.config")
     )
-    return Draft(program, aspect=difference.aspect if difference else Aspect.VALUES)
+    return Draft(program, aspect=difference.aspect if difference else DifferenceKind.VALUES)
 
 
 def _less_around(draft: Draft) -> Iterator[Draft]:

@@ -12,7 +12,7 @@ from torchblame.driver.repro.drafts import Draft, needed
 from torchblame.driver.repro.inputs import dense_strides, made_up
 from torchblame.driver.repro.shrinking import chunks
 from torchblame.model.decisions.decision import steps_in
-from torchblame.model.programs.program import Form, Input, Program, Sample, Step
+from torchblame.model.programs.program import Input, Program, Sample, Step, TensorForm
 from torchblame.model.programs.script import identifiers, is_stored
 from torchblame.model.source import Source
 
@@ -133,7 +133,7 @@ def cut(draft: Draft, samples: Samples, names: Collection[str]) -> Draft:
     gradients = [pair for pair in program.gradients if pair[0] in outputs or pair[0] not in made]
     for name in new if program.gradients else ():
         if (form := _form(samples, name)) and samples[name].inputs[-1].requires_grad:
-            form = Form(form.dtype, form.shape, dense_strides(form.shape), device=form.device)
+            form = TensorForm(form.dtype, form.shape, dense_strides(form.shape), device=form.device)
             inputs.append(Input(f"{name}_gradient", form=form, text=made_up(form, Sample((), -1.0, 1.0, 1.0))))
             gradients.append((name, inputs[-1].name))
     return _tidied(
@@ -147,7 +147,7 @@ def cut(draft: Draft, samples: Samples, names: Collection[str]) -> Draft:
     )
 
 
-def _form(samples: Samples, name: str) -> Form | None:
+def _form(samples: Samples, name: str) -> TensorForm | None:
     return samples[name].inputs[-1].form if name in samples and samples[name].inputs else None
 
 
@@ -155,7 +155,7 @@ def _as_inputs(step: Step, sample: Sample) -> list[Input]:
     return [*sample.inputs[:-1], structs.replace(sample.inputs[-1], symbolic=step.symbolic)]
 
 
-def _is_like(one: Form | None, other: Form | None) -> bool:
+def _is_like(one: TensorForm | None, other: TensorForm | None) -> bool:
     return one is not None and other is not None and (one.dtype, one.shape) == (other.dtype, other.shape)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import structs
 
-from torchblame.model.checks.comparison import Aspect
+from torchblame.model.checks.comparison import DifferenceKind
 from torchblame.model.programs.program import Input, Program
 from torchblame.model.programs.script import Script, compiled, leaf_of, write_definitions
 
@@ -20,7 +20,7 @@ class Draft:
     """Keyword arguments for the comparison. By default they go by the dtypes."""
     compares_arguments: bool = True
     """Whether the tensors are compared as the call leaves them."""
-    aspect: Aspect = Aspect.VALUES
+    aspect: DifferenceKind = DifferenceKind.VALUES
     """What was wrong in the user's run. Some aspects take more than comparing the tensors."""
 
     def with_(self, **changes: Any) -> "Draft":
@@ -53,9 +53,9 @@ def repro_script(draft: Draft, tensors: Sequence[str], title: str = "") -> Scrip
     tracked = {each.name for each in program.inputs if each.requires_grad}
     leaves = [each for each in program.inputs if each.requires_grad and each.base not in tracked]
     results = ["outputs", *(each.name for each in passed if draft.compares_arguments)]
-    if draft.aspect is Aspect.REQUIRES_GRAD:
+    if draft.aspect is DifferenceKind.REQUIRES_GRAD:
         results.append("[(output.requires_grad, output.is_leaf) for output in outputs]")
-    if draft.aspect is Aspect.ALIASING:
+    if draft.aspect is DifferenceKind.ALIASING:
         others, same = ", ".join(["*outputs", *(each.name for each in passed)]), "untyped_storage().data_ptr()"
         results.append(f"[a.{same} == b.{same} for a in outputs for b in [{others}]]")
     results += [f"{leaf_of(each)}.grad" for each in leaves if program.gradients]

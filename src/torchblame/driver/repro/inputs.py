@@ -8,7 +8,7 @@ from msgspec import structs
 
 from torchblame.driver.repro.drafts import Draft
 from torchblame.driver.repro.shrinking import chunks
-from torchblame.model.programs.program import Form, Input, Sample
+from torchblame.model.programs.program import Input, Sample, TensorForm
 from torchblame.model.programs.script import SHAPE, is_stored, memory_order
 
 _SMALL_SIZES = (2, 4, 8, 17)
@@ -54,7 +54,7 @@ def smaller(draft: Draft) -> Iterator[Draft]:
         yield from (resized.with_(steps=steps), resized) if steps != draft.program.steps else (resized,)
 
 
-def made_up(form: Form, sample: Sample) -> str:
+def made_up(form: TensorForm, sample: Sample) -> str:
     """An expression for random numbers that are about as large as the sample's, and of the same sign."""
     keywords = f", dtype={form.dtype}" * (form.dtype not in ("torch.float32", "torch.int64"))
     keywords += f", device={form.device!r}" * (form.device != "cpu")

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import structs
 
-from torchblame.driver.investigate.experiments import Lab, Scene
+from torchblame.driver.investigate.experiments import Experiments, FailingRun
 from torchblame.driver.investigate.findings import Cause, Notebook
 from torchblame.driver.investigate.job.calls import is_same
 from torchblame.driver.investigate.proof import cured
@@ -41,24 +41,29 @@ class Reduced:
 
 @dataclass(frozen=True)
 class _Task:
-    lab: Lab
+    experiments: Experiments
     notebook: Notebook
-    top: Scene
+    top: FailingRun
     cause: Cause
     plan: Plan
     title: str
     deadline: float
 
 
-def reduce(lab: Lab, notebook: Notebook, diagnosis: Diagnosis, scratch: Path, seconds: float) -> Reduced:
+def reduce(
+    experiments: Experiments, notebook: Notebook, diagnosis: Diagnosis, scratch: Path, seconds: float
+) -> Reduced:
     """Raises NoReproError. If time runs out, or at a first Ctrl-C, it finishes with the best that it has."""
     top, causes = notebook.top, notebook.causes
     if top is None or not causes:
         raise NoReproError("the fault lies in what is stored in the compile cache, and not in any code")
-    deadline = time.monotonic() + min(seconds, lab.prober.seconds_left - _LAST_CHECKS)
+    deadline = time.monotonic() + min(seconds, experiments.prober.seconds_left - _LAST_CHECKS)
     plan = structs.replace(cured(top, causes[1:]), watch=(), until=None)
     title = in_docstring(f"Fails under torch.compile, and passes without it. Culprit: {causes[0]}.")
-    task, why = _Task(lab, notebook, top, causes[0], plan, title, deadline), "no captured call shows the failure"
+    task, why = (
+        _Task(experiments, notebook, top, causes[0], plan, title, deadline),
+        "no captured call shows the failure",
+    )
     if notebook.capture:
         try:
             return _from_call(task, notebook.capture.program, scratch)
@@ -73,28 +78,28 @@ def reduce(lab: Lab, notebook: Notebook, diagnosis: Diagnosis, scratch: Path, se
 
 
 def _from_call(task: _Task, program: Program, scratch: Path) -> Reduced:
-    lab, top = task.lab, task.top
+    experiments, top = task.experiments, task.top
     judged = structs.replace(task.plan, watch=top.plan.watch) if top.failure.ending is Ending.WRONG else None
     test = Test(task.plan, task.cause, partial(_is_like, top.failure), judged)
-    call = CallReduction(lab, test, program, scratch, task.deadline)
+    call = CallReduction(experiments, test, program, scratch, task.deadline)
     finished = _shrink(task, call.shrinker, lambda: call.shrink(top.outcome.tally.fault if top.outcome.tally else None))
-    return _checked(lab, test, *call.finished(task.title), finished)
+    return _checked(experiments, test, *call.finished(task.title), finished)
 
 
 def _from_script(task: _Task, path: Path) -> Reduced:
-    lab, text, devices = task.lab, source.read_script(path), task.top.outcome.devices
+    experiments, text, devices = task.experiments, source.read_script(path), task.top.outcome.devices
     plan = outlasting_edits(task.plan, task.cause)
     # The script's own check must do what the comparison with eager did.
-    outcome = lab.run_each([(source.variant_of(text, path, devices, text, 2 * _SLOWEST_SCRIPT), plan)])[0]
+    outcome = experiments.run_each([(source.variant_of(text, path, devices, text, 2 * _SLOWEST_SCRIPT), plan)])[0]
     if outcome.failure is None or outcome.failure.ending is Ending.TIMEOUT:
         raise NoReproError("the script has no check of its own that fails")
     test, timeout = Test(plan, task.cause, partial(_is_like, outcome.failure)), _SLOWEST_SCRIPT + 2 * outcome.seconds
     shrinker = Shrinker[str](
-        lab, test, lambda each: source.variant_of(each, path, devices, text, timeout), task.deadline
+        experiments, test, lambda each: source.variant_of(each, path, devices, text, timeout), task.deadline
     )
 
     def shrink() -> None:
-        lab.progress.question("How small can the script get?")
+        experiments.progress.question("How small can the script get?")
         if not shrinker.first([text]):
             raise NoReproError("a copy of the script does not fail in the same way")
         shrinker.exhaust([source.earlier_returns, source.fewer_statements, source.simpler_expressions])
@@ -102,7 +107,7 @@ def _from_script(task: _Task, path: Path) -> Reduced:
     finished = _shrink(task, shrinker, shrink)
     whole = "\n".join([*as_statements(steering_variables()), shrinker.best or text])
     variant = Variant(source.tidied(whole, task.title), REPRO, devices=devices, is_the_job=True)
-    return _checked(lab, test, variant, None, finished)
+    return _checked(experiments, test, variant, None, finished)
 
 
 def _shrink(task: _Task, shrinker: Shrinker[Any], shrink: Callable[[], None]) -> bool:
@@ -114,7 +119,7 @@ def _shrink(task: _Task, shrinker: Shrinker[Any], shrink: Callable[[], None]) ->
         if shrinker.best is None:
             raise NoReproError("the reduction was stopped before it had a first result") from stop
         if task.notebook.interrupted:
-            task.lab.progress.tell("Checking the smallest repro so far. Interrupt again to skip that.")
+            task.experiments.progress.tell("Checking the smallest repro so far. Interrupt again to skip that.")
         return False
     return True
 
@@ -139,13 +144,13 @@ def _is_like(original: Failure, failure: Failure) -> bool:
     return is_comparison[1] if original.ending is Ending.WRONG or is_comparison[0] else is_same(failure, original)
 
 
-def _checked(lab: Lab, test: Test, variant: Variant, ops: int | None, finished: bool) -> Reduced:
-    lab.progress.question("Does the repro hold in a fresh process?")
-    name, fresh = lab.prober.name_of(variant), True
+def _checked(experiments: Experiments, test: Test, variant: Variant, ops: int | None, finished: bool) -> Reduced:
+    experiments.progress.question("Does the repro hold in a fresh process?")
+    name, fresh = experiments.prober.name_of(variant), True
     try:
-        for attempt in range(lab.repeat):
+        for attempt in range(experiments.repeat):
             requests = [Request(Plan(caches=Caches.EMPTY), attempt, True, name), Request(UNCOMPILED, 0, True, name)]
-            compiled, plain = lab.prober.run(requests)
+            compiled, plain = experiments.prober.run(requests)
             if not compiled.passed:
                 break
         if not plain.passed or compiled.failure is None or not test.is_same(compiled.failure):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Generic, TypeVar
 
-from torchblame.driver.investigate.experiments import Lab
+from torchblame.driver.investigate.experiments import Experiments
 from torchblame.driver.investigate.findings import Cause
 from torchblame.driver.investigate.proof import namesakes
 from torchblame.model.decisions.decision import Kind, lasting_id
@@ -58,8 +58,10 @@ class Test:
 
 
 class Shrinker(Generic[T]):
-    def __init__(self, lab: Lab, test: Test, variant_of: Callable[[T], Variant], deadline: float) -> None:
-        self._lab, self._test, self._variant_of, self._deadline = lab, test, variant_of, deadline
+    def __init__(
+        self, experiments: Experiments, test: Test, variant_of: Callable[[T], Variant], deadline: float
+    ) -> None:
+        self._experiments, self._test, self._variant_of, self._deadline = experiments, test, variant_of, deadline
         self._tried: set[str] = set()
         self.best: T | None = None
 
@@ -68,10 +70,10 @@ class Shrinker(Generic[T]):
         untried = ((c, variant) for c in candidates if self._is_new(variant := self._variant_of(c)))
         width = 1
         while batch := list(islice(untried, width)):
-            batch += islice(untried, (width := self._lab.prober.width_of(batch[0][1])) - len(batch))
+            batch += islice(untried, (width := self._experiments.prober.width_of(batch[0][1])) - len(batch))
             if time.monotonic() > self._deadline:
                 raise OutOfTimeError
-            outcomes = self._lab.run_each([(variant, self._test.plan) for _, variant in batch])
+            outcomes = self._experiments.run_each([(variant, self._test.plan) for _, variant in batch])
             for (candidate, variant), outcome in zip(batch, outcomes, strict=True):
                 self._tried.add(variant.script)
                 control = self._test.control(outcome)
@@ -93,7 +95,7 @@ class Shrinker(Generic[T]):
     def _needs_the_culprit(self, variant: Variant, control: Plan) -> bool:
         """A cut can leave mere rounding, or an op that raises in eager and that the compiler drops as dead."""
         judged = self._test.judged
-        cured, other = self._lab.run_each([(variant, control), (variant, judged or UNCOMPILED)])
+        cured, other = self._experiments.run_each([(variant, control), (variant, judged or UNCOMPILED)])
         is_wrong = other.failure is not None and other.failure.ending is Ending.WRONG
         return self._test.is_cured(control, cured) and (is_wrong if judged else other.passed)
 

@@ -29,7 +29,7 @@ from torchblame.model.decisions.plan import AS_IT_IS, COMPARED, Plan, Watch
 from torchblame.model.failure import Ending
 from torchblame.model.files.changes import named
 from torchblame.model.programs import capture
-from torchblame.model.protocol.held import HeldCall, HeldProbe, Part
+from torchblame.model.protocol.held import HeldCall, HeldPart, HeldProbe
 from torchblame.model.protocol.outcome import Footprint, Outcome
 from torchblame.model.protocol.probing import HELD, Progress, RefusedError, Request, StoppedError, Variant
 from torchblame.model.protocol.spec import Capturing
@@ -257,14 +257,14 @@ class Pool:
             complains = not outcome.passed and _DISK_FULL.search(f"{_message(outcome)} {outcome.output}")
             if complains or shutil.disk_usage(self._folder.path).free < _LEAST_ROOM:  # Events may have been lost.
                 raise StoppedError("the disk is full")
-            if last_try or (subject and subject.part is Part.REST) or not self._was_starved(outcome):
+            if last_try or (subject and subject.part is HeldPart.REST) or not self._was_starved(outcome):
                 self._journal.add(request, outcome)
         except OSError as error:
             raise StoppedError(f"a probe could not be run or recorded: {error.strerror or error}") from error
         self._progress.probed(self.count)
 
     def _run_in_held(self, request: Request, subject: HeldProbe) -> Outcome:
-        if subject.part is Part.REST:
+        if subject.part is HeldPart.REST:
             outcome = self._launcher.probe_held(request, subject, self._limits.timeout or math.inf)
             self._news.of_the_end(outcome)
             return outcome

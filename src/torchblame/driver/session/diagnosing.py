@@ -15,7 +15,7 @@ import click
 from msgspec import structs
 from rich.console import Console
 
-from torchblame.driver.investigate.experiments import Lab
+from torchblame.driver.investigate.experiments import Experiments
 from torchblame.driver.investigate.findings import Notebook, Scope
 from torchblame.driver.investigate.job.crossref import cross_check
 from torchblame.driver.investigate.job.questions import cause_in, find_cause, investigate
@@ -30,7 +30,7 @@ from torchblame.driver.run.hosts.launcher import Hosting, Launcher, launching
 from torchblame.driver.run.pool import FIRST_TIMEOUT, Limits, Pool
 from torchblame.driver.session.earlier import make_way, tell_where
 from torchblame.driver.session.follow_up import follow_up
-from torchblame.driver.session.reporting import Tracing, store_diagnosis, write_report
+from torchblame.driver.session.results import Tracing, store_diagnosis, write_report
 from torchblame.model.checks.options import CheckOptions
 from torchblame.model.diagnosis import Diagnosis, Verdict
 from torchblame.model.errors import UsageError
@@ -98,8 +98,8 @@ def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
                     workload, options.checks, torch, options.limits.jobs, pool.tensors, progress
                 )
                 pool.cluster = remote.enter_context(closing(cluster))
-            lab = Lab(pool, progress, options.repeat)
-            diagnosis = investigate(inquiry, lab, options.scope, notebook)
+            experiments = Experiments(pool, progress, options.repeat)
+            diagnosis = investigate(inquiry, experiments, options.scope, notebook)
             was_cut_short = launcher.cancelled.is_set()
             with suppress(KeyboardInterrupt):
                 pool.release()
@@ -126,7 +126,7 @@ def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
             goes_on, told = diagnosis.verdict is Verdict.FAULT and not is_done, len(diagnosis.notes)
             if goes_on:
                 compare = options.scope.compare
-                diagnosis = follow_up(lab, notebook, diagnosis, folder, options.reduce_seconds, compare=compare)
+                diagnosis = follow_up(experiments, notebook, diagnosis, folder, options.reduce_seconds, compare=compare)
         if goes_on:
             console.print(sequel_text(diagnosis, folder.path, diagnosis.notes[told:]))
             seconds, starts = round(time.monotonic() - started, 1), 0 if saved else launcher.starts

@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from torchblame.driver.investigate.experiments import Lab
+from torchblame.driver.investigate.experiments import Experiments
 from torchblame.driver.investigate.findings import Notebook
 from torchblame.driver.report.issue import issue_text
 from torchblame.driver.repro.reduce import reduce
@@ -17,7 +17,7 @@ _QUICK_SCRIPT = 40.0
 
 
 def follow_up(
-    lab: Lab, notebook: Notebook, diagnosis: Diagnosis, folder: Folder, seconds: float, *, compare: bool
+    experiments: Experiments, notebook: Notebook, diagnosis: Diagnosis, folder: Folder, seconds: float, *, compare: bool
 ) -> Diagnosis:
     """Each file is written as soon as it is known, so an interruption loses only what was still to come."""
     notes, repro_text = [], None
@@ -26,7 +26,7 @@ def follow_up(
         nonlocal diagnosis
         if notebook.first and notebook.top:
             diagnosis = structs.replace(diagnosis, cures=())
-            for cure, is_workaround in verified_cures(lab, notebook, diagnosis.torch or "", compare=compare):
+            for cure, is_workaround in verified_cures(experiments, notebook, diagnosis.torch or "", compare=compare):
                 if is_workaround:
                     folder.write(WORKAROUND, workaround_file(cure, diagnosis).encode())
                     diagnosis = structs.replace(diagnosis, workaround=cure)
@@ -38,7 +38,7 @@ def follow_up(
     def find_repro() -> None:
         nonlocal diagnosis, repro_text
         try:
-            reduced = reduce(lab, notebook, diagnosis, folder.scratch, seconds)
+            reduced = reduce(experiments, notebook, diagnosis, folder.scratch, seconds)
         except NoReproError as why:
             notes.append(f"There is no repro: {why}.")
             return
@@ -63,7 +63,7 @@ def follow_up(
         folder.write(ISSUE, issue_text(diagnosis, repro_text, devices).encode())
     except OSError as error:
         notes.append(f"{ISSUE} could not be written: {error.strerror}.")
-    return structs.replace(diagnosis, notes=(*diagnosis.notes, *notes), probes=lab.prober.count)
+    return structs.replace(diagnosis, notes=(*diagnosis.notes, *notes), probes=experiments.prober.count)
 
 
 def _why_no_workaround(notebook: Notebook) -> str:

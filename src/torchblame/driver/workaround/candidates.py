@@ -21,7 +21,7 @@ _OP = re.compile(r"\w+\.\w+\.\w+")
 
 
 @dataclass(frozen=True)
-class Change:
+class Edit:
     description: str
     imports: tuple[str, ...]
     statements: tuple[str, ...]
@@ -42,7 +42,7 @@ class Change:
         return "\n".join(lines) + "\n"
 
 
-def candidates(notebook: Notebook, causes: Sequence[Cause], torch: str) -> list[Change]:
+def candidates(notebook: Notebook, causes: Sequence[Cause], torch: str) -> list[Edit]:
     flips = [settings_in(ids) for ids in notebook.curing_settings] if len(causes) == 1 else []
     is_blunt = [any(setting.entry in _BLUNT for setting in flip) for flip in flips]
     plain = [_in_plain_torch(cause) for cause in causes]
@@ -58,9 +58,9 @@ def candidates(notebook: Notebook, causes: Sequence[Cause], torch: str) -> list[
     return list(dict.fromkeys(found))
 
 
-def _joined(changes: Sequence[Change]) -> Change:
+def _joined(changes: Sequence[Edit]) -> Edit:
     changes = list(dict.fromkeys(changes))
-    return Change(
+    return Edit(
         "; ".join(change.description for change in changes),
         tuple(line for change in changes for line in change.imports),
         tuple(line for change in changes for line in change.statements),
@@ -68,13 +68,13 @@ def _joined(changes: Sequence[Change]) -> Change:
     )
 
 
-def _assigning(settings: Sequence[Setting]) -> Change:
+def _assigning(settings: Sequence[Setting]) -> Edit:
     imports = tuple(f"import {NAMESPACES[setting.namespace]}" for setting in settings)
     description = "set " + " and ".join(f"{setting.name} to {setting.value!r}" for setting in settings)
-    return Change(description, imports, tuple(setting.decision().detail for setting in settings))
+    return Edit(description, imports, tuple(setting.decision().detail for setting in settings))
 
 
-def _in_plain_torch(cause: Cause) -> Change | None:
+def _in_plain_torch(cause: Cause) -> Edit | None:
     """Decisions that fail together are cured by switching off any one, but settings that cure together are not."""
     first = cause.decisions[0]
     if first.kind is Kind.SETTING:
@@ -82,16 +82,16 @@ def _in_plain_torch(cause: Cause) -> Change | None:
     if first.kind is Kind.CACHE and all(decision.detail.startswith("torch.") for decision in cause.decisions):
         statements = tuple(decision.detail for decision in cause.decisions)
         imports = tuple(f"import {statement.partition('.config.')[0]}.config" for statement in statements)
-        return Change(f"do without the {first.name}", imports, statements)
+        return Edit(f"do without the {first.name}", imports, statements)
     return next(filter(None, map(_one_in_plain_torch, cause.decisions)), None)
 
 
-def _one_in_plain_torch(decision: Decision) -> Change | None:
+def _one_in_plain_torch(decision: Decision) -> Edit | None:
     op = next(iter(decision.ops), "")
     fallback = f"make_fallback(torch.ops.{op}, warn=False, override_decomp=True)"
     lowering = "from torch._inductor.lowering import make_fallback"
     if decision.kind is Kind.LOWERING and _OP.fullmatch(op):
-        return Change(f"let {op} fall back to its eager kernel", (lowering,), (fallback,), outside_the_key=True)
+        return Edit(f"let {op} fall back to its eager kernel", (lowering,), (fallback,), outside_the_key=True)
     if decision.kind is Kind.DECOMPOSITION and _OP.fullmatch(op):
         imports = "from torch._inductor.decomposition import decompositions", lowering
         kernels = f"torch.ops.{op}.py_kernels"
@@ -101,10 +101,10 @@ def _one_in_plain_torch(decision: Decision) -> Change | None:
             f"decompositions.pop(torch.ops.{op}, None)",
             fallback,
         )
-        return Change(f"keep {op} whole, and let it fall back to its eager kernel", imports, statements, True)
+        return Edit(f"keep {op} whole, and let it fall back to its eager kernel", imports, statements, True)
     if decision.kind is Kind.PASS and "set as" not in decision.detail:
         statement = f'torch._inductor.config.disabled_passes += ",{decision.name}"'
-        return Change(f"skip the pass {decision.name}", ("import torch._inductor.config",), (statement,))
+        return Edit(f"skip the pass {decision.name}", ("import torch._inductor.config",), (statement,))
     if decision.kind is Kind.CSE:
         return _assigning([Setting("functorch.cse", False)])
     if decision.kind is Kind.DUCK_SIZING:
@@ -112,7 +112,7 @@ def _one_in_plain_torch(decision: Decision) -> Change | None:
     return None
 
 
-def switching_off(causes: Sequence[Cause], torch: str) -> Iterator[Change]:
+def switching_off(causes: Sequence[Cause], torch: str) -> Iterator[Edit]:
     names = " and ".join(dict.fromkeys(_phrase(cause.decisions[0]) for cause in causes))
     ids = [id for cause in causes for id in cause.lasting_ids]
     if any(decision.kind is Kind.BACKEND for cause in causes for decision in cause.decisions):
@@ -120,7 +120,7 @@ def switching_off(causes: Sequence[Cause], torch: str) -> Iterator[Change]:
     yield _call(f"switch off only {names}", ids, torch)
 
 
-def _forcing(causes: Sequence[Cause], torch: str) -> Iterator[Change]:
+def _forcing(causes: Sequence[Cause], torch: str) -> Iterator[Edit]:
     """An assignment loses to the script's own, and to its `mode=` and `options=`."""
     if ids := [id for cause in causes for id in cause.ids if settings_in((id,))]:
         yield _call("force " + " and ".join(id.partition(":")[2] for id in ids), ids, torch)
@@ -130,15 +130,15 @@ def _phrase(decision: Decision) -> str:
     return "compiled autograd" if decision.id == CAPTURE else f"the {titled(decision.kind, decision.name)}"
 
 
-def _call(description: str, ids: Sequence[str], torch: str) -> Change:
+def _call(description: str, ids: Sequence[str], torch: str) -> Edit:
     arguments = [*map(repr, dict.fromkeys(ids)), f"torch={torch!r}"]
-    return Change(description, (_OUR_IMPORT,), ("torchblame.switch_off(", *(f"    {a}," for a in arguments), ")"))
+    return Edit(description, (_OUR_IMPORT,), ("torchblame.switch_off(", *(f"    {a}," for a in arguments), ")"))
 
 
-def _stopping_early(notebook: Notebook) -> Iterator[Change]:
+def _stopping_early(notebook: Notebook) -> Iterator[Edit]:
     for rung, (backend, description) in _BACKENDS.items():
         if rung in notebook.ladder and notebook.ladder[rung].passes:
-            yield Change(
+            yield Edit(
                 description, (), (f'torch.compiler.set_stance(force_backend="{backend}")',), keeps_compiling=False
             )
             return

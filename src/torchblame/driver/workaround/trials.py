@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 from msgspec import structs
 
-from torchblame.driver.investigate.experiments import Lab, Scene
+from torchblame.driver.investigate.experiments import Experiments, FailingRun
 from torchblame.driver.investigate.findings import Notebook
 from torchblame.driver.investigate.job import calls, replays
 from torchblame.driver.investigate.job.reruns import far_enough
 from torchblame.driver.investigate.proof import with_namesakes
 from torchblame.driver.search.answer import Answer
-from torchblame.driver.workaround.candidates import Change, candidates, switching_off
+from torchblame.driver.workaround.candidates import Edit, candidates, switching_off
 from torchblame.model.decisions.decision import titled
 from torchblame.model.decisions.plan import Caches, Plan, Watch
 from torchblame.model.diagnosis import Cure, Diagnosis
@@ -24,7 +24,9 @@ SHORTEST_CALL = 200e-6
 """A call that takes fewer seconds than this measures Python, and not the compiled code."""
 
 
-def verified_cures(lab: Lab, notebook: Notebook, torch: str, *, compare: bool) -> Iterator[tuple[Cure, bool]]:
+def verified_cures(
+    experiments: Experiments, notebook: Notebook, torch: str, *, compare: bool
+) -> Iterator[tuple[Cure, bool]]:
     """Each cure as it is found, and whether it is the workaround: the first that keeps the rest compiled.
 
     They are tried on the script if that may be started again, and otherwise on its one call. A cure for one call
@@ -35,19 +37,21 @@ def verified_cures(lab: Lab, notebook: Notebook, torch: str, *, compare: bool) -
     causes = notebook.causes if on_script else [with_namesakes(cause) for cause in notebook.causes]
     # A change might turn a crash into wrong numbers. And the fault may have shown only under a closer comparison.
     plan = Plan(watch=tuple(sorted({*notebook.top.plan.watch, *[Watch.EAGER] * compare})))
-    captured = _failing_capture(lab, notebook)
-    timer, chosen = _Timer(lab, notebook), False
+    captured = _failing_capture(experiments, notebook)
+    timer, chosen = _Timer(experiments, notebook), False
     if not (on_script or captured):
         if notebook.lasting_cure == tuple(id for cause in causes for id in cause.lasting_ids):
             for change in switching_off(causes, torch):
                 yield structs.replace(timer.measured(change), tried_on="the held call"), True
         return
     for change in candidates(notebook, causes, torch):
-        lab.progress.question(f"Does it help to {change.description}?")
-        answer = _on_the_capture(lab, notebook, captured, plan, change) if captured else None
+        experiments.progress.question(f"Does it help to {change.description}?")
+        answer = _on_the_capture(experiments, notebook, captured, plan, change) if captured else None
         is_workaround = change.keeps_compiling and not chosen
         if on_script:
-            is_cure = answer is not Answer.FAILS and _cures_the_script(lab, notebook.first, plan, change, is_workaround)
+            is_cure = answer is not Answer.FAILS and _cures_the_script(
+                experiments, notebook.first, plan, change, is_workaround
+            )
         else:
             is_cure = answer is Answer.PASSES
         if is_cure:
@@ -68,39 +72,41 @@ def workaround_file(cure: Cure, diagnosis: Diagnosis) -> str:
     return "\n".join([*comment, "", cure.code])
 
 
-def _failing_capture(lab: Lab, notebook: Notebook) -> Scene | None:
+def _failing_capture(experiments: Experiments, notebook: Notebook) -> FailingRun | None:
     """The scene in which a replay of the capture fails as the job did, if there is one."""
     if notebook.capture is None:
         return None
-    failing = calls.failing(replays.as_call(lab, notebook.capture))
+    failing = calls.failing(replays.as_call(experiments, notebook.capture))
     return failing[1] if failing else None
 
 
-def _on_the_capture(lab: Lab, notebook: Notebook, scene: Scene, plan: Plan, change: Change) -> Answer:
+def _on_the_capture(
+    experiments: Experiments, notebook: Notebook, scene: FailingRun, plan: Plan, change: Edit
+) -> Answer:
     assert notebook.capture is not None
-    replay = structs.replace(replay_variant(notebook.capture.program, lab.prober.tensors), prelude=change.code)
-    return lab.on(replay).answer(scene, plan)
+    replay = structs.replace(replay_variant(notebook.capture.program, experiments.prober.tensors), prelude=change.code)
+    return experiments.on(replay).answer(scene, plan)
 
 
-def _cures_the_script(lab: Lab, first: Outcome, plan: Plan, change: Change, is_workaround: bool) -> bool:
+def _cures_the_script(experiments: Experiments, first: Outcome, plan: Plan, change: Edit, is_workaround: bool) -> bool:
     """The workaround runs first on the caches that the failing run left, and then on what it has added itself."""
-    plan, trial = structs.replace(plan, until=far_enough(first)), lab.on(Variant(prelude=change.code))
+    plan, trial = structs.replace(plan, until=far_enough(first)), experiments.on(Variant(prelude=change.code))
     for each in [plan.using(Caches.USER)] * 2 if is_workaround else [plan.using(Caches.EMPTY)]:
         outcome = trial.rerun([each])[0]
-        if not outcome.called_compile or Scene(each, first).judge(each, outcome) is not Answer.PASSES:
+        if not outcome.called_compile or FailingRun(each, first).judge(each, outcome) is not Answer.PASSES:
             return False
     return True
 
 
 class _Timer:
-    def __init__(self, lab: Lab, notebook: Notebook) -> None:
-        self._lab, self._program = lab, notebook.capture.program if notebook.capture else None
+    def __init__(self, experiments: Experiments, notebook: Notebook) -> None:
+        self._experiments, self._program = experiments, notebook.capture.program if notebook.capture else None
 
-    def measured(self, change: Change) -> Cure:
+    def measured(self, change: Edit) -> Cure:
         cure = Cure(change.description, change.code)
         if self._program is None:
             return structs.replace(cure, unmeasured="speed not measured, as there is no captured call")
-        self._lab.progress.question("How fast is it?")
+        self._experiments.progress.question("How fast is it?")
         if (before := self._seconds(self._program, "")) is None:
             return structs.replace(cure, unmeasured="speed not measured, as the call does not run without it")
         if before < SHORTEST_CALL:
@@ -112,7 +118,11 @@ class _Timer:
     def _seconds(self, program: Program, prelude: str) -> float | None:
         clock = Statement("import torchblame.target.timing")
         program, script = structs.replace(program, setup=(*program.setup, clock)), Script(lines=["# Timing"])
-        tensors = [repr(path) for path in self._lab.prober.tensors]
+        tensors = [repr(path) for path in self._experiments.prober.tensors]
         run = write_definitions(script, program, tensors, loop="for _ in torchblame.target.timing.rounds():")
         script.add(f"{run}({compiled(script, program)})")
-        return self._lab.on(structs.replace(script.variant(program), prelude=prelude)).once([Plan()])[0].call_seconds
+        return (
+            self._experiments.on(structs.replace(script.variant(program), prelude=prelude))
+            .once([Plan()])[0]
+            .call_seconds
+        )

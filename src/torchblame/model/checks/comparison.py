@@ -43,14 +43,14 @@ class Checking(Struct, frozen=True):
         return (self.first is None or call <= self.first) and (call - 1) % self.every == 0
 
 
-class Role(Enum):
+class ValueRole(Enum):
     OUTPUT = "output"
     INPUT = "mutated input"
     GRADIENT = "gradient of"
 
 
 class Value(Struct, frozen=True):
-    role: Role
+    role: ValueRole
     name: str
     """The position of an output, or the name of an input."""
 
@@ -58,7 +58,7 @@ class Value(Struct, frozen=True):
         return f"{self.role.value} {self.name}"
 
 
-class Aspect(Enum):
+class DifferenceKind(Enum):
     """The value reads well after the name of a Value."""
 
     VALUES = "has other values than in eager"
@@ -87,7 +87,7 @@ class Difference(Struct, frozen=True):
     function: str
     call: int
     value: Value
-    aspect: Aspect
+    aspect: DifferenceKind
     judgement: Judgement
     distance: float | None = None
     """Between compiled and eager."""
@@ -99,7 +99,7 @@ class Difference(Struct, frozen=True):
     @property
     def symptom(self) -> str:
         """Which value goes wrong first, and how, moves with other switches. This does not."""
-        return "wrong gradient" if self.value.role is Role.GRADIENT else "wrong result"
+        return "wrong gradient" if self.value.role is ValueRole.GRADIENT else "wrong result"
 
     def __str__(self) -> str:
         notes = [self.detail] if self.detail else []
@@ -112,7 +112,7 @@ class Difference(Struct, frozen=True):
         return sentence + ending.get(self.judgement, "") + (f" ({'; '.join(notes)})" if notes else "")
 
 
-class Skip(Enum):
+class NotCompared(Enum):
     """Why a call, or its backward pass, was not compared. The value reads well after a count."""
 
     NOT_SELECTED = "not selected"
@@ -128,16 +128,16 @@ class Skip(Enum):
     CHANGED = "whose inputs were changed or freed before they could be compared"
 
 
-BY_CHOICE = frozenset({Skip.NOT_SELECTED, Skip.AFTER_FAULT})
+BY_CHOICE = frozenset({NotCompared.NOT_SELECTED, NotCompared.AFTER_FAULT})
 
 
 class Tally(Struct, frozen=True):
     compared: int = 0
     """Calls whose outputs and inputs were compared."""
-    skipped: tuple[tuple[Skip, int], ...] = ()
+    skipped: tuple[tuple[NotCompared, int], ...] = ()
     backward_compared: int = 0
     """Of those calls, the ones whose gradients were compared too."""
-    backward_skipped: tuple[tuple[Skip, int], ...] = ()
+    backward_skipped: tuple[tuple[NotCompared, int], ...] = ()
     undecided: int = 0
     """Differences that were judged neither way."""
     first_undecided: Difference | None = None
@@ -165,7 +165,7 @@ class Tally(Struct, frozen=True):
         )
 
     @property
-    def obstacles(self) -> set[Skip]:
+    def obstacles(self) -> set[NotCompared]:
         """Why calls that the user wanted compared were not."""
         return {reason for reason, _ in (*self.skipped, *self.backward_skipped)} - BY_CHOICE
 
@@ -176,7 +176,7 @@ class Tally(Struct, frozen=True):
         never_reached = self.compared + sum(count for _, count in self.skipped) < failing.fault.call
         if never_reached or failing.fault.function in set(self.hindered) - set(failing.hindered):
             return True
-        in_backward = failing.fault.value.role is Role.GRADIENT
+        in_backward = failing.fault.value.role is ValueRole.GRADIENT
         judged = self.backward_compared if in_backward else self.compared
         doubt = self.first_undecided
         at_same_place = doubt is not None and (doubt.function, doubt.call) == (
@@ -195,5 +195,5 @@ class Tally(Struct, frozen=True):
         return text + (f"; cannot be compared: {', '.join(self.unsupported)}" if self.unsupported else "")
 
 
-def _summed(*counts: tuple[tuple[Skip, int], ...]) -> tuple[tuple[Skip, int], ...]:
-    return tuple(sum((Counter(dict(each)) for each in counts), Counter[Skip]()).most_common())
+def _summed(*counts: tuple[tuple[NotCompared, int], ...]) -> tuple[tuple[NotCompared, int], ...]:
+    return tuple(sum((Counter(dict(each)) for each in counts), Counter[NotCompared]()).most_common())

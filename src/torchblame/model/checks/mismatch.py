@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from torchblame.model.source import Source
 
-Scope = Literal["all", "custom"]
+OpScope = Literal["all", "custom"]
 
 
 class Aspect(Enum):

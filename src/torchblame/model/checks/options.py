@@ -3,10 +3,10 @@
 from msgspec import Struct
 
 from torchblame.model.checks.comparison import Checking
-from torchblame.model.checks.mismatch import Scope
+from torchblame.model.checks.mismatch import OpScope
 
 
 class CheckOptions(Struct, frozen=True, omit_defaults=True):
-    scope: Scope = "all"
+    scope: OpScope = "all"
     ignore: tuple[str, ...] = ()
     checking: Checking = Checking()

@@ -8,7 +8,7 @@ from torchblame.model.decisions.decision import Kind, decision_id
 from torchblame.model.source import Source
 
 
-class How(str, Enum):
+class RemedyKind(str, Enum):
     CONFORM = "conform"
     """The real output is copied into the layout that was promised."""
     SPLIT = "split"
@@ -19,7 +19,7 @@ class How(str, Enum):
 
 @dataclass(frozen=True)
 class Remedy:
-    how: How
+    how: RemedyKind
     op: str
     place: str = ""
     """`file:line`, or `lasting_place` of it. It is empty for a remedy that applies to every call."""
@@ -40,6 +40,6 @@ def lasting_place(source: Source) -> str:
     return f"{os.path.basename(source.file)}: {source.text}"
 
 
-def remedies_in(ids: tuple[str, ...], how: How) -> list[Remedy]:
+def remedies_in(ids: tuple[str, ...], how: RemedyKind) -> list[Remedy]:
     prefix = decision_id(Kind.FAKE_KERNEL, how.value, "")
     return [Remedy(how, *id.removeprefix(prefix).split("/", 1)) for id in ids if id.startswith(prefix)]

@@ -10,37 +10,37 @@ from msgspec import Struct
 _MOST_NAMED, _LONGEST_NAME = 3, 60
 
 
-class How(str, Enum):
+class ChangeKind(str, Enum):
     CREATED = "created"
     CHANGED = "changed"
     APPENDED = "appended"
     REMOVED = "removed"
 
 
-class Change(Struct, frozen=True):
+class FileChange(Struct, frozen=True):
     path: str
     """Absolute. That of a folder ends with a slash."""
-    how: How
+    how: ChangeKind
 
 
-def outermost(changes: Iterable[Change]) -> tuple[Change, ...]:
+def outermost(changes: Iterable[FileChange]) -> tuple[FileChange, ...]:
     """Sorts the changes, and lets a created or removed folder stand for its contents."""
-    result: list[Change] = []
+    result: list[FileChange] = []
     folder = None
     for change in sorted(set(changes), key=lambda change: change.path):
         if not (folder and change.path.startswith(folder)):
             result.append(change)
-            if change.path.endswith("/") and change.how in (How.CREATED, How.REMOVED):
+            if change.path.endswith("/") and change.how in (ChangeKind.CREATED, ChangeKind.REMOVED):
                 folder = change.path
     return tuple(result)
 
 
-def summary(changes: Iterable[Change]) -> str:
+def summary(changes: Iterable[FileChange]) -> str:
     """One line, such as `created results/ and latest.pt; appended to metrics.csv`. It is empty for no changes."""
     changes, clauses = outermost(changes), []
-    for how in How:
+    for how in ChangeKind:
         if paths := [change.path for change in changes if change.how is how]:
-            clauses.append(f"{'appended to' if how is How.APPENDED else how.value} {named(paths)}")
+            clauses.append(f"{'appended to' if how is ChangeKind.APPENDED else how.value} {named(paths)}")
     return "; ".join(clauses)
 
 

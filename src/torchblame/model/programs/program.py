@@ -5,7 +5,7 @@ from msgspec import Struct
 from torchblame.model.source import Source
 
 
-class Form(Struct, frozen=True, omit_defaults=True):
+class TensorForm(Struct, frozen=True, omit_defaults=True):
     """All that there is to a tensor but its numbers."""
 
     dtype: str
@@ -21,7 +21,7 @@ class Input(Struct, frozen=True, omit_defaults=True):
     name: str
     label: str = ""
     """What the user's program calls it, such as `self.up.weight`."""
-    form: Form | None = None
+    form: TensorForm | None = None
     """None for what is not a tensor."""
     text: str = ""
     """An expression that makes it. The word SHAPE in it stands for a shape."""

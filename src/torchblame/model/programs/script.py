@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from torchblame.model.programs.program import Disguise, Form, Input, Program, Step
+from torchblame.model.programs.program import Disguise, Input, Program, Step, TensorForm
 from torchblame.model.protocol.probing import Variant
 from torchblame.model.source import Source
 
@@ -139,7 +139,7 @@ def draws(program: Program) -> bool:
     return any(_RANDOM.search(text) for text in (*(step.op for step in program.steps), *program.helpers))
 
 
-def memory_order(form: Form) -> list[int]:
+def memory_order(form: TensorForm) -> list[int]:
     """The dimensions from the outermost to the innermost. One of size 1 stays where it is."""
     long = iter(sorted((d for d, size in enumerate(form.shape) if size > 1), key=lambda dim: -form.strides[dim]))
     return [next(long) if size > 1 else dim for dim, size in enumerate(form.shape)]
@@ -210,7 +210,7 @@ def _write_call(script: Script, program: Program, depth: int) -> None:
         script.add(many if len(roots) > 1 else f"{roots[0]}.backward({given[0]})", depth, caller)
 
 
-def _own_memory(each: Input, form: Form) -> str:
+def _own_memory(each: Input, form: TensorForm) -> str:
     if not each.text:
         corner = f"[{', '.join(f':{size}' for size in form.shape)}].clone()" if each.cropped and form.shape else ""
         return f'stored["{each.name}"]{corner}'

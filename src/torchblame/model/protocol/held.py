@@ -37,7 +37,7 @@ class HeldCall(Struct, frozen=True, omit_defaults=True):
         return f"{name} ({self.which})" if self.which else name
 
 
-class Part(str, Enum):
+class HeldPart(str, Enum):
     """What a probe of a held call runs."""
 
     GRAPH = "graph"
@@ -52,7 +52,7 @@ class HeldProbe(Struct, frozen=True, omit_defaults=True):
     """Stands in for the workload: probes run in the process that holds this call."""
 
     id: str
-    part: Part
+    part: HeldPart
     window: tuple[str, ...] = ()
     """If there are any, only these steps are compiled. The others run eagerly."""
     backward: bool = False

@@ -11,18 +11,18 @@ from msgspec import Struct
 
 from torchblame.model.decisions.plan import Plan
 from torchblame.model.protocol.held import HeldProbe
-from torchblame.model.protocol.spec import Order
+from torchblame.model.protocol.spec import ProbeSpec
 
 TICK = 0.003
 
 
 class Probe(Struct, frozen=True, tag=True):
-    order: Order
+    spec: ProbeSpec
     subject: HeldProbe
 
     def file(self, server: str, what: str) -> Path:
         """Where the process of this name leaves the probe's `output` and its `status`."""
-        return Path(self.order.events).with_name(f"{server}.{what}")
+        return Path(self.spec.events).with_name(f"{server}.{what}")
 
 
 class Fork(Struct, frozen=True, tag=True):

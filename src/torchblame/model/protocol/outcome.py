@@ -7,7 +7,7 @@ from torchblame.model.checks.kernels import KernelError
 from torchblame.model.checks.mismatch import Coverage, Mismatch
 from torchblame.model.decisions.decision import Decision, Kind
 from torchblame.model.failure import Failure
-from torchblame.model.files.changes import Change
+from torchblame.model.files.changes import FileChange
 from torchblame.model.programs.capture import Capture
 from torchblame.model.programs.program import Sample
 from torchblame.model.protocol.held import HeldCall
@@ -27,7 +27,7 @@ class Footprint(Struct, frozen=True, omit_defaults=True):
     """Other files under its working directory that it opened."""
     cores: float = 0.0
     """How many it kept busy, on average."""
-    changes: tuple[Change, ...] = ()
+    changes: tuple[FileChange, ...] = ()
     connects: bool = False
     """Whether it opened a network connection."""
     sets_environment: bool = False

@@ -15,8 +15,8 @@ from torchblame.model.protocol.places import CACHE_VARIABLE, Places
 from torchblame.model.results import STATE
 from torchblame.model.source import PACKAGE
 
-ORDER_VARIABLE = "TORCHBLAME_PROBE"
-EVENTS, ORDER = "events.jsonl", "order.json"
+SPEC_VARIABLE = "TORCHBLAME_PROBE"
+EVENTS, SPEC = "events.jsonl", "spec.json"
 BOOT_FOLDER = str(PACKAGE / "target" / "agent" / "boot")
 # With these set, every probe would add to the user's debug folders.
 _DUMP_VARIABLES = ("TORCH_COMPILE_DEBUG", "TORCH_TRACE", "TORCH_LOGS_OUT")
@@ -28,7 +28,7 @@ class Capturing(Struct, frozen=True):
     """In bytes."""
 
 
-class Order(Struct, frozen=True):
+class ProbeSpec(Struct, frozen=True):
     plan: Plan
     places: Places
     events: str
@@ -54,22 +54,22 @@ class Order(Struct, frozen=True):
     """Where to keep the original of each file that the job changes."""
 
 
-def read_order() -> Order:
-    return msgspec.json.decode(Path(os.environ[ORDER_VARIABLE]).read_bytes(), type=Order)
+def read_spec() -> ProbeSpec:
+    return msgspec.json.decode(Path(os.environ[SPEC_VARIABLE]).read_bytes(), type=ProbeSpec)
 
 
-def environment_for(order: Order, folder: Path) -> dict[str, str]:
-    """Writes the order into the probe's folder, and returns the environment in which Python will follow it."""
-    path = folder / ORDER
-    path.write_bytes(msgspec.json.encode(order))
-    environment = plain_environment(order.places, as_it_is=order.plan.caches is Caches.USER)
+def environment_for(spec: ProbeSpec, folder: Path) -> dict[str, str]:
+    """Writes the spec into the probe's folder, and returns the environment in which Python will follow it."""
+    path = folder / SPEC
+    path.write_bytes(msgspec.json.encode(spec))
+    environment = plain_environment(spec.places, as_it_is=spec.plan.caches is Caches.USER)
     search_path = os.pathsep.join(filter(None, [BOOT_FOLDER, environment.get("PYTHONPATH")]))
-    return environment | {ORDER_VARIABLE: str(path), "PYTHONPATH": search_path}
+    return environment | {SPEC_VARIABLE: str(path), "PYTHONPATH": search_path}
 
 
 def plain_environment(places: Places, *, as_it_is: bool = False) -> dict[str, str]:
     """Our own environment, less whatever would make torch write outside `places`."""
-    dropped = (*_DUMP_VARIABLES, ORDER_VARIABLE)
+    dropped = (*_DUMP_VARIABLES, SPEC_VARIABLE)
     environment = {
         name: value
         for name, value in os.environ.items()

@@ -12,13 +12,13 @@ from torchblame.model.checks.comparison import Difference
 from torchblame.model.decisions.plan import Watch
 from torchblame.model.failure import Failure
 from torchblame.model.protocol.events import Compared, Event, Noticed
-from torchblame.model.protocol.spec import Order
+from torchblame.model.protocol.spec import ProbeSpec
 from torchblame.target.agent.exits import at_exit, leave_at_once
 from torchblame.target.agent.steering import Steering
-from torchblame.target.agent.stop_after import Finish, followed_by
+from torchblame.target.agent.stop_after import StopAfter, followed_by
 from torchblame.target.capture import saving
 from torchblame.target.capture.settings import changed_settings
-from torchblame.target.compare import Checker
+from torchblame.target.compare import EagerChecker
 from torchblame.target.compare.evidence import Evidence
 from torchblame.target.decisions.switchboard import Backend
 from torchblame.target.failures import describe, raised_in_backward
@@ -30,15 +30,15 @@ _REPORT_EVERY = 2.0
 
 
 class Comparing:
-    def __init__(self, order: Order, emit: Callable[[Event], None], steering: Steering, lifetime: ExitStack) -> None:
-        self._order, self._emit = order, emit
-        options = structs.replace(order.checks.checking, strict=Watch.STRICT in order.plan.watch)
-        self._checker = Checker(options, self._stop_at)
+    def __init__(self, spec: ProbeSpec, emit: Callable[[Event], None], steering: Steering, lifetime: ExitStack) -> None:
+        self._spec, self._emit = spec, emit
+        options = structs.replace(spec.checks.checking, strict=Watch.STRICT in spec.plan.watch)
+        self._checker = EagerChecker(options, self._stop_at)
         self._process = os.getpid()
         self._reported = -_REPORT_EVERY
-        self._finish = Finish(order.plan, emit, self._checker.calls)
+        self._finish = StopAfter(spec.plan, emit, self._checker.calls)
         self._is_saved = False
-        self._holder = Holder(order, emit, self._checker, steering, self._save) if order.hold else None
+        self._holder = Holder(spec, emit, self._checker, steering, self._save) if spec.hold else None
         if self._holder:
             self._holder.watch_for_errors(lifetime)
         if options.whole_callable:
@@ -46,7 +46,7 @@ class Comparing:
         at_exit(self._at_exit)
 
     def adapt(self, backend: Backend, graph: Graph) -> Backend:
-        is_kept = self._order.capture or self._holder
+        is_kept = self._spec.capture or self._holder
         if is_kept:
             graph.settings = list(changed_settings())
         if self._holder:
@@ -75,9 +75,9 @@ class Comparing:
             leave_at_once(1)
 
     def _save(self, evidence: Evidence, failure: Failure) -> None:
-        if self._order.capture and not self._is_saved:
+        if self._spec.capture and not self._is_saved:
             self._is_saved = True
-            saving.write(self._order.capture, evidence, failure, self._emit)
+            saving.write(self._spec.capture, evidence, failure, self._emit)
 
     def _at_exit(self) -> None:
         self._report()

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from msgspec import structs
 
 from torchblame.model.protocol.events import Void
-from torchblame.model.protocol.spec import Order, read_order
+from torchblame.model.protocol.spec import ProbeSpec, read_spec
 from torchblame.target import ranks
 from torchblame.target.agent import footprint, reporting, watching
 from torchblame.target.agent.imports import uncollected, when_imported
@@ -32,10 +32,10 @@ _for_life = ExitStack()
 
 def enter() -> None:
     try:
-        order = read_order()
+        spec = read_spec()
     except OSError:
         return  # This process has outlived its probe, or has inherited the variable on another machine.
-    emit = reporting.appender(order.events)
+    emit = reporting.appender(spec.events)
     _for_life.callback(id, _for_life)  # A cycle, or else Python's shutdown would undo the hooks, and noisily fail to.
     atexit.register(gc.freeze)  # Python would spend a second on looking for garbage among torch's objects.
     for module in _SLOW_TO_IMPORT:
@@ -43,51 +43,51 @@ def enter() -> None:
     atexit.register(reporting.report_last_exception, emit)
     watching_spawned = ranks.watching_spawned(functools.partial(reporting.report_exception, emit))
     when_imported(ranks.SPAWN, lambda: _for_life.enter_context(watching_spawned))
-    if order.disguise:
-        disguise.wear(order.disguise)
+    if spec.disguise:
+        disguise.wear(spec.disguise)
         gc.set_threshold(50_000)  # A replay is over before its garbage matters.
-    if order.undo_log:
-        keep_originals(order.undo_log, _for_life)
-    if order.watch_footprint:
+    if spec.undo_log:
+        keep_originals(spec.undo_log, _for_life)
+    if spec.watch_footprint:
         footprint.watch(emit, _for_life)
-    when_imported("torch", lambda: watching.from_the_start(order, emit, _for_life))
+    when_imported("torch", lambda: watching.from_the_start(spec, emit, _for_life))
 
-    steering = Steering(order.places, emit)
+    steering = Steering(spec.places, emit)
     _for_life.callback(steering.lift)
 
     @functools.cache
     def install() -> None:
         with uncollected():
-            final = _when_known(order) if order.gate else order
+            final = _when_known(spec) if spec.gate else spec
             steering.adapt = watching.around_backends(final, emit, steering, _for_life)
             steering.enforce(final.plan)
             watching.around_hooks(final, _for_life)
-        if order.watch_footprint:
+        if spec.watch_footprint:
             footprint.report_imports(emit)
-        if order.deadline and ranks.rank_and_size():
-            reporting.report_waiting(emit, order.deadline)
+        if spec.deadline and ranks.rank_and_size():
+            reporting.report_waiting(emit, spec.deadline)
 
-    for door in torch_compile.DOORS:
-        when_imported(door.partition(":")[0], functools.partial(_arm, door, install, emit))
-    if order.prelude:
+    for entry_point in torch_compile.ENTRY_POINTS:
+        when_imported(entry_point.partition(":")[0], functools.partial(_arm, entry_point, install, emit))
+    if spec.prelude:
         try:
-            runpy.run_path(order.prelude)
+            runpy.run_path(spec.prelude)
         except Exception as error:
             emit(Void(f"the workaround raised {describe(error)}"))
 
 
-def _when_known(order: Order) -> Order:
+def _when_known(spec: ProbeSpec) -> ProbeSpec:
     from torchblame.driver.run.hosts.standby import plan_behind
     from torchblame.target.hosts.warmup import prepare
 
-    assert order.gate
+    assert spec.gate
     importlib.import_module("torchblame.target.agent.comparing")
-    prepare(order.places)
-    return structs.replace(order, plan=plan_behind(order.gate))
+    prepare(spec.places)
+    return structs.replace(spec, plan=plan_behind(spec.gate))
 
 
-def _arm(door: str, install: Callable[[], None], emit: Emit) -> None:
+def _arm(entry_point: str, install: Callable[[], None], emit: Emit) -> None:
     try:
-        _for_life.enter_context(torch_compile.before_first_call(door, install))
+        _for_life.enter_context(torch_compile.before_first_call(entry_point, install))
     except UnavailableError as error:
         emit(Void(f"torchblame cannot steer this torch: {error}"))

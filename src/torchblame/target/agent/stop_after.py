@@ -19,7 +19,7 @@ GRACE = 20.0
 _MAY_BREAK_GRAPHS = (Kind.FUNCTION, Kind.STATEMENT, Kind.FAKE_KERNEL)
 
 
-class Finish:
+class StopAfter:
     """`numbered` gives the number that the comparison gave to a function's latest call, as in the first run.
 
     All the parts of a function after its first graph break share those numbers, so a cure that adds a break uses them

@@ -4,17 +4,17 @@ from contextlib import ExitStack
 
 from torchblame.model.decisions.plan import Rung, Watch
 from torchblame.model.protocol.events import Crosschecked, Mismatched
-from torchblame.model.protocol.spec import Order
+from torchblame.model.protocol.spec import ProbeSpec
 from torchblame.target.agent.exits import at_exit
 from torchblame.target.agent.reporting import Emit
 from torchblame.target.agent.steering import Steering
 from torchblame.target.decisions.switchboard import Adapt
 
 
-def from_the_start(order: Order, emit: Emit, lifetime: ExitStack) -> None:
+def from_the_start(spec: ProbeSpec, emit: Emit, lifetime: ExitStack) -> None:
     """For what must be seen from the script's first op, long before anything is compiled."""
-    watch = order.plan.watch
-    if order.capture:
+    watch = spec.plan.watch
+    if spec.capture:
         from torchblame.target.capture.flags import note_defaults
 
         note_defaults()
@@ -26,10 +26,10 @@ def from_the_start(order: Order, emit: Emit, lifetime: ExitStack) -> None:
         from torchblame.target.decisions.compiled_autograd import gradients
 
         lifetime.enter_context(gradients.watched(emit))
-    if Watch.FAKES in watch and order.plan.rung is Rung.NONE:
+    if Watch.FAKES in watch and spec.plan.rung is Rung.NONE:
         from torchblame.target.crossref import watching
 
-        options = order.checks
+        options = spec.checks
         checker = lifetime.enter_context(
             watching(lambda found: emit(Mismatched(found)), scope=options.scope, ignore=options.ignore)
         )
@@ -37,37 +37,37 @@ def from_the_start(order: Order, emit: Emit, lifetime: ExitStack) -> None:
         at_exit(checker.report_missing_fakes)
 
 
-def around_hooks(order: Order, lifetime: ExitStack) -> None:
+def around_hooks(spec: ProbeSpec, lifetime: ExitStack) -> None:
     """For what is seen from outside the plan's own hooks."""
-    if Watch.TRACE in order.plan.watch:
+    if Watch.TRACE in spec.plan.watch:
         from torchblame.target.trace import recording
 
         def append(piece: bytes) -> None:
-            with open(order.trace, "ab", buffering=0) as file:  # One write, so that processes do not interleave.
+            with open(spec.trace, "ab", buffering=0) as file:  # One write, so that processes do not interleave.
                 file.write(piece)
 
         lifetime.enter_context(recording(append))
 
 
-def around_backends(order: Order, emit: Emit, steering: Steering, lifetime: ExitStack) -> Adapt | None:
+def around_backends(spec: ProbeSpec, emit: Emit, steering: Steering, lifetime: ExitStack) -> Adapt | None:
     """For what is seen by standing in for each graph's backend."""
-    if Watch.FAKES in order.plan.watch and order.plan.rung is not Rung.NONE:
+    if Watch.FAKES in spec.plan.watch and spec.plan.rung is not Rung.NONE:
         from torchblame.target.crossref import CheckingBackend
 
-        options = order.checks
+        options = spec.checks
         checking = CheckingBackend(lambda found: emit(Mismatched(found)), scope=options.scope, ignore=options.ignore)
         at_exit(lambda: emit(Crosschecked(checking.coverage)))
         return lambda backend, graph: checking
-    if order.plan.jitter:
+    if spec.plan.jitter:
         from torchblame.target.compare.jitter import jittered
 
-        return lambda backend, graph: jittered(backend, order.plan.jitter)
-    if Watch.EAGER in order.plan.watch:
+        return lambda backend, graph: jittered(backend, spec.plan.jitter)
+    if Watch.EAGER in spec.plan.watch:
         from torchblame.target.agent.comparing import Comparing
 
-        return Comparing(order, emit, steering, lifetime).adapt
-    if order.plan.until:
-        from torchblame.target.agent.stop_after import Finish
+        return Comparing(spec, emit, steering, lifetime).adapt
+    if spec.plan.until:
+        from torchblame.target.agent.stop_after import StopAfter
 
-        return Finish(order.plan, emit).adapt
+        return StopAfter(spec.plan, emit).adapt
     return None

@@ -27,10 +27,10 @@ class _RefusedError(Exception):
     pass
 
 
-def write(order: Capturing, evidence: Evidence, failure: Failure, emit: Callable[[Event], None]) -> None:
+def write(wanted: Capturing, evidence: Evidence, failure: Failure, emit: Callable[[Event], None]) -> None:
     """The folder appears whole or not at all. If it does not, a note says why."""
     try:
-        _write(order, evidence, failure)
+        _write(wanted, evidence, failure)
     except UnspellableError as error:
         emit(Note(f"The call was not captured, because it holds {error}."))
     except _RefusedError as error:
@@ -39,14 +39,14 @@ def write(order: Capturing, evidence: Evidence, failure: Failure, emit: Callable
         emit(Note(f"The call could not be captured: {type(error).__name__}: {error}"))
 
 
-def _write(order: Capturing, evidence: Evidence, failure: Failure) -> None:
-    traced, folder = evidence.traced, Path(order.folder)
+def _write(wanted: Capturing, evidence: Evidence, failure: Failure) -> None:
+    traced, folder = evidence.traced, Path(wanted.folder)
     if evidence.snapshot.changed():
         raise _RefusedError("a large input, of which no copy was kept, has been overwritten since")
     with evidence.again():
         args = traced.arguments(evidence.snapshot.copies(lend=True)[0])
         transcript = transcribe(traced.graph, traced.gm, args, evidence.ambient, evidence.incoming)
-    _check_room(sum(tensor.untyped_storage().nbytes() for tensor in transcript.stored.values()), order)
+    _check_room(sum(tensor.untyped_storage().nbytes() for tensor in transcript.stored.values()), wanted)
     setup = setup_of(traced.graph.call_stack, transcript.from_script, transcript.program.imports)
     program = structs.replace(transcript.program, setup=tuple(setup))
     with tempfile.TemporaryDirectory(dir=folder.parent) as name:
@@ -69,8 +69,8 @@ def _write(order: Capturing, evidence: Evidence, failure: Failure) -> None:
                 raise
 
 
-def _check_room(size: int, order: Capturing) -> None:
-    if size > order.limit:
-        raise _RefusedError(f"it takes {size / _MIB:,.1f} MiB, and --capture-limit is {order.limit / _MIB:,g}")
-    if size + _HEADROOM > (free := shutil.disk_usage(Path(order.folder).parent).free):
+def _check_room(size: int, wanted: Capturing) -> None:
+    if size > wanted.limit:
+        raise _RefusedError(f"it takes {size / _MIB:,.1f} MiB, and --capture-limit is {wanted.limit / _MIB:,g}")
+    if size + _HEADROOM > (free := shutil.disk_usage(Path(wanted.folder).parent).free):
         raise _RefusedError(f"it takes {size / _MIB:,.1f} MiB, and the disk has {free / _MIB:,.0f} MiB free")

@@ -43,7 +43,7 @@ class _Piece:
 def slice_setup(file: str, text: str, running: Collection[int], wanted: Collection[str] = ()) -> list[Statement]:
     """`running` are the lines of this file that are on the stack, and `wanted` names that must be defined."""
     pieces = list(_executed(ast.parse(text), text.split("\n"), running))
-    reader = _Reader(pieces)
+    reader = _NameReader(pieces)
     kept = {index for index, piece in enumerate(pieces) if reader.changes_torch(piece) and reader.is_contained(piece)}
     needs = [(name, len(pieces)) for name in wanted] + [need for index in kept for need in _needs(pieces, index)]
     while needs:
@@ -143,7 +143,7 @@ def _reads(node: ast.AST) -> frozenset[str]:
     return names - own
 
 
-class _Reader:
+class _NameReader:
     """Knows which names of a script lead into torch's insides."""
 
     def __init__(self, pieces: Sequence[_Piece]) -> None:

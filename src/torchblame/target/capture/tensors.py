@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from torchblame.model.programs.program import Form, Input
+from torchblame.model.programs.program import Input, TensorForm
 from torchblame.target.capture.spelling import UnspellableError
 from torchblame.target.compare.copies.snapshots import memory_of
 
@@ -65,7 +65,7 @@ def _described(name: str, tensor: Any, start: int = 0) -> Input:
     offset = max(tensor.storage_offset() - start, 0)
     return Input(
         name,
-        form=Form(str(tensor.dtype), tuple(tensor.shape), tensor.stride(), offset, str(tensor.device)),
+        form=TensorForm(str(tensor.dtype), tuple(tensor.shape), tensor.stride(), offset, str(tensor.device)),
         conjugate=tensor.is_conj(),
         negative=tensor.is_neg(),
         requires_grad=tensor.requires_grad,

@@ -1,5 +1,5 @@
 """Compares compiled calls with eager runs on copies of their inputs, and tells faults from rounding."""
 
-from torchblame.target.compare.checker import Checker
+from torchblame.target.compare.checker import EagerChecker
 
-__all__ = ["Checker"]
+__all__ = ["EagerChecker"]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from msgspec import structs
 
-from torchblame.model.checks.comparison import Aspect, Difference, Judgement, Role, Skip, Value
+from torchblame.model.checks.comparison import Difference, DifferenceKind, Judgement, NotCompared, Value, ValueRole
 from torchblame.target.compare.copies import wrappers
 from torchblame.target.compare.copies.blocks import UncopyableError
 from torchblame.target.compare.copies.heap import release_free_memory
@@ -24,7 +24,7 @@ from torchblame.target.compare.reference.ambient import Ambient
 from torchblame.target.compare.reference.backward import Boundary, Gradients, Tap
 from torchblame.target.compare.reference.collectives import CommunicationError, Simulation
 from torchblame.target.compare.reference.interception import Dtypes
-from torchblame.target.compare.state import Call, Outcome, has_fault
+from torchblame.target.compare.state import ComparedCall, Computed, has_fault
 from torchblame.target.compare.subject import Flat, Inputs, Run, Subject
 from torchblame.target.compare.tampering import Tampering
 
@@ -35,12 +35,14 @@ _MOST_WAITING = 32
 def begin(ledger: Ledger, subject: Subject, number: int, inputs: Inputs) -> "Comparison | None":
     """To be called just before the compiled code. None if the call cannot be compared."""
     try:
-        call = Call(ledger, subject, number, inputs)
+        call = ComparedCall(ledger, subject, number, inputs)
         boundary = None if torch.is_inference_mode_enabled() else Boundary(inputs.tensors)
     except Exception as error:
         if isinstance(error, UncopyableError):
             ledger.unsupported(str(error))
-        ledger.forward(Skip.UNCOPYABLE if isinstance(error, UncopyableError) else Skip.FAILED, subject.name)
+        ledger.forward(
+            NotCompared.UNCOPYABLE if isinstance(error, UncopyableError) else NotCompared.FAILED, subject.name
+        )
         return None
     ledger.keep(call.evidence({}))
     return Comparison(call, inputs.tensors, boundary)
@@ -49,7 +51,7 @@ def begin(ledger: Ledger, subject: Subject, number: int, inputs: Inputs) -> "Com
 class Comparison:
     """A context for the compiled code to run in, after which `finish` is to be given the leaves of its output."""
 
-    def __init__(self, call: Call, tensors: list[Any], boundary: Boundary | None) -> None:
+    def __init__(self, call: ComparedCall, tensors: list[Any], boundary: Boundary | None) -> None:
         self._call, self._tensors, self._boundary = call, tensors, boundary
         self._recording = ExitStack()
 
@@ -70,17 +72,17 @@ class Comparison:
         call.ledger.keep(call.evidence(None) if call.awaits_backward else None)
 
 
-def _guarded(compare: Callable[..., Outcome], *args: Any) -> Outcome:
+def _guarded(compare: Callable[..., Computed], *args: Any) -> Computed:
     """Whatever goes wrong on our side, the program carries on."""
     try:
         return compare(*args)
     except CommunicationError:
-        return Skip.COLLECTIVE
+        return NotCompared.COLLECTIVE
     except Exception:
-        return Skip.FAILED
+        return NotCompared.FAILED
 
 
-def _compare(call: Call, program: Run, boundary: Boundary | None) -> Outcome:
+def _compare(call: ComparedCall, program: Run, boundary: Boundary | None) -> Computed:
     if call.log:
         call.log.wait()
     call.snapshot.settle()
@@ -96,33 +98,33 @@ def _compare(call: Call, program: Run, boundary: Boundary | None) -> Outcome:
     outcome = _if_matched(_compare_results(call, twin or program, eager), [run.ranks for run in (eager, twin) if run])
     if has_fault(outcome):
         return outcome
-    if call.drew and not call.subject.sampled and (twin or outcome is Skip.RANDOM):
+    if call.drew and not call.subject.sampled and (twin or outcome is NotCompared.RANDOM):
         call.subject.sampled = True
         if unlike := _compare_distributions(call, eager):
-            return [*([] if isinstance(outcome, Skip) else outcome), unlike]
-    if boundary and not isinstance(outcome, Skip) and len(program.outputs) == len(eager.outputs):
+            return [*([] if isinstance(outcome, NotCompared) else outcome), unlike]
+    if boundary and not isinstance(outcome, NotCompared) and len(program.outputs) == len(eager.outputs):
         _await_backward(call, program, boundary, eager, twin)
     return outcome
 
 
-def _blame_write(call: Call, changed: list[int]) -> Outcome:
+def _blame_write(call: ComparedCall, changed: list[int]) -> Computed:
     """Borrowed inputs have changed during the compiled call. That is its fault if eager leaves them alone."""
     call.subject.read_only -= set(changed)
     with call.ambient.again():
         now, after = call.snapshot.copies(lend=True)[0], call.snapshot.copies()
         Run.on_copies(call.inputs.eager, after, call.ranks())
     if not all(holds_the_same(now[index], after[0][index]) for index in changed):
-        return Skip.CHANGED
-    value = Value(Role.INPUT, call.inputs.names[changed[0]])
-    return [call.difference(value, Aspect.VALUES, Judgement.FAULT, detail="eager does not write to it")]
+        return NotCompared.CHANGED
+    value = Value(ValueRole.INPUT, call.inputs.names[changed[0]])
+    return [call.difference(value, DifferenceKind.VALUES, Judgement.FAULT, detail="eager does not write to it")]
 
 
-def _values(call: Call, run: Run) -> list[Value]:
-    outputs = [Value(Role.OUTPUT, str(index)) for index in range(len(run.outputs))]
-    return [*outputs, *(Value(Role.INPUT, name) for name in call.inputs.names)]
+def _values(call: ComparedCall, run: Run) -> list[Value]:
+    outputs = [Value(ValueRole.OUTPUT, str(index)) for index in range(len(run.outputs))]
+    return [*outputs, *(Value(ValueRole.INPUT, name) for name in call.inputs.names)]
 
 
-def _compare_distributions(call: Call, eager: Run) -> Difference | None:
+def _compare_distributions(call: ComparedCall, eager: Run) -> Difference | None:
     """The twin draws as eager does, so a fault in the compiler's own way of drawing does not show in it."""
     if call.inputs.compiled is None:
         return None
@@ -137,16 +139,18 @@ def _compare_distributions(call: Call, eager: Run) -> Difference | None:
     mine, theirs = partial(sample, call.inputs.compiled), partial(sample, call.inputs.eager)
     if (found := first_unlike(mine, theirs, call.precision.tolerance)) is None:
         return None
-    return call.difference(_values(call, eager)[found[0]], Aspect.DISTRIBUTION, Judgement.FAULT, detail=found[1])
+    return call.difference(
+        _values(call, eager)[found[0]], DifferenceKind.DISTRIBUTION, Judgement.FAULT, detail=found[1]
+    )
 
 
-def _compare_results(call: Call, compiled: Run, eager: Run) -> Outcome:
+def _compare_results(call: ComparedCall, compiled: Run, eager: Run) -> Computed:
     values, found = _values(call, eager), []
     for mismatch in mismatches(compiled, eager, values):
         doubtful = mismatch.lost_alias and call.subject.may_view_or_copy
-        if mismatch.aspect is Aspect.SHAPE and mismatch.index is not None:
+        if mismatch.aspect is DifferenceKind.SHAPE and mismatch.index is not None:
             if call.drew and not call.same_draws():
-                return Skip.RANDOM
+                return NotCompared.RANDOM
             evaluate = partial(call.results_of, call.inputs.eager, places=[mismatch.index])
             doubtful = shape_can_vary(0, evaluate, call.ambient.devices)
         judgement = Judgement.UNDECIDED if doubtful else Judgement.FAULT
@@ -154,10 +158,10 @@ def _compare_results(call: Call, compiled: Run, eager: Run) -> Outcome:
         if not doubtful:
             return found
     judged = compare_values(call, values, compiled.results, eager.results, call.results_of)
-    return judged if isinstance(judged, Skip) else found + judged
+    return judged if isinstance(judged, NotCompared) else found + judged
 
 
-def _await_backward(call: Call, program: Run, boundary: Boundary, eager: Run, twin: Run | None) -> None:
+def _await_backward(call: ComparedCall, program: Run, boundary: Boundary, eager: Run, twin: Run | None) -> None:
     tampering = Tampering(program.inputs, eager.inputs)
 
     def listener(incoming: Gradients, left: Gradients) -> None:
@@ -166,7 +170,7 @@ def _await_backward(call: Call, program: Run, boundary: Boundary, eager: Run, tw
             outcome = _guarded(_compare_gradients, call, incoming, left)
             call.waiting.clear()
             call.tidy(outcome)
-            call.ledger.backward(Skip.CHANGED if tampering.happened and has_fault(outcome) else outcome)
+            call.ledger.backward(NotCompared.CHANGED if tampering.happened and has_fault(outcome) else outcome)
             call.ledger.keep(None)
 
     tap = Tap(listener, call.ledger.backward, tampering.look, call.log)
@@ -176,15 +180,15 @@ def _await_backward(call: Call, program: Run, boundary: Boundary, eager: Run, tw
         waiting = call.subject.waiting
         waiting.append(weakref.ref(tap))
         if len(waiting) > _MOST_WAITING and (oldest := waiting.popleft()()) and oldest.waiting:
-            oldest.close(Skip.BACKLOG)
+            oldest.close(NotCompared.BACKLOG)
 
 
-def _compare_gradients(call: Call, incoming: Gradients, left: Gradients) -> Outcome:
+def _compare_gradients(call: ComparedCall, incoming: Gradients, left: Gradients) -> Computed:
     if changed := call.snapshot.changed():
         call.subject.read_only -= set(changed)
-        return Skip.CHANGED
+        return NotCompared.CHANGED
     if any(wrappers.is_redistributed(each, call.waiting[-1].results[i]) for i, each in incoming.items()):
-        return Skip.COLLECTIVE
+        return NotCompared.COLLECTIVE
     if call.log:
         call.log.wait()
     wanted, actual, ranks = list(left), list(left.values()), [run.ranks for run in call.waiting]
@@ -204,19 +208,19 @@ def _compare_gradients(call: Call, incoming: Gradients, left: Gradients) -> Outc
             found = dict(zip(asked, run.gradients(incoming, asked), strict=True))
         return [found[wanted[place]] for place in places]
 
-    values = [Value(Role.GRADIENT, call.inputs.names[index]) for index in wanted]
+    values = [Value(ValueRole.GRADIENT, call.inputs.names[index]) for index in wanted]
     outcome = _if_matched(compare_values(call, values, actual, expected, gradients_of), ranks)
     # A step would move this rank alone, whereas the gradients tell of all ranks.
     steppable = not (call.subject.communicates or call.snapshot.has_parts)
     if call.inputs.twin and values and steppable and not (call.subject.sloped or has_fault(outcome)):
         call.subject.sloped = True
         if detail := _compare_slopes(call, incoming, wanted, ambient):
-            found = call.difference(values[0], Aspect.SLOPE, Judgement.FAULT, detail=detail)
-            return [*([] if isinstance(outcome, Skip) else outcome), found]
+            found = call.difference(values[0], DifferenceKind.SLOPE, Judgement.FAULT, detail=detail)
+            return [*([] if isinstance(outcome, NotCompared) else outcome), found]
     return outcome
 
 
-def _compare_slopes(call: Call, incoming: Gradients, wanted: list[int], ambient: Ambient) -> str | None:
+def _compare_slopes(call: ComparedCall, incoming: Gradients, wanted: list[int], ambient: Ambient) -> str | None:
     """The program's backward has been compiled by now, so running another changes nothing about it."""
 
     def shifted(function: Flat, seed: int, shifts: dict[int, tuple[Any, float]]) -> Run:
@@ -237,9 +241,9 @@ def _compare_slopes(call: Call, incoming: Gradients, wanted: list[int], ambient:
     return None
 
 
-def _if_matched(outcome: Outcome, simulations: list[Simulation | None]) -> Outcome:
+def _if_matched(outcome: Computed, simulations: list[Simulation | None]) -> Computed:
     """A fault stands only if the collectives of these runs paired off with the program's beyond doubt."""
-    if isinstance(outcome, Skip) or not has_fault(outcome):
+    if isinstance(outcome, NotCompared) or not has_fault(outcome):
         return outcome
     if not any(simulation.matching.is_doubtful for simulation in simulations if simulation):
         return outcome

@@ -12,7 +12,7 @@ from torchblame.target.decisions.switchboard import Backend
 from torchblame.target.origins import Graph
 
 
-class Checker:
+class EagerChecker:
     """`on_fault` is called once, from the faulty call or from the end of its backward. Later calls run unchecked."""
 
     def __init__(self, options: Checking, on_fault: Callable[[Difference], None]) -> None:

@@ -13,7 +13,7 @@ from torchblame.target.origins import Graph
 
 
 @dataclass(frozen=True)
-class Traced:
+class TracedModule:
     graph: Graph
     gm: Any
     arguments: Callable[[list[Any]], list[Any]]
@@ -22,7 +22,7 @@ class Traced:
 
 @dataclass(frozen=True)
 class Evidence:
-    traced: Traced
+    traced: TracedModule
     call: int
     snapshot: Snapshot
     ambient: Ambient

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from torchblame.model.checks.comparison import Skip
+from torchblame.model.checks.comparison import NotCompared
 from torchblame.target.compare.call import begin
 from torchblame.target.compare.copies.blocks import UncopyableError
 from torchblame.target.compare.copies.snapshots import Snapshot, holds_the_same, lie_in_much_memory
 from torchblame.target.compare.copies.wrappers import type_name
-from torchblame.target.compare.evidence import Traced
+from torchblame.target.compare.evidence import TracedModule
 from torchblame.target.compare.ledger import Ledger
 from torchblame.target.compare.reference import effects, graphs
 from torchblame.target.compare.reference.ambient import Ambient, accelerators_of
@@ -90,7 +90,7 @@ class _CheckedGraph:
         except Exception:  # The calls will meet the same trouble, and be counted.
             drew = False
         if mute and mute.acts_elsewhere:
-            self.obstacle = Skip.SIDE_EFFECT
+            self.obstacle = NotCompared.SIDE_EFFECT
         return drew and not self.obstacle
 
     def _copies(self, inputs: Inputs) -> list[Any]:
@@ -118,14 +118,14 @@ class _CheckedGraph:
     def run(self, *args: Any) -> Any:
         if graphs.is_dry_run():
             return self.compiled(*args)
-        obstacle = Skip.RANDOM if self.subject.streams_differ else self.obstacle
+        obstacle = NotCompared.RANDOM if self.subject.streams_differ else self.obstacle
         if (number := self.ledger.admit(self.subject.name, obstacle)) is None:
             return self.compiled(*args)
         try:
             inputs = self._inputs(args)
         except UncopyableError as error:
             self.ledger.unsupported(str(error))
-            self.ledger.forward(Skip.UNCOPYABLE, self.subject.name)
+            self.ledger.forward(NotCompared.UNCOPYABLE, self.subject.name)
             comparison = None
         else:
             if self.seeks_writes:
@@ -168,7 +168,7 @@ class _CheckedGraph:
             # Compiled code would write to the tensors that the graph holds, and not to copies.
             None if self.held else flat(self.compiled),
             flat(self.twin) if self.twin else None,
-            Traced(self.origin, self.eager, arguments) if self.origin else None,
+            TracedModule(self.origin, self.eager, arguments) if self.origin else None,
             arguments,
         )
 

@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 
-from torchblame.model.checks.comparison import BY_CHOICE, Checking, Difference, Judgement, Skip, Tally
+from torchblame.model.checks.comparison import BY_CHOICE, Checking, Difference, Judgement, NotCompared, Tally
 from torchblame.target.compare.evidence import Evidence
 
 
@@ -21,8 +21,8 @@ class Ledger:
         self._calls: Counter[tuple[str, bool]] = Counter()
         self._hindered: dict[str, None] = {}
         self._unsupported: dict[str, None] = {}
-        self._forward: Counter[Skip | None] = Counter()
-        self._backward: Counter[Skip | None] = Counter()
+        self._forward: Counter[NotCompared | None] = Counter()
+        self._backward: Counter[NotCompared | None] = Counter()
         self._undecided = 0
         self._first_undecided: Difference | None = None
         self._worst: Difference | None = None
@@ -54,19 +54,25 @@ class Ledger:
         if not self.fault:
             self.evidence = evidence
 
-    def admit(self, function: str, obstacle: Skip | None = None, *, whole: bool = False) -> int | None:
+    def admit(self, function: str, obstacle: NotCompared | None = None, *, whole: bool = False) -> int | None:
         """Counts a call of the function, and gives its number if it is to be compared."""
         with self._lock:
             self._calls[function, whole] += 1
             number = self._calls[function, whole]
         self.keep(None)
-        reason = Skip.AFTER_FAULT if self.fault else obstacle if self.options.selects(number) else Skip.NOT_SELECTED
+        reason = (
+            NotCompared.AFTER_FAULT
+            if self.fault
+            else obstacle
+            if self.options.selects(number)
+            else NotCompared.NOT_SELECTED
+        )
         if reason:
             self.forward(reason, function)
         return None if reason else number
 
-    def forward(self, outcome: Skip | list[Difference], function: str) -> None:
-        if isinstance(outcome, Skip) and outcome not in BY_CHOICE:
+    def forward(self, outcome: NotCompared | list[Difference], function: str) -> None:
+        if isinstance(outcome, NotCompared) and outcome not in BY_CHOICE:
             with self._lock:
                 self._hindered[function] = None
         self._enter(self._forward, outcome)
@@ -75,14 +81,14 @@ class Ledger:
         with self._lock:
             self._unsupported[type_name] = None
 
-    def backward(self, outcome: Skip | list[Difference]) -> None:
+    def backward(self, outcome: NotCompared | list[Difference]) -> None:
         self._enter(self._backward, outcome)
 
-    def _enter(self, counts: Counter[Skip | None], outcome: Skip | list[Difference]) -> None:
+    def _enter(self, counts: Counter[NotCompared | None], outcome: NotCompared | list[Difference]) -> None:
         with self._lock:
-            counts[outcome if isinstance(outcome, Skip) else None] += 1
+            counts[outcome if isinstance(outcome, NotCompared) else None] += 1
             known = self.fault
-            for difference in () if isinstance(outcome, Skip) else outcome:
+            for difference in () if isinstance(outcome, NotCompared) else outcome:
                 if difference.judgement is Judgement.FAULT:
                     self.fault = self.fault or difference
                 elif difference.judgement is Judgement.UNDECIDED:
@@ -95,5 +101,5 @@ class Ledger:
             self._on_fault(found)
 
 
-def _by_reason(counts: Counter[Skip | None]) -> tuple[tuple[Skip, int], ...]:
+def _by_reason(counts: Counter[NotCompared | None]) -> tuple[tuple[NotCompared, int], ...]:
     return tuple((reason, count) for reason, count in counts.most_common() if reason)

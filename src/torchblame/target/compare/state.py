@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchblame.model.checks.comparison import Aspect, Difference, Judgement, Skip, Value
+from torchblame.model.checks.comparison import Difference, DifferenceKind, Judgement, NotCompared, Value
 from torchblame.target.compare.copies.heap import release_free_memory
 from torchblame.target.compare.copies.snapshots import Snapshot
 from torchblame.target.compare.evidence import Evidence
@@ -21,14 +21,14 @@ from torchblame.target.compare.reference.recording import Draws
 from torchblame.target.compare.reference.reduced import reduced_dtypes
 from torchblame.target.compare.subject import Flat, Inputs, Run, Subject
 
-Outcome = Skip | list[Difference]
+Computed = NotCompared | list[Difference]
 
 
-def has_fault(outcome: Outcome) -> bool:
-    return not isinstance(outcome, Skip) and any(each.judgement is Judgement.FAULT for each in outcome)
+def has_fault(outcome: Computed) -> bool:
+    return not isinstance(outcome, NotCompared) and any(each.judgement is Judgement.FAULT for each in outcome)
 
 
-class Call:
+class ComparedCall:
     """It holds none of the program's tensors, since the program's autograd graph holds it."""
 
     def __init__(self, ledger: Ledger, subject: Subject, number: int, inputs: Inputs) -> None:
@@ -54,7 +54,7 @@ class Call:
         traced = self.inputs.traced
         return Evidence(traced, self.number, self.snapshot, self.ambient, incoming, self.log) if traced else None
 
-    def tidy(self, outcome: Outcome) -> None:
+    def tidy(self, outcome: Computed) -> None:
         """Leaves as much memory as it can to whoever is about to be told of a fault."""
         if self.snapshot.is_large and has_fault(outcome):
             release_free_memory()
@@ -89,5 +89,5 @@ class Call:
     def ranks(self) -> Simulation | None:
         return Simulation(self.log) if self.log else None
 
-    def difference(self, value: Value, aspect: Aspect, judgement: Judgement, **figures: Any) -> Difference:
+    def difference(self, value: Value, aspect: DifferenceKind, judgement: Judgement, **figures: Any) -> Difference:
         return Difference(self.subject.name, self.number, value, aspect, judgement, **figures)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchblame.target.compare.copies.wrappers import gradient_for
-from torchblame.target.compare.evidence import Traced
+from torchblame.target.compare.evidence import TracedModule
 from torchblame.target.compare.judging.noise import UsualNoise
 from torchblame.target.compare.reference.collectives import Simulation
 
@@ -56,7 +56,7 @@ class Inputs:
     compiled: Flat | None = None
     twin: Flat | None = None
     """Compiled to draw eager's random numbers. If there is one, it is compared in place of the program's own call."""
-    traced: Traced | None = None
+    traced: TracedModule | None = None
     arguments: Callable[[list[Any]], list[Any]] | None = None
     """For a graph: puts tensors in their places among its other arguments."""
 

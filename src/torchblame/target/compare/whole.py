@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchblame.model.checks.comparison import Skip
+from torchblame.model.checks.comparison import NotCompared
 from torchblame.target.compare.call import Comparison, begin
 from torchblame.target.compare.copies.trees import named_leaves, rebuilder
 from torchblame.target.compare.ledger import Ledger
@@ -27,7 +27,7 @@ def check_whole(ledger: Ledger, name: str, original: Any, compiled: Callable[...
         try:
             inputs = _inputs(original, args, kwargs)
         except Exception:
-            ledger.forward(Skip.UNCOPYABLE, name)
+            ledger.forward(NotCompared.UNCOPYABLE, name)
             return None
         subject.communicates = has_process_group()
         return begin(ledger, subject, number, inputs)

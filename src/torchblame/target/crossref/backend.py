@@ -4,10 +4,10 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from torchblame.model.checks.mismatch import Coverage, Mismatch, MismatchWarning, Scope, Seen
-from torchblame.target.crossref.checker import Checker
+from torchblame.model.checks.mismatch import Coverage, Mismatch, MismatchWarning, OpScope, Seen
+from torchblame.target.crossref.checker import CrossChecker
 from torchblame.target.crossref.fakes.graphs import compile_decomposed
-from torchblame.target.crossref.fakes.interception import Interceptor
+from torchblame.target.crossref.fakes.interception import OpInterceptor
 from torchblame.target.crossref.selection import Selection
 
 
@@ -17,10 +17,10 @@ class CheckingBackend:
     __name__ = "torchblame_crossref"
 
     def __init__(
-        self, on_mismatch: Callable[[Mismatch], None], *, scope: Scope = "all", ignore: Iterable[object] = ()
+        self, on_mismatch: Callable[[Mismatch], None], *, scope: OpScope = "all", ignore: Iterable[object] = ()
     ) -> None:
-        self._checker = Checker(on_mismatch, Selection(scope, ignore))
-        self._interceptor = Interceptor(self._checker)
+        self._checker = CrossChecker(on_mismatch, Selection(scope, ignore))
+        self._interceptor = OpInterceptor(self._checker)
 
     @property
     def coverage(self) -> Coverage:
@@ -41,8 +41,8 @@ def torchblame_crossref(
     options = options or {}
     if unknown := sorted(options.keys() - {"scope", "ignore"}):
         raise ValueError(f"the torchblame_crossref backend takes the options 'scope' and 'ignore', not {unknown}")
-    checker = Checker(_warn, Selection(options.get("scope", "all"), options.get("ignore", ())))
-    return compile_decomposed(graph, example_inputs, Interceptor(checker), rescue_dropped=True)
+    checker = CrossChecker(_warn, Selection(options.get("scope", "all"), options.get("ignore", ())))
+    return compile_decomposed(graph, example_inputs, OpInterceptor(checker), rescue_dropped=True)
 
 
 def is_checking_backend(backend: object) -> bool:

@@ -11,11 +11,11 @@ from torchblame.model.checks.mismatch import Aspect, Coverage, Lie, Mismatch, Sk
 from torchblame.target.crossref.advice import advice_for
 from torchblame.target.crossref.comparison import compare, undeclared_aliases
 from torchblame.target.crossref.fakes import operators
-from torchblame.target.crossref.fakes.calls import Call, Inputs
+from torchblame.target.crossref.fakes.calls import NamedInputs, OpCall
 from torchblame.target.crossref.fakes.kernels import called_under_autocast
 from torchblame.target.crossref.fakes.operators import Operator
 from torchblame.target.crossref.fakes.origins import Origins
-from torchblame.target.crossref.fakes.promises import Outputs, Raised, outputs_of, promise_of
+from torchblame.target.crossref.fakes.promises import FakeRaised, Outputs, outputs_of, promise_of
 from torchblame.target.crossref.fakes.writes import ReturnedMemory, read_only_tensors, state_of
 from torchblame.target.crossref.history import History, Record, is_sampled
 from torchblame.target.crossref.selection import Selection
@@ -25,7 +25,7 @@ _AGREED = Outputs(None, {})
 _NO_FAKE = Lie(Aspect.MISSING_FAKE, "output", "nothing (the op has no fake kernel)", "the op runs")
 
 
-class Checker:
+class CrossChecker:
     """Calls `on_mismatch` as soon as an op lies at a new call site.
 
     If the op later lies there in a further aspect, it is called again with the same `site` and all the lies so far.
@@ -52,7 +52,7 @@ class Checker:
     def skip(self, reason: Skip) -> None:
         self._skipped[reason] += 1
 
-    def observe(self, call: Call, run: Callable[[], Any]) -> Any:
+    def observe(self, call: OpCall, run: Callable[[], Any]) -> Any:
         if reason := self._selection.excludes(call.operator) or call.obstacle:
             self.skip(reason)
             return run()
@@ -66,7 +66,7 @@ class Checker:
             if not operators.can_be_traced(operator):
                 self._publish(mismatch)
 
-    def _observe_built_in(self, call: Call, run: Callable[[], Any], record: Record | None) -> Any:
+    def _observe_built_in(self, call: OpCall, run: Callable[[], Any], record: Record | None) -> Any:
         """A built-in op gives the same metadata for the same arguments, so one comparison stands for all."""
         if record is None or (record.promise is not None and not record.lies):
             self._count(record)
@@ -81,7 +81,7 @@ class Checker:
         self._report(call.operator, inputs, record.lies)
         return result
 
-    def _observe_custom(self, call: Call, run: Callable[[], Any], record: Record | None) -> Any:
+    def _observe_custom(self, call: OpCall, run: Callable[[], Any], record: Record | None) -> Any:
         """What a custom kernel does may depend on the data, so every call is held against the remembered promise."""
         operator, inputs = call.operator, call.inputs()
         if record:
@@ -117,14 +117,17 @@ class Checker:
         self._report(operator, inputs, lies)
         return result
 
-    def _compare_custom(self, operator: Operator, inputs: Inputs, real: Outputs, record: Record) -> Sequence[Lie]:
+    def _compare_custom(self, operator: Operator, inputs: NamedInputs, real: Outputs, record: Record) -> Sequence[Lie]:
         promise = record.promise
         # Only a new fake run may accuse: the old promise could rest on a global setting that has changed since.
-        if not isinstance(promise, (Outputs, Raised)) or tuple(compare(operator, inputs, promise, real)) != record.lies:
+        if (
+            not isinstance(promise, (Outputs, FakeRaised))
+            or tuple(compare(operator, inputs, promise, real)) != record.lies
+        ):
             self._ask_fake(operator, inputs, real, record)
         return record.lies
 
-    def _ask_fake(self, operator: Operator, inputs: Inputs, real: Outputs, record: Record) -> None:
+    def _ask_fake(self, operator: Operator, inputs: NamedInputs, real: Outputs, record: Record) -> None:
         promise = promise_of(operator, inputs)
         if not isinstance(promise, Skip):
             self._fake_runs += 1
@@ -139,19 +142,19 @@ class Checker:
         else:
             self._checked += 1
 
-    def _note_missing_fake(self, operator: Operator, inputs: Inputs) -> None:
+    def _note_missing_fake(self, operator: Operator, inputs: NamedInputs) -> None:
         site = site_of(operator.name, self.origins.current().source)
         if site not in self._without_fake:
             self._without_fake[site] = operator, self._mismatch(operator, inputs, [_NO_FAKE])
 
-    def _report(self, operator: Operator, inputs: Inputs, lies: Sequence[Lie]) -> None:
+    def _report(self, operator: Operator, inputs: NamedInputs, lies: Sequence[Lie]) -> None:
         if not lies:
             return
         known = self._by_site.get(site_of(operator.name, self.origins.current().source))
         if known is None or not _aspects(lies) <= _aspects(known.lies):
             self._publish(self._mismatch(operator, inputs, lies))
 
-    def _mismatch(self, operator: Operator, inputs: Inputs, lies: Sequence[Lie]) -> Mismatch:
+    def _mismatch(self, operator: Operator, inputs: NamedInputs, lies: Sequence[Lie]) -> Mismatch:
         origin = self.origins.current()
         return Mismatch(
             op=operator.name,

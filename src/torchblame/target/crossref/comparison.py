@@ -4,18 +4,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchblame.model.checks.mismatch import Aspect, Lie
-from torchblame.target.crossref.fakes.calls import Inputs
+from torchblame.target.crossref.fakes.calls import NamedInputs
 from torchblame.target.crossref.fakes.operators import Operator
-from torchblame.target.crossref.fakes.promises import Outputs, Raised
-from torchblame.target.crossref.fakes.tensors import Metadata, Size, Unknown, leaves
+from torchblame.target.crossref.fakes.promises import FakeRaised, Outputs
+from torchblame.target.crossref.fakes.tensors import Extent, Metadata, Unknown, leaves
 
 # Attention kernels keep their random state on the host or the device, depending on whether a CUDA graph is being
 # captured. Their fakes cannot know which.
 _RANDOM_STATE = frozenset({"philox_seed", "philox_offset", "rng_state", "unused"})
 
 
-def compare(operator: Operator, inputs: Inputs, promise: Outputs | Raised, real: Outputs) -> Iterator[Lie]:
-    if isinstance(promise, Raised):
+def compare(operator: Operator, inputs: NamedInputs, promise: Outputs | FakeRaised, real: Outputs) -> Iterator[Lie]:
+    if isinstance(promise, FakeRaised):
         yield Lie(Aspect.FAKE_RAISES, "output", f"nothing ({promise.error})", _outline(real.value))
         return
     fake_value, real_value = (_meaningful(operator, inputs, run.value) for run in (promise, real))
@@ -58,7 +58,7 @@ def aliases(run: Outputs) -> dict[str, list[str]]:
     return shared
 
 
-def _meaningful(operator: Operator, inputs: Inputs, value: Any) -> Any:
+def _meaningful(operator: Operator, inputs: NamedInputs, value: Any) -> Any:
     """Blanks the outputs of a built-in op that nothing reads, such as the gradients it was told not to compute."""
     if operator.custom or not isinstance(value, list) or len(value) != len(operator.returns):
         return value
@@ -104,11 +104,11 @@ def _compare_aliases(operator: Operator, path: str, fake: list[str], real: list[
         yield Lie(Aspect.ALIASING, path, _sharing(fake), _sharing(real))
 
 
-def _agree(promised: Size, real: Size) -> bool:
+def _agree(promised: Extent, real: Extent) -> bool:
     return promised is None or promised == real
 
 
-def _sizes(sizes: tuple[Size, ...]) -> str:
+def _sizes(sizes: tuple[Extent, ...]) -> str:
     return f"({', '.join('?' if size is None else str(size) for size in sizes)}{',' * (len(sizes) == 1)})"
 
 

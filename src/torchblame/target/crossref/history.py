@@ -22,7 +22,7 @@ class Record:
 
 
 @dataclass
-class _Family:
+class _CallFamily:
     records: dict[Hashable, Record] = field(default_factory=dict)
     overflow: int = 0
 
@@ -34,12 +34,12 @@ def is_sampled(count: int) -> bool:
 
 class History:
     def __init__(self) -> None:
-        self._families: OrderedDict[Hashable, _Family] = OrderedDict()
+        self._families: OrderedDict[Hashable, _CallFamily] = OrderedDict()
         self._records = 0
 
     def record_for(self, family_key: Hashable, numbers: Hashable) -> Record | None:
         """None for a call to pass over: its family has met many numbers, as with a step count or a learning rate."""
-        family = self._families.get(family_key) or self._families.setdefault(family_key, _Family())
+        family = self._families.get(family_key) or self._families.setdefault(family_key, _CallFamily())
         if record := family.records.get(numbers):
             return record
         if len(family.records) >= MAX_VARIANTS:

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import get_args
 
-from torchblame.model.checks.mismatch import Scope, Skip
+from torchblame.model.checks.mismatch import OpScope, Skip
 from torchblame.target.crossref.fakes.operators import Operator, name_of
 
 
 class Selection:
-    def __init__(self, scope: Scope, ignore: Iterable[object]) -> None:
-        if scope not in get_args(Scope):
+    def __init__(self, scope: OpScope, ignore: Iterable[object]) -> None:
+        if scope not in get_args(OpScope):
             raise ValueError(f"scope must be 'all' or 'custom', not {scope!r}")
         self._scope = scope
         self._patterns = [name_of(op) for op in ([ignore] if isinstance(ignore, str) else ignore)]

@@ -20,7 +20,7 @@ from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.frontends import torch_compile
 from torchblame.target.patching import UnavailableError, resolve
 
-_DOORS = (*torch_compile.DOORS, "torch._dynamo.convert_frame:_compile")
+_ENTRY_POINTS = (*torch_compile.ENTRY_POINTS, "torch._dynamo.convert_frame:_compile")
 """The last is for functions that were handed to torch.compile before we were called."""
 
 _for_life = ExitStack()
@@ -57,8 +57,8 @@ def switch_off(ids: Sequence[str], verified_with: str | None) -> None:
         atexit.register(warn_of_unmatched)
 
     try:
-        for door in _DOORS:
-            _for_life.enter_context(torch_compile.before_first_call(door, install))
+        for entry_point in _ENTRY_POINTS:
+            _for_life.enter_context(torch_compile.before_first_call(entry_point, install))
     except UnavailableError as error:
         _warn(f"this workaround does not fit this torch: {error}", 4)
 

@@ -14,7 +14,7 @@ from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.patching import replaced, resolve, wrapped
 
 _OPTIMIZE = "torch._dynamo.eval_frame:_optimize"
-DOORS = (_OPTIMIZE, "torch._dynamo.compiled_autograd:_enable")
+ENTRY_POINTS = (_OPTIMIZE, "torch._dynamo.compiled_autograd:_enable")
 """The functions through which a program starts to use the compiler."""
 EVAL_FRAME = "torch._dynamo.eval_frame"
 _CALLBACK = f"{EVAL_FRAME}:_callback_from_stance"
@@ -23,10 +23,10 @@ _MANY_RECOMPILES = 64
 
 
 @contextmanager
-def before_first_call(door: str, action: Callable[[], None]) -> Iterator[None]:
+def before_first_call(entry_point: str, action: Callable[[], None]) -> Iterator[None]:
     """Runs `action` as late as possible, so that the script's own imports, settings and patches come first.
 
-    This imports nothing beyond the door's own module.
+    This imports nothing beyond the entry point's own module.
     """
     pending = [action]
 
@@ -34,9 +34,9 @@ def before_first_call(door: str, action: Callable[[], None]) -> Iterator[None]:
         if not pending:
             return original(*args, **kwargs)
         pending.pop()()
-        return resolve(door)(*args, **kwargs)
+        return resolve(entry_point)(*args, **kwargs)
 
-    with wrapped(door, enter):
+    with wrapped(entry_point, enter):
         yield
 
 

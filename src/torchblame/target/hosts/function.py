@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from torchblame.driver.run.hosts.launcher import Host
+from torchblame.driver.run.hosts.launcher import FunctionHost
 from torchblame.driver.run.hosts.warm import WarmParent
 from torchblame.model.errors import UsageError
 from torchblame.model.protocol.places import CACHE_VARIABLE, Places
@@ -44,7 +44,7 @@ _unflushed: list[object] = []
 
 
 @dataclass(frozen=True)
-class Call:
+class FunctionCall:
     function: Callable[..., Any]
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] | None = None
@@ -72,10 +72,10 @@ class Call:
         if tracked:
             torch.autograd.backward(tracked, [torch.randn(each.shape, generator=draws).to(each) for each in tracked])
 
-    def host(self, scratch: Path, places: Places) -> Host:
+    def host(self, scratch: Path, places: Places) -> FunctionHost:
         if obstacle := obstacle_to_forking():
-            return Host(script=str(self._as_script(scratch)), note=_PICKLED.format(obstacle))
-        return Host(copy=_copy_of_this_process(self, places), caveat=_FORKED)
+            return FunctionHost(script=str(self._as_script(scratch)), note=_PICKLED.format(obstacle))
+        return FunctionHost(copy=_copy_of_this_process(self, places), caveat=_FORKED)
 
     def _as_script(self, scratch: Path) -> Path:
         stored, script = scratch / "call.pickle", scratch / "call.py"
@@ -93,7 +93,7 @@ class Call:
         return script
 
 
-def _copy_of_this_process(call: Call, places: Places) -> WarmParent:
+def _copy_of_this_process(call: FunctionCall, places: Places) -> WarmParent:
     ours, theirs = socket.socketpair()
     drawn = random.getstate()  # Python seeds it anew in every fork.
     with warnings.catch_warnings():
@@ -112,7 +112,7 @@ def _copy_of_this_process(call: Call, places: Places) -> WarmParent:
     return WarmParent(ours, end)
 
 
-def _serve(call: Call, places: Places, control: socket.socket, resume: Callable[[], None]) -> NoReturn:
+def _serve(call: FunctionCall, places: Places, control: socket.socket, resume: Callable[[], None]) -> NoReturn:
     try:
         with uncollected():
             freeze()  # The user's garbage may have finalisers that delete files.

@@ -7,14 +7,14 @@ from torchblame.model.trace import OpKind
 from torchblame.target.decisions.dynamo.traits import readable
 from torchblame.target.patching import resolve, wrapped
 from torchblame.target.trace import fx
-from torchblame.target.trace.recorder import Hooks, Recorder, Subject
+from torchblame.target.trace.recorder import Hooks, RecordedGraph, Recorder
 
 _COMPILE_FX = "torch._inductor.compile_fx"
 
 
 def hooks(recorder: Recorder) -> Hooks:
     # The backward is compiled at the first backward(), long after Dynamo has returned.
-    backwards: dict[int, tuple[Subject, str | None]] = {}
+    backwards: dict[int, tuple[RecordedGraph, str | None]] = {}
 
     def compile_traced(original: Callable[..., Any], state: Any, capture: Any, *args: Any, **kwargs: Any) -> Any:
         if subject := recorder.subject:
@@ -38,7 +38,7 @@ def hooks(recorder: Recorder) -> Hooks:
                     recorder.of_part(name, aot=fx.whole(subject, gm, readable=True))
         return result
 
-    def take_up(number: int | None, is_backward: bool) -> tuple[Subject | None, str | None]:
+    def take_up(number: int | None, is_backward: bool) -> tuple[RecordedGraph | None, str | None]:
         subject, part = recorder.subject, None
         if is_backward and number is not None:
             subject, part = backwards.get(number, (subject, None))
@@ -82,7 +82,7 @@ def part_name(recorder: Recorder, lowering: Any) -> str | None:
     return f"{recorder.part}/{lowering.name}" if lowering.name else str(recorder.part)
 
 
-def _name_inputs(subject: Subject, gm: Any, config: Any) -> None:
+def _name_inputs(subject: RecordedGraph, gm: Any, config: Any) -> None:
     """The sources are those of the tensors that Dynamo made attributes of its graph, and then those of its inputs."""
     sources = config.aot_autograd_arg_pos_to_source or ()
     parameters = {name for name, kind in subject.inputs.values() if kind is OpKind.PARAMETER}

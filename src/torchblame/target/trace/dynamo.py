@@ -17,7 +17,7 @@ from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.failures import is_control_flow
 from torchblame.target.patching import wrapped
 from torchblame.target.trace import fx
-from torchblame.target.trace.recorder import Hooks, Recorder, Subject
+from torchblame.target.trace.recorder import Hooks, RecordedGraph, Recorder
 
 LONGEST_REASON = 2000
 _CONVERT = "torch._dynamo.convert_frame"
@@ -31,7 +31,7 @@ def hooks(recorder: Recorder) -> Hooks:
         subject = None
         with recorder.guard("a graph"):
             if output is not None and board.steering and not output.export:
-                subject = Subject(graphs.identify(board, output.root_tx.f_code, gm), output=weakref.ref(output))
+                subject = RecordedGraph(graphs.identify(board, output.root_tx.f_code, gm), output=weakref.ref(output))
         with recorder.within(subject):
             if subject:
                 with recorder.guard("Dynamo's graph"):
@@ -84,7 +84,7 @@ def hooks(recorder: Recorder) -> Hooks:
     yield "recompiles", wrapped(f"{_CONVERT}:get_and_maybe_log_recompilation_reasons", recompile_reasons)
 
 
-def _record_graph(recorder: Recorder, subject: Subject, output: Any, gm: Any) -> None:
+def _record_graph(recorder: Recorder, subject: RecordedGraph, output: Any, gm: Any) -> None:
     graph = subject.origins
     backend = graphs.backend_name(output)
     recorder.of_graph(function=graph.name, source=definition(output.root_tx.f_code), backend=backend)

@@ -10,7 +10,7 @@ from torchblame.model.source import Owner, Source, owner, source_at
 from torchblame.model.trace import FxGraph, Op, OpKind
 from torchblame.target.origins import frames_in, op_name
 from torchblame.target.patching import resolve
-from torchblame.target.trace.recorder import Subject
+from torchblame.target.trace.recorder import RecordedGraph
 
 MOST_LISTED, LONGEST_ARGUMENT = 12, 80
 _KINDS = {"placeholder": OpKind.INPUT, "get_attr": OpKind.PARAMETER, "output": OpKind.OUTPUT}
@@ -39,14 +39,14 @@ class State(NamedTuple):
         return ", ".join([*map(_written, self.args), *(f"{k}={_written(v)}" for k, v in self.kwargs.items())])
 
 
-class Snapshot:
+class GraphSnapshot:
     """A graph at one moment. One is taken around every pass, so it makes no object for each node."""
 
     def __init__(self, graph: Any) -> None:
         nodes = list(graph.nodes)
         self._columns = nodes, [n.target for n in nodes], [n.args for n in nodes], [n.kwargs for n in nodes]
 
-    def is_same(self, other: "Snapshot") -> bool:
+    def is_same(self, other: "GraphSnapshot") -> bool:
         pairs = zip(self._columns, other._columns, strict=True)
         return all(len(ours) == len(theirs) and all(map(operator.is_, ours, theirs)) for ours, theirs in pairs)
 
@@ -55,11 +55,11 @@ class Snapshot:
         return list(map(State, *self._columns))
 
 
-def whole(subject: Subject, gm: Any, *, readable: bool = False) -> FxGraph:
-    return copied(subject, Snapshot(gm.graph).states, gm.print_readable(print_output=False) if readable else "")
+def whole(subject: RecordedGraph, gm: Any, *, readable: bool = False) -> FxGraph:
+    return copied(subject, GraphSnapshot(gm.graph).states, gm.print_readable(print_output=False) if readable else "")
 
 
-def copied(subject: Subject, states: Iterable[State], readable: str = "") -> FxGraph:
+def copied(subject: RecordedGraph, states: Iterable[State], readable: str = "") -> FxGraph:
     places: dict[tuple[Source, ...], int] = {}
     ops = []
     for state in states:

@@ -10,8 +10,8 @@ from torchblame.model.trace import Pass
 from torchblame.target.decisions.inductor.passes import OBSERVER, PHASES, observed_name, own_name
 from torchblame.target.origins import op_name
 from torchblame.target.patching import wrapped
-from torchblame.target.trace.fx import Snapshot, State, copied
-from torchblame.target.trace.recorder import Hooks, Recorder, Subject
+from torchblame.target.trace.fx import GraphSnapshot, State, copied
+from torchblame.target.trace.recorder import Hooks, RecordedGraph, Recorder
 
 _PASSES = "torch._inductor.fx_passes"
 # Passes that torch calls directly, and not through its observer. Each takes the graph first.
@@ -38,7 +38,7 @@ def hooks(recorder: Recorder) -> Hooks:
             return apply()
         before = result = None
         with recorder.guard("a pass"):
-            before = Snapshot(getattr(target, "graph", target))
+            before = GraphSnapshot(getattr(target, "graph", target))
         nesting.inside, finished = True, False
         try:
             result = apply()
@@ -49,7 +49,7 @@ def hooks(recorder: Recorder) -> Hooks:
             if before is not None:
                 with recorder.guard("a pass"):
                     holder = result if hasattr(result, "graph") else target
-                    after = Snapshot(getattr(holder, "graph", holder))
+                    after = GraphSnapshot(getattr(holder, "graph", holder))
                     change = {} if before.is_same(after) else _change(subject, before.states, after.states)
                     when = phase or _phase(recorder, getattr(target, "graph", target))
                     recorder.of_graph(passes=(Pass(name(), when, recorder.part, **change, finished=finished),))
@@ -78,7 +78,7 @@ def _phase(recorder: Recorder, graph: Any) -> str:
     return "joint" if any("val" in node.meta for node in graph.nodes) else "pre-grad"
 
 
-def _change(subject: Subject, before: list[State], after: list[State]) -> dict[str, Any]:
+def _change(subject: RecordedGraph, before: list[State], after: list[State]) -> dict[str, Any]:
     """The fields of a `Pass` that say what it did. Nodes are matched by name, since a pass may copy the graph."""
     old, new = ({state.node.name: state for state in states} for states in (before, after))
     touched = {name for name in {*old, *new} if name not in old or name not in new or _differ(old[name], new[name])}

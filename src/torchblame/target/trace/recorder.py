@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchblame.model.trace import Graph, OpKind, Part, Trace, stored
+from torchblame.model.trace import OpKind, Part, Trace, TracedGraph, stored
 from torchblame.target import origins
 from torchblame.target.failures import describe, is_control_flow
 
@@ -17,7 +17,7 @@ Hooks = Iterator[tuple[str, AbstractContextManager[None]]]
 
 
 @dataclass
-class Subject:
+class RecordedGraph:
     """One graph of Dynamo's, for as long as anything made from it may yet be compiled."""
 
     origins: origins.Graph
@@ -34,18 +34,18 @@ class Subject:
         return direction if self._parts[direction] == 1 else f"{direction}~{self._parts[direction] - 1}"
 
 
-class _Position(threading.local):
-    subject: Subject | None = None
+class _InProgress(threading.local):
+    subject: RecordedGraph | None = None
     part: str | None = None
 
 
 class Recorder:
     def __init__(self, send: Callable[[bytes], None]) -> None:
         self._send = send
-        self._position = _Position()
+        self._position = _InProgress()
 
     @property
-    def subject(self) -> Subject | None:
+    def subject(self) -> RecordedGraph | None:
         """The graph that is being compiled. Where there is none, nothing is recorded."""
         return self._position.subject
 
@@ -55,7 +55,7 @@ class Recorder:
         return self._position.part
 
     @contextmanager
-    def within(self, subject: Subject | None, part: str | None = None) -> Iterator[None]:
+    def within(self, subject: RecordedGraph | None, part: str | None = None) -> Iterator[None]:
         """An exception that passes through is recorded as the end of the graph."""
         position = self._position
         before = position.subject, position.part
@@ -89,7 +89,7 @@ class Recorder:
 
     def of_graph(self, **fields: Any) -> None:
         assert self.subject is not None
-        self.send(Trace(graphs=(Graph(self.subject.origins.id, os.getpid(), **fields),)))
+        self.send(Trace(graphs=(TracedGraph(self.subject.origins.id, os.getpid(), **fields),)))
 
     def of_part(self, name: str | None, **fields: Any) -> None:
         if name is not None:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from torchblame.driver.run.files import UsersFiles, starts, undoing
-from torchblame.model.files.changes import Change, How, summary
+from torchblame.model.files.changes import ChangeKind, FileChange, summary
 
 TRAINING = """
 assert sorted(os.listdir()) == ["finetuned", "metrics.csv", "model.bin", "torchblame-out"]
@@ -56,7 +56,7 @@ def test_the_changes_of_a_start_that_is_still_alive_show_and_stand_in_the_way_of
     start = files.begin()
     job = place.spawn(start, "os.mkdir('results'); print(); input()", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     job.stdout.readline()
-    assert files.changes(start) == (Change(f"{place.work}/results/", How.CREATED),)
+    assert files.changes(start) == (FileChange(f"{place.work}/results/", ChangeKind.CREATED),)
     assert files.obstacles() == (f"{place.work}/results",)
     job.communicate("\n")
     files.end(start)
@@ -86,7 +86,7 @@ for name in ("__pycache__/a", "../hub/model", "../torchinductor_me/kernel", "tor
 def test_an_output_folder_that_is_the_working_directory_hides_nothing(place, folder):
     files = UsersFiles(folder, str(place.out))
     job = "Path('torchblame-out/latest.pt').touch(exist_ok=False); Path('torchblame-out/report.html').touch()"
-    assert place.run(files, job) == place.run(files, job) == (Change(f"{place.out}/latest.pt", How.CREATED),)
+    assert place.run(files, job) == place.run(files, job) == (FileChange(f"{place.out}/latest.pt", ChangeKind.CREATED),)
 
 
 def test_ranks_and_their_forks_share_the_log(place, files):
@@ -356,13 +356,16 @@ with torch.package.PackageExporter("package") as package:
 safetensors.torch.save_file({"x": torch.ones(1)}, "safe")
 """
     found = place.state()
-    assert set(place.run(files, job)) == {Change(str(place.other / name), How.CHANGED) for name in names}
+    assert set(place.run(files, job)) == {FileChange(str(place.other / name), ChangeKind.CHANGED) for name in names}
     files.begin()
     assert place.state() == found
 
 
 def test_a_summary_is_short(place):
-    changes = [Change(f"{place.work}/runs/{number}/", How.CREATED) for number in range(9)]
-    changes += [Change(f"{place.work}/runs/0/log", How.CREATED), Change("/data/" + "x" * 200 + "\n", How.REMOVED)]
+    changes = [FileChange(f"{place.work}/runs/{number}/", ChangeKind.CREATED) for number in range(9)]
+    changes += [
+        FileChange(f"{place.work}/runs/0/log", ChangeKind.CREATED),
+        FileChange("/data/" + "x" * 200 + "\n", ChangeKind.REMOVED),
+    ]
     assert summary(changes) == f"created runs/0/, runs/1/, runs/2/ and 6 more; removed ...{'x' * 56}?"
     assert summary([]) == ""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from msgspec import structs
 
 from torchblame.driver.investigate.causes.shapes import guilty_shapes
-from torchblame.driver.investigate.experiments import Lab, Scene
+from torchblame.driver.investigate.experiments import Experiments, FailingRun
 from torchblame.driver.investigate.findings import Cause, Scope
 from torchblame.driver.search.answer import Answer
 from torchblame.model.decisions.decision import CAPTURE, COMPILE_CAPTURED, Decision, Kind, Stage
@@ -16,51 +16,51 @@ from torchblame.model.source import distinct
 _AGREEMENT = 1e-3
 
 
-def needing_compiled_autograd(lab: Lab, top: Scene) -> Scene | None:
+def needing_compiled_autograd(experiments: Experiments, top: FailingRun) -> FailingRun | None:
     """If the failure needs it: the same scene, with each autograd node knowing the line of its forward."""
     if not top.decisions(Kind.COMPILED_AUTOGRAD):
         return None
-    lab.progress.question("Does it need compiled autograd?")
+    experiments.progress.question("Does it need compiled autograd?")
     traced = top.plan.watching(Watch.FORWARD_LINES)
-    without, with_lines = lab.answers(top, [top.plan.without([CAPTURE]), traced])
+    without, with_lines = experiments.answers(top, [top.plan.without([CAPTURE]), traced])
     if without is not Answer.PASSES:
         return None
-    return lab.scene(traced) if with_lines is Answer.FAILS else top
+    return experiments.scene(traced) if with_lines is Answer.FAILS else top
 
 
-def guilty_capture(lab: Lab, scene: Scene, scope: Scope) -> Cause | None:
+def guilty_capture(experiments: Experiments, scene: FailingRun, scope: Scope) -> Cause | None:
     """The cause, if the captured graph goes wrong even when it is run eagerly."""
-    lab.progress.question("Is it in capturing the backward, or in compiling it?")
+    experiments.progress.question("Is it in capturing the backward, or in compiling it?")
     plan = scene.plan.without([COMPILE_CAPTURED])
-    outcome = lab.run([plan])[0]
+    outcome = experiments.run([plan])[0]
     # The symptom changes when the graph is run and not traced, so any failure counts.
     if outcome.failure is None:
         return None
-    witness = Scene(plan, outcome)
-    shapes = guilty_shapes(lab, witness, scope)
+    witness = FailingRun(plan, outcome)
+    shapes = guilty_shapes(experiments, witness, scope)
     if shapes and shapes.decisions[0].kind is Kind.DUCK_SIZING:
         return replace(shapes, stage=Stage.COMPILED_AUTOGRAD)
     capture = decision(witness, CAPTURE)
-    capture = capture if capture.ops else _where_gradients_part(lab, witness, capture)
+    capture = capture if capture.ops else _where_gradients_part(experiments, witness, capture)
     if capture.ops:
         capture = structs.replace(capture, name=f"{capture.name}, at {capture.ops[0]}")
     return Cause((capture,), Stage.COMPILED_AUTOGRAD, witness, (plan.without([CAPTURE]),))
 
 
-def compiling_as_cause(scene: Scene) -> Cause:
+def compiling_as_cause(scene: FailingRun) -> Cause:
     control = scene.plan.without([COMPILE_CAPTURED])
     return Cause((decision(scene, COMPILE_CAPTURED),), Stage.COMPILED_AUTOGRAD, scene, (control,))
 
 
-def decision(scene: Scene, id: str) -> Decision:
+def decision(scene: FailingRun, id: str) -> Decision:
     return next(found for found in scene.decisions(Kind.COMPILED_AUTOGRAD) if found.id == id)
 
 
-def _where_gradients_part(lab: Lab, witness: Scene, capture: Decision) -> Decision:
+def _where_gradients_part(experiments: Experiments, witness: FailingRun, capture: Decision) -> Decision:
     """Follows the gradients through the captured graph and through the ordinary engine, to the first that differs."""
-    lab.progress.question("At which autograd node do the gradients part?")
+    experiments.progress.question("At which autograd node do the gradients part?")
     watched = witness.plan.watching(Watch.GRADIENTS)
-    captured, ordinary = lab.run([watched, watched.without([CAPTURE])])
+    captured, ordinary = experiments.run([watched, watched.without([CAPTURE])])
     if witness.judge(watched, captured) is not Answer.FAILS or not ordinary.passed:
         return capture
     seen = {flow.place: flow for flow in captured.flows}

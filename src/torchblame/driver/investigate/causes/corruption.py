@@ -6,21 +6,21 @@ so in the same way in every run, so repeats cannot tell such a change from a cur
 
 from collections.abc import Sequence
 
-from torchblame.driver.investigate.experiments import InconclusiveError, Lab, Scene
+from torchblame.driver.investigate.experiments import Experiments, FailingRun, InconclusiveError
 from torchblame.driver.investigate.findings import Cause, Notebook, Scope
 from torchblame.model.decisions.decision import Kind
 from torchblame.model.decisions.plan import Caches, Plan, Watch
 from torchblame.model.failure import Ending
 
 
-def rule_out(lab: Lab, top: Scene, cure: Plan, scope: Scope) -> None:
+def rule_out(experiments: Experiments, top: FailingRun, cure: Plan, scope: Scope) -> None:
     """A cure must outlast changes that leave the generated code alone, and only lay memory out in another way."""
     if not _may_be_corruption(top):
         return
-    lab.progress.question("Does it still pass with memory laid out in another way?")
+    experiments.progress.question("Does it still pass with memory laid out in another way?")
     plans = [cure.using(Caches.EMPTY if cure.caches is Caches.OFF else Caches.OFF)]
     plans += [cure.watching(Watch.EAGER)] * scope.compare
-    for outcome in lab.run(plans):
+    for outcome in experiments.run(plans):
         if outcome.failure and outcome.failure.ending is not Ending.TIMEOUT:
             raise InconclusiveError(
                 f"a switch that seemed to cure the crash did not in a slightly different run ({outcome.failure})",
@@ -29,12 +29,12 @@ def rule_out(lab: Lab, top: Scene, cure: Plan, scope: Scope) -> None:
             )
 
 
-def outlives_the_caches(lab: Lab, top: Scene) -> bool:
+def outlives_the_caches(experiments: Experiments, top: FailingRun) -> bool:
     """Whether this is a crash that merely takes another form with the graph caches off."""
-    return _may_be_corruption(top) and lab.run([top.plan.using(Caches.OFF)])[0].failure is not None
+    return _may_be_corruption(top) and experiments.run([top.plan.using(Caches.OFF)])[0].failure is not None
 
 
-def warn_of_caches(top: Scene, causes: Sequence[Cause], notebook: Notebook) -> None:
+def warn_of_caches(top: FailingRun, causes: Sequence[Cause], notebook: Notebook) -> None:
     if _may_be_corruption(top) and any(cause.decisions[0].kind is Kind.CACHE for cause in causes):
         notebook.notes.append(
             "A cache also changes where things lie in memory, which can hide a kernel's write out of bounds. "
@@ -42,5 +42,5 @@ def warn_of_caches(top: Scene, causes: Sequence[Cause], notebook: Notebook) -> N
         )
 
 
-def _may_be_corruption(top: Scene) -> bool:
+def _may_be_corruption(top: FailingRun) -> bool:
     return top.failure.ending is Ending.SIGNAL and not top.failure.compiling

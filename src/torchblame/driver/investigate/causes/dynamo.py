@@ -5,7 +5,7 @@ from dataclasses import replace
 from msgspec import structs
 
 from torchblame.driver.investigate.causes.layers import search_layer
-from torchblame.driver.investigate.experiments import Lab, Scene
+from torchblame.driver.investigate.experiments import Experiments, FailingRun
 from torchblame.driver.investigate.findings import Cause, Scope
 from torchblame.driver.search.answer import Answer
 from torchblame.driver.search.boundary import first_true
@@ -13,47 +13,47 @@ from torchblame.model.decisions.decision import Decision, Kind, Stage
 from torchblame.model.source import distinct
 
 
-def stale_graph(lab: Lab, scene: Scene, scope: Scope) -> Cause | None:
+def stale_graph(experiments: Experiments, scene: FailingRun, scope: Scope) -> Cause | None:
     """The functions whose compiled code is reused when it should not be."""
     if not scope.includes(Kind.GUARDS) or not scene.decisions(Kind.GUARDS) or scene.failure.compiling:
         return None
-    lab.progress.question("Does tracing anew at every call cure it?")
-    is_cured = lab.answer(scene, scene.plan.only([Kind.GUARDS])) is Answer.PASSES
-    return search_layer(lab, scene, (Kind.GUARDS,))[0] if is_cured else None
+    experiments.progress.question("Does tracing anew at every call cure it?")
+    is_cured = experiments.answer(scene, scene.plan.only([Kind.GUARDS])) is Answer.PASSES
+    return search_layer(experiments, scene, (Kind.GUARDS,))[0] if is_cured else None
 
 
-def guilty_functions(lab: Lab, scene: Scene) -> Cause | None:
+def guilty_functions(experiments: Experiments, scene: FailingRun) -> Cause | None:
     """The functions that fail with no others traced. Several fail together when one must be inlined into another."""
     if not scene.decisions(Kind.FUNCTION):
         return None
-    cause, _ = search_layer(lab, scene, (Kind.FUNCTION,))
+    cause, _ = search_layer(experiments, scene, (Kind.FUNCTION,))
     return cause and replace(cause, stage=Stage.DYNAMO)
 
 
-def guilty_statement(lab: Lab, scene: Scene) -> Cause | None:
+def guilty_statement(experiments: Experiments, scene: FailingRun) -> Cause | None:
     """The first statement that cannot be traced: the failure is gone if Dynamo stops just before it."""
     statements = scene.decisions(Kind.STATEMENT)
     if not statements:
         return None
-    lab.progress.question("Which statement?")
+    experiments.progress.question("Which statement?")
     ids = [statement.id for statement in statements]
     plans = [scene.plan.only([Kind.STATEMENT], ids[:count]) for count in range(len(ids) + 1)]
     count = first_true(
-        lambda counts: [answer is Answer.FAILS for answer in lab.answers(scene, [plans[n] for n in counts])],
+        lambda counts: [answer is Answer.FAILS for answer in experiments.answers(scene, [plans[n] for n in counts])],
         0,
         len(ids),
-        width=lab.width,
+        width=experiments.width,
         # An error in tracing ends the list at the statement that raised it.
         guesses=[len(ids) - 1] if scene.failure.compiling else [],
-        narrowed=lab.progress.suspects,
+        narrowed=experiments.progress.suspects,
     )
-    if lab.answers(scene, [plans[count], plans[count - 1]]) != [Answer.FAILS, Answer.PASSES]:
+    if experiments.answers(scene, [plans[count], plans[count - 1]]) != [Answer.FAILS, Answer.PASSES]:
         return None
     guilty, is_last = _sharpened(statements[count - 1], scene), scene.failure.compiling and count == len(ids)
-    return Cause((guilty,), Stage.DYNAMO, lab.scene(plans[count]), (plans[count - 1],), is_foretold=is_last)
+    return Cause((guilty,), Stage.DYNAMO, experiments.scene(plans[count]), (plans[count - 1],), is_foretold=is_last)
 
 
-def with_callees(statement: Cause, scene: Scene) -> Cause:
+def with_callees(statement: Cause, scene: FailingRun) -> Cause:
     """Also leaves alone the functions that the error passed through.
 
     Once the statement runs eagerly, Dynamo would take each of them as a frame of its own, and raise again.
@@ -67,18 +67,18 @@ def with_callees(statement: Cause, scene: Scene) -> Cause:
     return replace(statement, conditions=tuple(reversed(callees.values())), also_off=tuple(callees))
 
 
-def in_tracing(lab: Lab, scene: Scene) -> list[Cause]:
+def in_tracing(experiments: Experiments, scene: FailingRun) -> list[Cause]:
     """The statement, if one can be shown, and then the functions."""
-    functions = guilty_functions(lab, scene)
-    statement = guilty_statement(lab, functions.witness if functions else scene)
+    functions = guilty_functions(experiments, scene)
+    statement = guilty_statement(experiments, functions.witness if functions else scene)
     if statement and functions and len(functions.decisions) > 1:
         statement = replace(statement, conditions=functions.decisions[:-1])
     return [cause for cause in (statement, functions) if cause]
 
 
-def with_statement(lab: Lab, cause: Cause) -> Cause:
+def with_statement(experiments: Experiments, cause: Cause) -> Cause:
     """Gives a shape, a guard or a setting the line and the ops at which it matters."""
-    found = in_tracing(lab, cause.witness)
+    found = in_tracing(experiments, cause.witness)
     if not found:
         return cause
     where, first = found[0].decisions[0], cause.decisions[0]
@@ -86,7 +86,7 @@ def with_statement(lab: Lab, cause: Cause) -> Cause:
     return replace(cause, decisions=(structs.replace(first, ops=where.ops, source=source), *cause.decisions[1:]))
 
 
-def _sharpened(statement: Decision, scene: Scene) -> Decision:
+def _sharpened(statement: Decision, scene: FailingRun) -> Decision:
     """An error from tracing knows its own line, which may be inside a loop or a call that the statement holds."""
     if not scene.failure.compiling or scene.outcome.of(Kind.STATEMENT)[-1].id != statement.id:
         return statement

@@ -5,14 +5,14 @@ A mismatch is only a lead until a probe ties it to the failure: torch has some t
 
 from collections.abc import Sequence
 
-from torchblame.driver.investigate.experiments import Lab, Scene
+from torchblame.driver.investigate.experiments import Experiments, FailingRun
 from torchblame.driver.investigate.findings import Cause, Notebook, Scope
 from torchblame.driver.search.answer import Answer
 from torchblame.driver.search.minimise import smallest_cure
 from torchblame.model.checks.mismatch import Aspect, Coverage, Mismatch
 from torchblame.model.decisions.decision import Decision, Kind, Stage
 from torchblame.model.decisions.plan import UNCOMPILED, Plan, Rung, Watch
-from torchblame.model.decisions.remedies import How, Remedy
+from torchblame.model.decisions.remedies import Remedy, RemedyKind
 from torchblame.model.protocol.outcome import Outcome
 from torchblame.model.source import distinct
 
@@ -28,37 +28,37 @@ def wants_survey(scope: Scope) -> bool:
     return scope.includes(Kind.FAKE_KERNEL) and scope.stage in (None, Stage.FAKE_TENSOR) and not scope.one_frame
 
 
-def survey(lab: Lab, notebook: Notebook) -> list[Outcome]:
+def survey(experiments: Experiments, notebook: Notebook) -> list[Outcome]:
     """Checks the eager run, which works even when tracing dies, and the graphs whose ops eager never calls."""
-    lab.progress.question("Does a fake kernel disagree with the real one?")
-    outcomes = lab.once(SURVEY)
+    experiments.progress.question("Does a fake kernel disagree with the real one?")
+    outcomes = experiments.once(SURVEY)
     for outcome in reversed(outcomes):
         notebook.mismatches |= {mismatch.site: mismatch for mismatch in outcome.mismatches}
     notebook.coverage = sum((outcome.coverage for outcome in outcomes if outcome.coverage), Coverage())
     return outcomes
 
 
-def guilty_fakes(lab: Lab, top: Scene, mismatches: Sequence[Mismatch]) -> Cause | None:
-    remedies = {remedy.id: (remedy, lie) for how in How for lie in mismatches if (remedy := _remedy(how, lie))}
+def guilty_fakes(experiments: Experiments, top: FailingRun, mismatches: Sequence[Mismatch]) -> Cause | None:
+    remedies = {remedy.id: (remedy, lie) for how in RemedyKind for lie in mismatches if (remedy := _remedy(how, lie))}
     if not remedies:
         return None
-    lab.progress.question("Does that explain the failure?")
+    experiments.progress.question("Does that explain the failure?")
 
     def ask(sets: Sequence[frozenset[str]]) -> list[Answer]:
         plans = [top.plan.without(ids) for ids in sets]
         spared = [{remedies[id][0].place for id in ids} for ids in sets]
-        return [_judge(top, *each) for each in zip(plans, lab.run(plans), spared, strict=True)]
+        return [_judge(top, *each) for each in zip(plans, experiments.run(plans), spared, strict=True)]
 
-    ids = smallest_cure(list(remedies), ask, width=lab.width)
+    ids = smallest_cure(list(remedies), ask, width=experiments.width)
     if ids is None:
         return None
     # Breaking the graph at a built-in op also stops it being decomposed, lowered and fused. Splitting does all of
     # that too, and differs only in still trusting the promise. So splitting must not cure.
     for remedy, lie in map(remedies.__getitem__, ids):
-        split = Remedy(How.SPLIT, remedy.op, remedy.place)
-        if remedy.how is How.BREAK and not lie.custom:
+        split = Remedy(RemedyKind.SPLIT, remedy.op, remedy.place)
+        if remedy.how is RemedyKind.BREAK and not lie.custom:
             plan = top.plan.without([split.id, *(id for id in ids if id != remedy.id)])
-            if lab.run([plan])[0].failure is None:
+            if experiments.run([plan])[0].failure is None:
                 return None
     decisions = tuple(as_decision(remedies[id][1], id) for id in ids)
     return Cause(decisions, Stage.FAKE_TENSOR, top, (top.plan.without(ids),))
@@ -75,16 +75,16 @@ def as_decision(mismatch: Mismatch, id: str = "") -> Decision:
     )
 
 
-def _remedy(how: How, mismatch: Mismatch) -> Remedy | None:
+def _remedy(how: RemedyKind, mismatch: Mismatch) -> Remedy | None:
     aspects = {lie.aspect for lie in mismatch.lies}
-    if how is How.CONFORM:
+    if how is RemedyKind.CONFORM:
         return Remedy(how, mismatch.op) if aspects <= _OF_MEMORY else None
-    if not mismatch.source or (how is How.SPLIT and not aspects & _OF_SCHEMA):
+    if not mismatch.source or (how is RemedyKind.SPLIT and not aspects & _OF_SCHEMA):
         return None
     return Remedy(how, mismatch.op, f"{mismatch.source[0].file}:{mismatch.source[0].line}")
 
 
-def _judge(top: Scene, plan: Plan, outcome: Outcome, spared: set[str]) -> Answer:
+def _judge(top: FailingRun, plan: Plan, outcome: Outcome, spared: set[str]) -> Answer:
     """A graph break inside a loop makes the whole function eager, and that would cure anything."""
     answer = top.judge(plan, outcome)
     return Answer.VOID if answer is Answer.PASSES and _compiled(top.outcome) - _compiled(outcome) - spared else answer

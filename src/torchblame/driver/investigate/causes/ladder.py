@@ -2,7 +2,7 @@
 
 from itertools import takewhile
 
-from torchblame.driver.investigate.experiments import Lab, Scene
+from torchblame.driver.investigate.experiments import Experiments, FailingRun
 from torchblame.driver.investigate.findings import Notebook
 from torchblame.model.decisions.decision import Kind, Stage
 from torchblame.model.decisions.plan import Rung
@@ -16,7 +16,7 @@ _STAGES = {
 }
 
 
-def descend(lab: Lab, top: Scene, notebook: Notebook) -> list[Scene]:
+def descend(experiments: Experiments, top: FailingRun, notebook: Notebook) -> list[FailingRun]:
     """The rungs that fail, lowest first, down to the first that passes.
 
     What fails below a passing rung is not the user's failure. The symptom may change from rung to rung, so each
@@ -24,19 +24,19 @@ def descend(lab: Lab, top: Scene, notebook: Notebook) -> list[Scene]:
     """
     failing = [top]
     waiting = _rungs_below(top.outcome)
-    lab.progress.question("At which stage does it enter?")
+    experiments.progress.question("At which stage does it enter?")
     while waiting:
-        known = list(takewhile(lambda rung: lab.knows(top.plan.at(rung)), waiting))
-        batch = known or waiting[: lab.width]
+        known = list(takewhile(lambda rung: experiments.knows(top.plan.at(rung)), waiting))
+        batch = known or waiting[: experiments.width]
         waiting = waiting[len(batch) :]
-        outcomes = lab.run([top.plan.at(rung) for rung in batch])
+        outcomes = experiments.run([top.plan.at(rung) for rung in batch])
         for rung, outcome in zip(batch, outcomes, strict=True):
             notebook.step(rung, outcome)
         for rung, outcome in zip(batch, outcomes, strict=True):
             if outcome.passed:
                 return failing
             if outcome.failure:
-                failing.insert(0, Scene(top.plan.at(rung), outcome))
+                failing.insert(0, FailingRun(top.plan.at(rung), outcome))
             else:
                 notebook.untested.add(_STAGES[rung])
                 notebook.notes.append(
@@ -46,7 +46,7 @@ def descend(lab: Lab, top: Scene, notebook: Notebook) -> list[Scene]:
     return failing
 
 
-def stage_of(scene: Scene) -> Stage | None:
+def stage_of(scene: FailingRun) -> Stage | None:
     """The last stage that the scene runs. None for a custom backend, which is no stage of torch's."""
     if scene.plan.rung is Rung.FULL:
         return None if has_custom_backend(scene.outcome) else Stage.INDUCTOR

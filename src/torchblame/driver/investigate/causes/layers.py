@@ -8,7 +8,7 @@ cannot be spared is the most specific explanation, and is searched with all the 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from torchblame.driver.investigate.experiments import Lab, Scene
+from torchblame.driver.investigate.experiments import Experiments, FailingRun
 from torchblame.driver.investigate.findings import Cause
 from torchblame.driver.search.answer import Answer
 from torchblame.driver.search.boundary import first_true
@@ -40,19 +40,19 @@ _STAGES = {
 }
 
 
-def peel(lab: Lab, scene: Scene, layers: Sequence[Layer]) -> tuple[Cause | None, Scene]:
+def peel(experiments: Experiments, scene: FailingRun, layers: Sequence[Layer]) -> tuple[Cause | None, FailingRun]:
     """The cause among these layers, if there is one, and the scene with as many layers off as still fails."""
-    if hinted := _in_the_wrong_kernel(lab, scene, layers):
+    if hinted := _in_the_wrong_kernel(experiments, scene, layers):
         return hinted, hinted.witness
     while layers := [layer for layer in layers if scene.decisions(*layer)]:
-        lab.progress.question("Which kind of decision does it need?")
-        spared = _spared(lab, scene, layers)
+        experiments.progress.question("Which kind of decision does it need?")
+        spared = _spared(experiments, scene, layers)
         if spared:
-            scene = lab.scene(_closing(scene.plan, layers[:spared]))
+            scene = experiments.scene(_closing(scene.plan, layers[:spared]))
         if spared == len(layers):
             break
         layer, layers = layers[spared], layers[spared + 1 :]
-        cause, narrowed = search_layer(lab, _past_other_failures(lab, scene, layer, layers), layer)
+        cause, narrowed = search_layer(experiments, _past_other_failures(experiments, scene, layer, layers), layer)
         if cause:
             return cause, narrowed
         if narrowed.plan.closed == scene.plan.only(layer).closed:
@@ -60,21 +60,21 @@ def peel(lab: Lab, scene: Scene, layers: Sequence[Layer]) -> tuple[Cause | None,
     return None, scene
 
 
-def search_layer(lab: Lab, scene: Scene, layer: Layer) -> tuple[Cause | None, Scene]:
+def search_layer(experiments: Experiments, scene: FailingRun, layer: Layer) -> tuple[Cause | None, FailingRun]:
     """The smallest set in one layer that fails with the rest of it off, and the scene with only that set on."""
     suspects = {decision.id: decision for decision in scene.decisions(*layer)}
-    lab.progress.question(f"Which {' or '.join(kind.value for kind in layer)}?")
+    experiments.progress.question(f"Which {' or '.join(kind.value for kind in layer)}?")
     found = isolate(
         list(suspects),
-        lab.asker(scene, lambda ids: scene.plan.only(layer, ids)),
-        width=lab.width,
-        likely=behind(lab.divergence, suspects.values()) or likely(scene, list(suspects.values())),
-        favourite=_loop_of(lab.divergence, suspects.values()) or _foreign(suspects.values()),
-        narrowed=lab.progress.suspects,
+        experiments.asker(scene, lambda ids: scene.plan.only(layer, ids)),
+        width=experiments.width,
+        likely=behind(experiments.divergence, suspects.values()) or likely(scene, list(suspects.values())),
+        favourite=_loop_of(experiments.divergence, suspects.values()) or _foreign(suspects.values()),
+        narrowed=experiments.progress.suspects,
     )
     if found is None:
         return None, scene
-    witness = lab.scene(scene.plan.only(layer, [*found.needed, *found.supporting]))
+    witness = experiments.scene(scene.plan.only(layer, [*found.needed, *found.supporting]))
     # An enclosing decomposition is needed only to get to the one inside it.
     parents = {suspects[id].parent for id in found.needed}
     as_seen = suspects | {decision.id: decision for decision in witness.outcome.decisions}
@@ -83,15 +83,15 @@ def search_layer(lab: Lab, scene: Scene, layer: Layer) -> tuple[Cause | None, Sc
         return None, witness
     on = {*found.needed, *found.supporting}
     controls = tuple(scene.plan.only(layer, on - {decision.id}) for decision in guilty)
-    is_foretold = len(on) == 1 and _is_pointed_at(lab, scene, guilty[0])
+    is_foretold = len(on) == 1 and _is_pointed_at(experiments, scene, guilty[0])
     return Cause(guilty, _STAGES.get(guilty[0].kind), witness, controls, is_foretold=is_foretold), witness
 
 
-def _is_pointed_at(lab: Lab, scene: Scene, decision: Decision) -> bool:
+def _is_pointed_at(experiments: Experiments, scene: FailingRun, decision: Decision) -> bool:
     """Whether the compiler died in this very decision, or it went into the kernel that is wrong on right inputs."""
     if scene.failure.compiling:
         return decision.id == scene.outcome.last_decision
-    return lab.divergence is not None and decision.id in lab.divergence.lowerings
+    return experiments.divergence is not None and decision.id in experiments.divergence.lowerings
 
 
 def without_rewrites(cause: Cause) -> Plan | None:
@@ -100,16 +100,16 @@ def without_rewrites(cause: Cause) -> Plan | None:
     return cause.witness.plan.only(REWRITES) if comes_later and cause.witness.decisions(*REWRITES) else None
 
 
-def with_rewrites_needed(lab: Lab, cause: Cause) -> Cause:
+def with_rewrites_needed(experiments: Experiments, cause: Cause) -> Cause:
     """Adds the passes and patterns that set the stage for it, if any does."""
     witness, plan = cause.witness, without_rewrites(cause)
-    if plan is None or lab.answer(witness, plan) is not Answer.PASSES:
+    if plan is None or experiments.answer(witness, plan) is not Answer.PASSES:
         return cause
-    rewrites, _ = search_layer(lab, witness, REWRITES)
+    rewrites, _ = search_layer(experiments, witness, REWRITES)
     return replace(cause, conditions=(*cause.conditions, *rewrites.decisions)) if rewrites else cause
 
 
-def likely(scene: Scene, suspects: Sequence[Decision]) -> set[str]:
+def likely(scene: FailingRun, suspects: Sequence[Decision]) -> set[str]:
     """A compiler that dies does so in the decision it met last. Otherwise, favour those that changed something."""
     if scene.failure.compiling and suspects:
         died_here = any(decision.id == scene.outcome.last_decision for decision in suspects)
@@ -142,46 +142,48 @@ def _loop_of(kernel: KernelError | None, suspects: Iterable[Decision]) -> str | 
     return about_main_op(kernel.ops, kernel.sources, loops) if kernel else None
 
 
-def _in_the_wrong_kernel(lab: Lab, scene: Scene, layers: Sequence[Layer]) -> Cause | None:
+def _in_the_wrong_kernel(experiments: Experiments, scene: FailingRun, layers: Sequence[Layer]) -> Cause | None:
     """If the lowerings of the wrong kernel are enough, the others need never be built into unfused kernels."""
     present = [layer for layer in layers if scene.decisions(*layer)]
-    hinted = behind(lab.divergence, scene.decisions(Kind.LOWERING))
+    hinted = behind(experiments.divergence, scene.decisions(Kind.LOWERING))
     if not hinted or (Kind.LOWERING,) not in present:
         return None
-    lab.progress.question("Which kind of decision does it need?")
+    experiments.progress.question("Which kind of decision does it need?")
     none = _closing(scene.plan, present[: present.index((Kind.LOWERING,)) + 1])
     scalar = none.only([Kind.LOWERING], hinted)
-    answers = lab.answers(scene, [scalar, none])
+    answers = experiments.answers(scene, [scalar, none])
     if answers == [Answer.FAILS, Answer.PASSES]:
-        return search_layer(lab, lab.scene(scalar), (Kind.LOWERING,))[0]
+        return search_layer(experiments, experiments.scene(scalar), (Kind.LOWERING,))[0]
     if answers[0] is not Answer.PASSES or (Kind.VECTORIZATION,) not in present:
         return None
-    if lab.answer(scene, vectorized := scalar.reopened([Kind.VECTORIZATION])) is not Answer.FAILS:
+    if experiments.answer(scene, vectorized := scalar.reopened([Kind.VECTORIZATION])) is not Answer.FAILS:
         return None
     # Any other loop may exist only because the ops around it are not lowered.
-    cause = search_layer(lab, lab.scene(vectorized), (Kind.VECTORIZATION,))[0]
-    return cause if cause and len(cause.decisions) == 1 and _loop_of(lab.divergence, cause.decisions) else None
+    cause = search_layer(experiments, experiments.scene(vectorized), (Kind.VECTORIZATION,))[0]
+    return cause if cause and len(cause.decisions) == 1 and _loop_of(experiments.divergence, cause.decisions) else None
 
 
-def _spared(lab: Lab, scene: Scene, layers: Sequence[Layer]) -> int:
+def _spared(experiments: Experiments, scene: FailingRun, layers: Sequence[Layer]) -> int:
     """How many of the layers can be off, one after another, before the failure goes."""
 
     def gone(counts: Sequence[int]) -> list[bool]:
         plans = [_closing(scene.plan, layers[:count]) for count in counts]
-        return [answer is not Answer.FAILS for answer in lab.answers(scene, plans)]
+        return [answer is not Answer.FAILS for answer in experiments.answers(scene, plans)]
 
     # With lowerings off there are no kernels to build, which makes that the cheapest place to start.
     lowering = next((index for index, layer in enumerate(layers) if Kind.LOWERING in layer), len(layers) - 1)
-    beside = lowering + 2 if lab.kernels and not lab.divergence else lowering
-    guesses = (lowering + 1, beside, *[lowering - 1] * bool(lab.divergence))
-    return first_true(gone, 0, len(layers) + 1, width=lab.width, guesses=guesses) - 1
+    beside = lowering + 2 if experiments.kernels and not experiments.divergence else lowering
+    guesses = (lowering + 1, beside, *[lowering - 1] * bool(experiments.divergence))
+    return first_true(gone, 0, len(layers) + 1, width=experiments.width, guesses=guesses) - 1
 
 
-def _past_other_failures(lab: Lab, scene: Scene, layer: Layer, earlier: Sequence[Layer]) -> Scene:
+def _past_other_failures(
+    experiments: Experiments, scene: FailingRun, layer: Layer, earlier: Sequence[Layer]
+) -> FailingRun:
     """With this layer off, a second fault in an earlier one may show. If so, that layer goes off too."""
     plan = _closing(scene.plan, earlier)
-    masked = earlier and lab.answer(scene, scene.plan.only(layer)) is Answer.OTHER
-    return lab.scene(plan) if masked and lab.answer(scene, plan) is Answer.FAILS else scene
+    masked = earlier and experiments.answer(scene, scene.plan.only(layer)) is Answer.OTHER
+    return experiments.scene(plan) if masked and experiments.answer(scene, plan) is Answer.FAILS else scene
 
 
 def _closing(plan: Plan, layers: Sequence[Layer]) -> Plan:

@@ -13,7 +13,7 @@ from msgspec import structs
 from torchblame.driver.investigate.causes.dynamo import with_statement
 from torchblame.driver.investigate.causes.ladder import stage_of
 from torchblame.driver.investigate.causes.layers import about_main_op
-from torchblame.driver.investigate.experiments import Lab, Scene
+from torchblame.driver.investigate.experiments import Experiments, FailingRun
 from torchblame.driver.investigate.findings import Cause
 from torchblame.driver.search.answer import Answer
 from torchblame.driver.search.minimise import isolate, shortest_run
@@ -27,14 +27,14 @@ _DEFINED_ELSEWHERE = {Kind.BACKEND, Kind.SHAPE}
 _LOOPS = {Kind.VECTORIZATION, Kind.INPLACE}
 
 
-def guilty_ops(lab: Lab, scene: Scene) -> Cause | None:
+def guilty_ops(experiments: Experiments, scene: FailingRun) -> Cause | None:
     """The cause as a run of ops, named after its last: with that one eager, the failure is gone."""
-    found = _shortest_run(lab, scene, scene.failure.source)
+    found = _shortest_run(experiments, scene, scene.failure.source)
     if found is None:
         return None
     run, witness = found
     control = scene.plan.only([Kind.OP], [op.id for op in run[:-1]])
-    if lab.answer(witness, control) is not Answer.PASSES:
+    if experiments.answer(witness, control) is not Answer.PASSES:
         return None
     ordered = _ends_first(run)
     detail = f"needs to be compiled together with the {len(run) - 1} before it" if len(run) > 1 else ""
@@ -42,27 +42,27 @@ def guilty_ops(lab: Lab, scene: Scene) -> Cause | None:
     return Cause((last,), stage_of(scene), witness, (control,))
 
 
-def with_lines(lab: Lab, cause: Cause) -> Cause:
+def with_lines(experiments: Experiments, cause: Cause) -> Cause:
     """Narrows a decision that spans many lines, or has none, to the lines that matter."""
     first = cause.decisions[0]
     if cause.witness.plan.rung is Rung.DYNAMO:
-        return with_statement(lab, cause) if first.kind in (Kind.SHAPE, Kind.GUARDS, Kind.SETTING) else cause
+        return with_statement(experiments, cause) if first.kind in (Kind.SHAPE, Kind.GUARDS, Kind.SETTING) else cause
     if first.kind in _DEFINED_ELSEWHERE or (first.kind in _WHOLE_GRAPH and _line_count(first) != 1):
-        return _narrowed_by_ops(lab, cause)
+        return _narrowed_by_ops(experiments, cause)
     if first.kind in _LOOPS and _line_count(first) > 1:
-        return _narrowed_by_lowerings(lab, cause)
+        return _narrowed_by_lowerings(experiments, cause)
     return cause
 
 
-def _narrowed_by_ops(lab: Lab, cause: Cause) -> Cause:
-    found = _shortest_run(lab, cause.witness, cause.decisions[0].source[:1])
+def _narrowed_by_ops(experiments: Experiments, cause: Cause) -> Cause:
+    found = _shortest_run(experiments, cause.witness, cause.decisions[0].source[:1])
     if found is None:
         return cause
     run, witness = found
     if len(run) == len(cause.witness.decisions(Kind.OP)) > 2:
         return cause  # Any split cures it, which says nothing about where it is.
     # Splitting the graph may have brought out another bug with the same symptom.
-    if lab.answer(witness, cause.control.only([Kind.OP], [op.id for op in run])) is not Answer.PASSES:
+    if experiments.answer(witness, cause.control.only([Kind.OP], [op.id for op in run])) is not Answer.PASSES:
         return cause
     again = {decision.id: decision for decision in witness.outcome.decisions}
     ordered = _ends_first(run)
@@ -82,47 +82,49 @@ def _narrowed_by_ops(lab: Lab, cause: Cause) -> Cause:
     return replace(cause, decisions=tuple(map(narrowed, cause.decisions)))
 
 
-def _narrowed_by_lowerings(lab: Lab, cause: Cause) -> Cause:
+def _narrowed_by_lowerings(experiments: Experiments, cause: Cause) -> Cause:
     """Many ops are inlined into one loop. Finds those that the loop needs in order to go wrong."""
     loop, scene = cause.decisions[0], cause.witness
     lowerings = {decision.id: decision for decision in scene.decisions(Kind.LOWERING)}
     # A loop is named after what is in it, so its kind must stay open while that changes.
     base = scene.plan.reopened([loop.kind])
-    lab.progress.question("Which op in that loop?")
+    experiments.progress.question("Which op in that loop?")
     favourite = about_main_op(loop.ops, loop.source, lowerings.values())
     if favourite:
         alone = base.only([Kind.LOWERING], [favourite])
-        lab.run_ahead(alone, [base.only([Kind.LOWERING]), alone.only([loop.kind])])
+        experiments.run_ahead(alone, [base.only([Kind.LOWERING]), alone.only([loop.kind])])
     found = isolate(
         list(lowerings),
-        lab.asker(scene, lambda ids: base.only([Kind.LOWERING], ids)),
-        width=lab.width,
+        experiments.asker(scene, lambda ids: base.only([Kind.LOWERING], ids)),
+        width=experiments.width,
         likely={id for id, lowering in lowerings.items() if lowering.ops[0] in loop.ops},
         favourite=favourite,
-        narrowed=lab.progress.suspects,
+        narrowed=experiments.progress.suspects,
     )
     if found is None or not found.needed:
         return cause
     without_loop = base.only([Kind.LOWERING], [*found.needed, *found.supporting]).only([loop.kind])
-    if lab.answer(scene, without_loop) is not Answer.PASSES:
+    if experiments.answer(scene, without_loop) is not Answer.PASSES:
         return cause
     needed = [lowerings[id] for id in found.needed]
     loop = structs.replace(loop, ops=_ops(needed), source=_lines(needed))
     return replace(cause, decisions=(loop, *cause.decisions[1:]))
 
 
-def _shortest_run(lab: Lab, scene: Scene, hints: Collection[Source]) -> tuple[list[Decision], Scene] | None:
+def _shortest_run(
+    experiments: Experiments, scene: FailingRun, hints: Collection[Source]
+) -> tuple[list[Decision], FailingRun] | None:
     ops = {decision.id: decision for decision in scene.decisions(Kind.OP)}
     lines = {(source.file, source.line) for source in hints}
-    lab.progress.question("Which ops must be compiled for it to show?")
+    experiments.progress.question("Which ops must be compiled for it to show?")
     run = shortest_run(
         list(ops),
-        lab.asker(scene, lambda ids: scene.plan.only([Kind.OP], ids)),
-        width=lab.width,
+        experiments.asker(scene, lambda ids: scene.plan.only([Kind.OP], ids)),
+        width=experiments.width,
         likely={id for id, op in ops.items() if any((s.file, s.line) in lines for s in op.source[:1])},
-        narrowed=lab.progress.suspects,
+        narrowed=experiments.progress.suspects,
     )
-    return ([ops[id] for id in run], lab.scene(scene.plan.only([Kind.OP], run))) if run else None
+    return ([ops[id] for id in run], experiments.scene(scene.plan.only([Kind.OP], run))) if run else None
 
 
 def _ends_first(run: Sequence[Decision]) -> list[Decision]:

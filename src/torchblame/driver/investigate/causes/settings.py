@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from torchblame.driver.investigate.causes.ladder import stage_of
-from torchblame.driver.investigate.experiments import Lab, Scene
+from torchblame.driver.investigate.experiments import Experiments, FailingRun
 from torchblame.driver.investigate.findings import Cause, Scope
 from torchblame.driver.search.answer import Answer
 from torchblame.driver.search.minimise import smallest_cure
@@ -16,10 +16,10 @@ _STAGES = {"inductor": Stage.INDUCTOR, "functorch": Stage.AOT_AUTOGRAD, "dynamo"
 _HARMLESS = {setting.id: setting for setting in SETTINGS if setting.explains}
 
 
-def harmless_difference(lab: Lab, scene: Scene) -> Cause | None:
+def harmless_difference(experiments: Experiments, scene: FailingRun) -> Cause | None:
     """Settings that make the script's own check pass by rounding, or drawing numbers, as eager does."""
-    lab.progress.question("Is it only rounding, or another random stream?")
-    return _cure(lab, scene, [_HARMLESS[d.id] for d in scene.decisions(Kind.SETTING) if d.id in _HARMLESS])
+    experiments.progress.question("Is it only rounding, or another random stream?")
+    return _cure(experiments, scene, [_HARMLESS[d.id] for d in scene.decisions(Kind.SETTING) if d.id in _HARMLESS])
 
 
 def explanation(cause: Cause) -> str:
@@ -30,30 +30,30 @@ def statements(ids: tuple[str, ...]) -> str:
     return "; ".join(setting.decision().detail for setting in settings_in(ids))
 
 
-def guilty_settings(lab: Lab, scene: Scene, scope: Scope) -> Cause | None:
-    lab.progress.question("Does a setting cure it?")
-    return _cure(lab, scene, _candidates(lab, scene, scope))
+def guilty_settings(experiments: Experiments, scene: FailingRun, scope: Scope) -> Cause | None:
+    experiments.progress.question("Does a setting cure it?")
+    return _cure(experiments, scene, _candidates(experiments, scene, scope))
 
 
-def with_settings_needed(lab: Lab, cause: Cause, scope: Scope) -> tuple[Cause, tuple[str, ...]]:
+def with_settings_needed(experiments: Experiments, cause: Cause, scope: Scope) -> tuple[Cause, tuple[str, ...]]:
     """Looks for settings that cure the witness, and returns their ids.
 
     One that leaves the culprit in place is a further condition of the failure. One that takes the culprit away is
     merely a blunter switch for it.
     """
     # Dynamo's settings rename the graphs, after which the witness would have everything off.
-    candidates = [s for s in _candidates(lab, cause.witness, scope) if _STAGES[s.namespace] is not Stage.DYNAMO]
-    lab.progress.question("Does a setting cure it too?")
-    found = _cure(lab, cause.witness, candidates)
+    candidates = [s for s in _candidates(experiments, cause.witness, scope) if _STAGES[s.namespace] is not Stage.DYNAMO]
+    experiments.progress.question("Does a setting cure it too?")
+    found = _cure(experiments, cause.witness, candidates)
     if found is None:
         return cause, ()
-    still_made = {decision.id for decision in lab.run([found.control])[0].decisions}
+    still_made = {decision.id for decision in experiments.run([found.control])[0].decisions}
     if cause.decisions[0].id in still_made:
         cause = replace(cause, conditions=(*cause.conditions, *found.decisions))
     return cause, found.ids
 
 
-def _candidates(lab: Lab, scene: Scene, scope: Scope) -> list[Setting]:
+def _candidates(experiments: Experiments, scene: FailingRun, scope: Scope) -> list[Setting]:
     offered = settings_in(tuple(decision.id for decision in scene.decisions(Kind.SETTING)))
     below_inductor = scene.plan.rung not in (Rung.FULL, Rung.INDUCTOR)
     table = [
@@ -64,21 +64,24 @@ def _candidates(lab: Lab, scene: Scene, scope: Scope) -> list[Setting]:
     ]
     extra = [setting for setting in scope.extra_settings if setting.id not in scene.plan.off]
     both = [*extra, *(setting for setting in table if setting.name not in {own.name for own in extra})]
-    return [setting for setting in both if lab.can_retrace or _STAGES[setting.namespace] is not Stage.DYNAMO]
+    return [setting for setting in both if experiments.can_retrace or _STAGES[setting.namespace] is not Stage.DYNAMO]
 
 
-def _cure(lab: Lab, scene: Scene, settings: Sequence[Setting]) -> Cause | None:
+def _cure(experiments: Experiments, scene: FailingRun, settings: Sequence[Setting]) -> Cause | None:
     ids = smallest_cure(
         [setting.id for setting in settings],
-        lab.asker(scene, scene.plan.without),
-        width=lab.width,
-        narrowed=lab.progress.suspects,
+        experiments.asker(scene, scene.plan.without),
+        width=experiments.width,
+        narrowed=experiments.progress.suspects,
     )
     if ids is None:
-        if settings and lab.answer(scene, scene.plan.without(setting.id for setting in settings)) is Answer.FAILS:
-            lab.settings_tried.update({s.id: False for s in settings if s.id not in lab.settings_tried})
+        if (
+            settings
+            and experiments.answer(scene, scene.plan.without(setting.id for setting in settings)) is Answer.FAILS
+        ):
+            experiments.settings_tried.update({s.id: False for s in settings if s.id not in experiments.settings_tried})
         return None
-    lab.settings_tried.update(dict.fromkeys(ids, True))
+    experiments.settings_tried.update(dict.fromkeys(ids, True))
     found = settings_in(ids)
     # A setting of a later stage cannot be what an earlier stage got wrong, but one of an earlier stage can be.
     stage = _STAGES[found[0].namespace] if scene.plan.rung is Rung.FULL else stage_of(scene)

@@ -2,7 +2,7 @@
 
 from torchblame.driver.investigate import proof, verdicts
 from torchblame.driver.investigate.causes import fakes
-from torchblame.driver.investigate.experiments import InconclusiveError, Lab, Scene
+from torchblame.driver.investigate.experiments import Experiments, FailingRun, InconclusiveError
 from torchblame.driver.investigate.findings import Cause, Notebook, Scope
 from torchblame.driver.investigate.job import reruns
 from torchblame.driver.investigate.job.questions import nothing_to_chase
@@ -11,13 +11,13 @@ from torchblame.model.diagnosis import Diagnosis
 from torchblame.model.protocol.outcome import Outcome
 
 
-def cross_check(lab: Lab, scope: Scope, notebook: Notebook) -> Diagnosis:
-    lab.progress.question("Does the script fail as it is?")
-    first = notebook.first = lab.run([AS_IT_IS])[0]
+def cross_check(experiments: Experiments, scope: Scope, notebook: Notebook) -> Diagnosis:
+    experiments.progress.question("Does the script fail as it is?")
+    first = notebook.first = experiments.run([AS_IT_IS])[0]
     if first.void:
-        raise nothing_to_chase(lab, first)
-    eager, decomposed = fakes.survey(lab, notebook)
-    if first.failure and (own_fault := reruns.own_fault(lab, first, notebook)):
+        raise nothing_to_chase(experiments, first)
+    eager, decomposed = fakes.survey(experiments, notebook)
+    if first.failure and (own_fault := reruns.own_fault(experiments, first, notebook)):
         return own_fault
     for name, outcome in (("eager", eager), ("decomposed", decomposed)):
         if not outcome.passed:
@@ -25,7 +25,7 @@ def cross_check(lab: Lab, scope: Scope, notebook: Notebook) -> Diagnosis:
                 f"The {name} run ended early, so later ops were not checked: {outcome.void or outcome.failure}"
             )
 
-    proven = _explanation(lab, first, notebook) if first.failure and notebook.mismatches else None
+    proven = _explanation(experiments, first, notebook) if first.failure and notebook.mismatches else None
     # A custom op that lies is wrong whether or not this script happens to notice.
     named = {decision.name for decision in proven.decisions} if proven else set()
     custom = [lie for lie in notebook.mismatches.values() if lie.custom and lie.op not in named]
@@ -36,19 +36,19 @@ def cross_check(lab: Lab, scope: Scope, notebook: Notebook) -> Diagnosis:
             "the script fails when compiled, but no fake kernel explains that", "Find the cause with `torchblame run`."
         )
     if not first.backends:
-        raise nothing_to_chase(lab, first)
+        raise nothing_to_chase(experiments, first)
     if not notebook.coverage or not notebook.coverage.checked:
         raise InconclusiveError("no op was checked", "Widen --scope or --ignore, and let the script end normally.")
     return verdicts.honest_fakes(len(notebook.mismatches))
 
 
-def _explanation(lab: Lab, first: Outcome, notebook: Notebook) -> Cause | None:
+def _explanation(experiments: Experiments, first: Outcome, notebook: Notebook) -> Cause | None:
     try:
-        top = reruns.reproduce(lab, Scene(AS_IT_IS, first), notebook)
+        top = reruns.reproduce(experiments, FailingRun(AS_IT_IS, first), notebook)
         if top.plan.caches is Caches.USER:
             return None
-        if cause := fakes.guilty_fakes(lab, top, list(notebook.mismatches.values())):
-            proof.confirm(lab, top, [cause], cause.control)
+        if cause := fakes.guilty_fakes(experiments, top, list(notebook.mismatches.values())):
+            proof.confirm(experiments, top, [cause], cause.control)
     except (InconclusiveError, proof.ForkDisagreesError) as stop:
         notebook.notes.append(f"No mismatch could be tied to the failure: {stop}.")
         return None

@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from torchblame.driver.investigate.experiments import Lab
+from torchblame.driver.investigate.experiments import Experiments
 from torchblame.driver.investigate.findings import Scope
 from torchblame.driver.investigate.job.calls import OneCall
 from torchblame.driver.investigate.job.reruns import baseline_for, far_enough
@@ -16,14 +16,14 @@ QUICK = 60.0
 """A script that took longer than this many seconds to go wrong is not started again unasked."""
 
 
-def as_call(lab: Lab, capture: Capture) -> OneCall:
+def as_call(experiments: Experiments, capture: Capture) -> OneCall:
     program = capture.program
     return OneCall(
-        lab.replaying(program),
+        experiments.replaying(program),
         Replay(str(capture)),
         capture.failure,
         tuple(step.name for step in program.steps),
-        lambda window: lab.on(window_script(program, lab.prober.tensors, window).variant(program)),
+        lambda window: experiments.on(window_script(program, experiments.prober.tensors, window).variant(program)),
         needs_environment=any("environ" in statement.text for statement in program.setup),
         lacking=capture.left_behind,
     )
@@ -42,7 +42,7 @@ def confirming_plan(first: Outcome, off: tuple[str, ...]) -> Plan:
     return structs.replace(baseline_for(first.failure).watching(Watch.EAGER).without(off), until=far_enough(first))
 
 
-def confirm_early(lab: Lab, searching: Lab, first: Outcome, scope: Scope) -> None:
+def confirm_early(experiments: Experiments, searching: Experiments, first: Outcome, scope: Scope) -> None:
     """Has the confirming start go ahead as soon as the search in the other lab has a likely cure."""
     if is_affordable(first, scope) and not scope.go_on:
-        searching.announce_cure = lambda plan: lab.prober.expect(confirming_plan(first, plan.off))
+        searching.announce_cure = lambda plan: experiments.prober.expect(confirming_plan(first, plan.off))

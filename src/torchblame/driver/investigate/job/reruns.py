@@ -3,7 +3,7 @@
 from msgspec import structs
 
 from torchblame.driver.investigate import verdicts
-from torchblame.driver.investigate.experiments import InconclusiveError, Lab, Scene
+from torchblame.driver.investigate.experiments import Experiments, FailingRun, InconclusiveError
 from torchblame.driver.investigate.findings import Cause, Notebook
 from torchblame.driver.search.answer import Answer
 from torchblame.driver.search.minimise import smallest_cure
@@ -36,7 +36,7 @@ def far_enough(first: Outcome) -> tuple[str, int] | None:
     return (first.capture.program.identity.name, first.capture.call) if first.capture else None
 
 
-def own_fault(lab: Lab, first: Outcome, notebook: Notebook) -> Diagnosis | None:
+def own_fault(experiments: Experiments, first: Outcome, notebook: Notebook) -> Diagnosis | None:
     """The diagnosis, if the script fails with no compiler too. That is believed only from a fresh process."""
     assert first.failure is not None
     if first.failure.ending is Ending.WRONG:  # It disagrees with eager, and uncompiled it might run for days.
@@ -44,11 +44,11 @@ def own_fault(lab: Lab, first: Outcome, notebook: Notebook) -> Diagnosis | None:
         return None
     if not first.called_compile and first.failure.ending is not Ending.TIMEOUT:
         return verdicts.fails_without_compile(first.failure, "it fails before it ever calls torch.compile")
-    lab.progress.question("Does it pass without the compiler?")
-    plain = lab.run([UNCOMPILED])[0]
+    experiments.progress.question("Does it pass without the compiler?")
+    plain = experiments.run([UNCOMPILED])[0]
     if not plain.passed and not plain.fresh:
-        plain = lab.run([UNCOMPILED], fresh=True)[0]
-        lab.fresh_only = plain.passed
+        plain = experiments.run([UNCOMPILED], fresh=True)[0]
+        experiments.fresh_only = plain.passed
     notebook.step(Rung.NONE, plain)
     notebook.step(Rung.FULL, first)
     if plain.void:
@@ -61,7 +61,7 @@ def own_fault(lab: Lab, first: Outcome, notebook: Notebook) -> Diagnosis | None:
         )
     if not plain.failure.same_as(first.failure):
         # Only if a compiled start still fails as the first did is this the script's doing, and not the rerun's.
-        again = lab.run([BASELINE], fresh=True)[0]
+        again = experiments.run([BASELINE], fresh=True)[0]
         if again.failure is None or not again.failure.same_as(first.failure):
             raise _unlike_the_first(again if again.failure else plain)
         notebook.notes.append(f"Compiled, it ends in another way: {first.failure}")
@@ -76,35 +76,35 @@ def _unlike_the_first(later: Outcome) -> InconclusiveError:
     )
 
 
-def reproduce(lab: Lab, first: Scene, notebook: Notebook) -> Scene:
+def reproduce(experiments: Experiments, first: FailingRun, notebook: Notebook) -> FailingRun:
     """The plainest scene that fails as the first run did. It is `first` itself if only the user's cache does that."""
-    lab.progress.question("Does it fail again, with the caches off?")
+    experiments.progress.question("Does it fail again, with the caches off?")
     baseline = structs.replace(baseline_for(first.failure), until=far_enough(first.outcome))
     cached = baseline.using(Caches.EMPTY)
-    notebook.baseline = lab.run([baseline])[0]
+    notebook.baseline = experiments.run([baseline])[0]
     for fresh in (False, True):
         for plan in (baseline, cached):
-            outcome = lab.run([plan], fresh=fresh)[0]
+            outcome = experiments.run([plan], fresh=fresh)[0]
             if first.judge(plan, outcome) is Answer.FAILS:
-                if fresh or lab.fresh_only:
-                    lab.fresh_only = True
+                if fresh or experiments.fresh_only:
+                    experiments.fresh_only = True
                     notebook.notes.append("A forked or remote probe behaved differently, so each was a fresh process.")
-                return Scene(plan, outcome)
+                return FailingRun(plan, outcome)
         if outcome.fresh:
             break
     if outcome.void:
         raise InconclusiveError(f"the script cannot be probed: {outcome.void}")
-    again = lab.rerun([first.plan])[0]
+    again = experiments.rerun([first.plan])[0]
     if first.judge(first.plan, again) is not Answer.FAILS:
         if not again.passed:
             raise _unlike_the_first(again)
-        raise lab.flaky("the script failed once, and then passed")
+        raise experiments.flaky("the script failed once, and then passed")
     compared_in_vain = Watch.EAGER in first.plan.watch and not baseline.watch
-    if compared_in_vain and lab.answer(first, AS_IT_IS) is not Answer.FAILS:
+    if compared_in_vain and experiments.answer(first, AS_IT_IS) is not Answer.FAILS:
         raise InconclusiveError(
             "the script fails only while its calls are compared with eager, which takes more time and memory",
             "Run again with --check-first or --check-every to compare fewer calls, or with --no-compare.",
-            lab.if_flaky,
+            experiments.if_flaky,
         )
     if not outcome.passed:
         raise InconclusiveError(
@@ -112,28 +112,28 @@ def reproduce(lab: Lab, first: Scene, notebook: Notebook) -> Scene:
             "Clear the Inductor cache, see how the script fails then, and run torchblame again.",
             "If it fails as it did before, the hooks are at fault: please report that to torchblame.",
         )
-    if lab.answer(first, _cleared(first)) is not Answer.PASSES:
+    if experiments.answer(first, _cleared(first)) is not Answer.PASSES:
         raise InconclusiveError(
             "the failure goes away when torchblame's hooks are in place, though no decision is switched off",
             "The hooks make Inductor compile in the script's own process. Try without TORCHINDUCTOR_FX_COMPILE_MODE.",
-            lab.if_flaky,
+            experiments.if_flaky,
         )
     return first
 
 
-def stale_entry(first: Scene) -> Cause:
+def stale_entry(first: FailingRun) -> Cause:
     return Cause((_STALE_ENTRY,), Stage.INDUCTOR, first, (_cleared(first),))
 
 
-def _cleared(first: Scene) -> Plan:
+def _cleared(first: FailingRun) -> Plan:
     return structs.replace(first.plan.cleared(), until=far_enough(first.outcome))
 
 
-def guilty_cache(lab: Lab, scene: Scene) -> Cause | None:
+def guilty_cache(experiments: Experiments, scene: FailingRun) -> Cause | None:
     """For a failure that needs the graph caches on, although they start empty."""
     caches = {decision.id: decision for decision in scene.decisions(Kind.CACHE)}
-    lab.progress.question("Which cache?")
-    ids = smallest_cure(list(caches), lab.asker(scene, scene.plan.without), width=lab.width)
+    experiments.progress.question("Which cache?")
+    ids = smallest_cure(list(caches), experiments.asker(scene, scene.plan.without), width=experiments.width)
     if ids is None:
         return None
     stage = Stage.AOT_AUTOGRAD if ids[0] == next(iter(caches)) else Stage.INDUCTOR

@@ -2,7 +2,7 @@
 
 import re
 
-from torchblame.driver.investigate.experiments import InconclusiveError, Lab
+from torchblame.driver.investigate.experiments import Experiments, InconclusiveError
 from torchblame.model.decisions.plan import Plan
 from torchblame.model.failure import Ending
 from torchblame.model.protocol.outcome import Outcome
@@ -12,16 +12,20 @@ _FROM_A_TOOL = re.compile("Cpp|Triton|PTX|Subproc|CalledProcess|ImportError|OSEr
 _SIMPLEST = "import torch\ntorch.compile(lambda x: x + 0.375)(torch.ones(37, device={!r}))\n"
 
 
-def rule_out(lab: Lab, first: Outcome) -> None:
+def rule_out(experiments: Experiments, first: Outcome) -> None:
     failure = first.failure
     # If the script caught the error, its type opens the message.
     error = failure and (failure.what if failure.ending is Ending.EXCEPTION else failure.message.partition(":")[0])
     if not error or not _FROM_A_TOOL.search(error) or "inductor" not in first.backends:
         return
-    lab.progress.question("Can a kernel be built here at all?")
+    experiments.progress.question("Can a kernel be built here at all?")
     device = max(first.devices, key=lambda kind: kind not in ("cpu", "meta"), default="cpu")
     try:
-        simplest = lab.on(Variant(_SIMPLEST.format(device), "simplest.py", devices=(device,))).once([Plan()])[0].failure
+        simplest = (
+            experiments.on(Variant(_SIMPLEST.format(device), "simplest.py", devices=(device,)))
+            .once([Plan()])[0]
+            .failure
+        )
     except OnlyTheWorkloadError:
         return
     if simplest and simplest.what == error:

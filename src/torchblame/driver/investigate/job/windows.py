@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from torchblame.driver.investigate.causes.layers import behind
-from torchblame.driver.investigate.experiments import Lab, Scene
+from torchblame.driver.investigate.experiments import Experiments, FailingRun
 from torchblame.driver.investigate.findings import Cause
 from torchblame.driver.investigate.proof import cured, with_namesakes
 from torchblame.driver.search.answer import Answer
@@ -16,46 +16,47 @@ LEAST_STEPS = 40
 
 
 def around_hint(
-    lab: Lab, top: Scene, steps: Sequence[str], lab_for: Callable[[range], Lab]
-) -> tuple[Lab, Scene] | None:
+    experiments: Experiments, top: FailingRun, steps: Sequence[str], lab_for: Callable[[range], Experiments]
+) -> tuple[Experiments, FailingRun] | None:
     """A lab for those steps, and the scene in which they fail as the whole call does."""
-    if len(steps) < LEAST_STEPS or (window := _window(lab, top, steps)) is None:
+    if len(steps) < LEAST_STEPS or (window := _window(experiments, top, steps)) is None:
         return None
-    lab.progress.question(f"Does it show in {len(window)} of the {len(steps)} ops alone?")
+    experiments.progress.question(f"Does it show in {len(window)} of the {len(steps)} ops alone?")
     near = lab_for(window)
-    near.kernels = lab.kernels
+    near.kernels = experiments.kernels
     return (near, near.scene(top.plan)) if near.answer(top, top.plan) is Answer.FAILS else None
 
 
-def in_the_whole(lab: Lab, top: Scene, causes: Sequence[Cause]) -> list[Cause] | None:
+def in_the_whole(experiments: Experiments, top: FailingRun, causes: Sequence[Cause]) -> list[Cause] | None:
     """The causes with their like in the rest of the graph, if each fails there on its own and that is the cure."""
-    lab.progress.question("Does that hold for the whole call?")
+    experiments.progress.question("Does that hold for the whole call?")
     found = [
-        replace(cause, alike=tuple(dict.fromkeys([*cause.alike, *_also_wrong(lab, top, cause)]))) for cause in causes
+        replace(cause, alike=tuple(dict.fromkeys([*cause.alike, *_also_wrong(experiments, top, cause)])))
+        for cause in causes
     ]
-    lab.announce_cure(cured(top, found))
-    cure, *witnesses = lab.answers(top, [cured(top, found), *(cause.witness.plan for cause in found)])
+    experiments.announce_cure(cured(top, found))
+    cure, *witnesses = experiments.answers(top, [cured(top, found), *(cause.witness.plan for cause in found)])
     if any(answer is not Answer.FAILS for answer in witnesses):
         return None
     if cure is not Answer.PASSES:
         # The kernels did not foretell it all, so the whole call may have a fault that the window lacks.
-        if set(lab.answers(top, [plan for cause in causes for plan in cause.controls])) != {Answer.PASSES}:
+        if set(experiments.answers(top, [plan for cause in causes for plan in cause.controls])) != {Answer.PASSES}:
             return None
         found = [with_namesakes(cause) for cause in causes]
-    return found if lab.answer(top, cured(top, found)) is Answer.PASSES else None
+    return found if experiments.answer(top, cured(top, found)) is Answer.PASSES else None
 
 
-def _window(lab: Lab, top: Scene, steps: Sequence[str]) -> range | None:
+def _window(experiments: Experiments, top: FailingRun, steps: Sequence[str]) -> range | None:
     """An id names the step that its decision comes from. A kernel's first is that of the op which it stands for."""
     last_words = [top.outcome.last_decision or ""] if top.failure.compiling else []
-    ids = lab.divergence.lowerings if lab.divergence else last_words
+    ids = experiments.divergence.lowerings if experiments.divergence else last_words
     places = {step: index for index, step in enumerate(steps)}
     named = [places[word] for id in ids for word in steps_in(id) if word in places]
     close = [index for index in named if abs(index - named[0]) < LONGEST // 2]
     return range(max(min(close) - MARGIN, 0), min(max(close) + MARGIN + 1, len(places))) if close else None
 
 
-def _also_wrong(lab: Lab, top: Scene, cause: Cause) -> list[str]:
+def _also_wrong(experiments: Experiments, top: FailingRun, cause: Cause) -> list[str]:
     guilty = set(map(namesakes_id, cause.decisions))
     alike = [d for d in top.outcome.decisions if namesakes_id(d) in guilty and d.id not in cause.ids]
-    return sorted({id for kernel in lab.kernels if kernel.wrong for id in behind(kernel, alike)})
+    return sorted({id for kernel in experiments.kernels if kernel.wrong for id in behind(kernel, alike)})

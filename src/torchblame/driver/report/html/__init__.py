@@ -19,7 +19,7 @@ from torchblame.driver.report.html.explorer import packed
 from torchblame.driver.report.html.focus import guilty_passes
 from torchblame.driver.report.html.listings import listings_of, tokenised
 from torchblame.driver.report.html.plot import plot_of
-from torchblame.driver.report.html.proof import Probe, of_the_search, plan_words, probe_rows
+from torchblame.driver.report.html.proof import RecordedProbe, of_the_search, plan_words, probe_rows
 from torchblame.driver.report.pictures.boxes import counted
 from torchblame.driver.report.text import MOST_LINES, RUNGS, phrase_of, rows
 from torchblame.driver.report.tracetext import file_name, tallied, trace_summary
@@ -42,7 +42,7 @@ class Findings:
 
     diagnosis: Diagnosis
     out: Path
-    probes: Sequence[Probe] = ()
+    probes: Sequence[RecordedProbe] = ()
     scripts: Mapping[str, str] = field(default_factory=dict)
     """The workaround and the repro, by file name."""
     untraced: str = ""

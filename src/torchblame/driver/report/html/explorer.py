@@ -13,7 +13,7 @@ from torchblame.driver.report.html.listings import listings_of
 from torchblame.driver.report.pictures.folding import picture_of
 from torchblame.model.diagnosis import Culprit
 from torchblame.model.source import Source
-from torchblame.model.trace import FxGraph, Graph, Part, Trace
+from torchblame.model.trace import FxGraph, Part, Trace, TracedGraph
 
 
 def packed(trace: Trace, culprits: Sequence[Culprit]) -> str:
@@ -30,7 +30,7 @@ def packed(trace: Trace, culprits: Sequence[Culprit]) -> str:
     return base64.b64encode(gzip.compress(msgspec.json.encode(data), compresslevel=6, mtime=0)).decode()
 
 
-def _graph(graph: Graph, code: dict[str, int]) -> dict[str, Any]:
+def _graph(graph: TracedGraph, code: dict[str, int]) -> dict[str, Any]:
     return asdict(graph) | {
         "dynamo": _bare(graph.dynamo),
         "failure": graph.failure and str(graph.failure),
@@ -38,7 +38,7 @@ def _graph(graph: Graph, code: dict[str, int]) -> dict[str, Any]:
     }
 
 
-def _part(graph: Graph, part: Part, code: dict[str, int]) -> dict[str, Any]:
+def _part(graph: TracedGraph, part: Part, code: dict[str, int]) -> dict[str, Any]:
     schedules = {"pre_fusion": part.pre_fusion, "post_fusion": part.post_fusion}
     return {
         "name": part.name,

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from torchblame.model.decisions.decision import Kind
 from torchblame.model.diagnosis import Culprit, Role
 from torchblame.model.source import Source
-from torchblame.model.trace import FxGraph, Graph, Op, Pass, Trace
+from torchblame.model.trace import FxGraph, Op, Pass, Trace, TracedGraph
 
 MOST_PASSES = 4
 
@@ -68,7 +68,7 @@ def _is_run_of(culprit: Culprit, run: Pass) -> bool:
     return is_match and bool(_guilty(culprit, run.before, touched, by_op=True))
 
 
-def _graphs(culprit: Culprit, trace: Trace) -> list[tuple[int, Graph]]:
+def _graphs(culprit: Culprit, trace: Trace) -> list[tuple[int, TracedGraph]]:
     """Most ids hold the id of their graph."""
     kept = [(number, graph) for number, graph in enumerate(trace.graphs) if not graph.discarded]
     return [(number, graph) for number, graph in kept if f":{graph.id}/" in f"{culprit.id}/"] or kept

@@ -20,7 +20,7 @@ Tokens = list[tuple[str, str]]
 """The style and the text of each piece of one line."""
 
 
-class Listing(Struct, frozen=True):
+class SourceListing(Struct, frozen=True):
     """Only the lines that matter and a few around them: a report gets passed on, and a script may hold secrets."""
 
     file: str
@@ -42,11 +42,11 @@ def tokenised(code: str) -> list[Tokens]:
     return lines
 
 
-def listings_of(sources: Iterable[Source], context: int) -> list[Listing]:
+def listings_of(sources: Iterable[Source], context: int) -> list[SourceListing]:
     by_file: dict[str, dict[int, str]] = defaultdict(dict)
     for source in sources:
         by_file[source.file][source.line] = source.text
-    return [Listing(file, file_name(file), _excerpt(file, wanted, context)) for file, wanted in by_file.items()]
+    return [SourceListing(file, file_name(file), _excerpt(file, wanted, context)) for file, wanted in by_file.items()]
 
 
 def _excerpt(file: str, wanted: dict[int, str], context: int) -> list[tuple[int, Tokens]]:

@@ -13,7 +13,7 @@ from torchblame.model.protocol.probing import Request
 
 MOST_NAMED = 2
 _WATCHES = {Watch.EAGER: "against eager", Watch.STRICT: "against float64", Watch.FAKES: "checking fake kernels"}
-Probe = tuple[Request, Outcome]
+RecordedProbe = tuple[Request, Outcome]
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class ProbeRow:
     """Whether its plan is one of the two in the proof."""
 
 
-def of_the_search(probes: Sequence[Probe]) -> list[Probe]:
+def of_the_search(probes: Sequence[RecordedProbe]) -> list[RecordedProbe]:
     """The search runs the script, its held call and its replays. Other variants try workarounds and repros."""
     # Only the search ever stops a variant at one of the compiler's stages.
     stages = (Rung.DYNAMO, Rung.AOT_AUTOGRAD, Rung.DECOMPOSITION)
@@ -35,7 +35,7 @@ def of_the_search(probes: Sequence[Probe]) -> list[Probe]:
     return [(request, outcome) for request, outcome in probes if request.variant in searched or request.is_in_held_job]
 
 
-def probe_rows(probes: Sequence[Probe], diagnosis: Diagnosis) -> list[ProbeRow]:
+def probe_rows(probes: Sequence[RecordedProbe], diagnosis: Diagnosis) -> list[ProbeRow]:
     known = {decision.id: decision for _, outcome in probes for decision in outcome.decisions}
     proof = (diagnosis.proof.failing, diagnosis.proof.passing) if diagnosis.proof else ()
     # A replay may show the failure in another way than the script did, and so may each rung of the ladder.

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from torchblame.driver.report.pictures.boxes import INPUT, Box, Edge, boxes_of, clipped
-from torchblame.model.trace import FxGraph, Graph, OpKind, Part, Schedule
+from torchblame.model.trace import FxGraph, OpKind, Part, Schedule, TracedGraph
 
 FEWEST_COPIES, HUB, MOST_LOOSE, STRETCH = 4, 12, 160, 40
 _LIKENESS = 0.8
@@ -33,7 +33,7 @@ class Picture(Struct, frozen=True):
     """No box is in more than one."""
 
 
-def picture_of(graph: Graph, part: Part, schedule: Schedule) -> Picture:
+def picture_of(graph: TracedGraph, part: Part, schedule: Schedule) -> Picture:
     post_grad = part.post_grad or FxGraph()
     boxes, edges = boxes_of(schedule, post_grad)
     loose = {index for index, box in enumerate(boxes) if box.kind != INPUT}

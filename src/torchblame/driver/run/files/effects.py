@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from torchblame.driver.run.files.listing import Listing, listing_of
-from torchblame.model.files.changes import Change, How, outermost
+from torchblame.model.files.changes import ChangeKind, FileChange, outermost
 from torchblame.model.files.log import Act, UndoLog
 from torchblame.model.files.territory import Territory
 from torchblame.model.files.versions import ABSENT, Version, is_in_place, look_directly, parents
@@ -86,16 +86,18 @@ def without(effects: dict[str, Effect], foreign: Iterable[str]) -> dict[str, Eff
     }
 
 
-def changes_in(effects: dict[str, Effect]) -> tuple[Change, ...]:
+def changes_in(effects: dict[str, Effect]) -> tuple[FileChange, ...]:
     return outermost(_change(path, effect) for path, effect in effects.items() if effect.is_real)
 
 
-def _change(path: str, effect: Effect) -> Change:
+def _change(path: str, effect: Effect) -> FileChange:
     found, left = effect.found, effect.left
     name = path.encode(errors="replace").decode() + ("/" if (left if left.exists else found).is_folder else "")
     if not (found.exists and left.exists):
-        return Change(name, How.CREATED if left.exists else How.REMOVED)
-    return Change(name, How.APPENDED if effect.is_appended and left.size > found.size else How.CHANGED)
+        return FileChange(name, ChangeKind.CREATED if left.exists else ChangeKind.REMOVED)
+    return FileChange(
+        name, ChangeKind.APPENDED if effect.is_appended and left.size > found.size else ChangeKind.CHANGED
+    )
 
 
 def _open_in_other_programs() -> set[str]:

@@ -14,7 +14,7 @@ from torchblame.driver.run.files.effects import Effect, changes_in, effects_of
 from torchblame.driver.run.files.listing import Listing, listing_of
 from torchblame.driver.run.files.rescue import rescue_folder
 from torchblame.driver.run.files.undoing import Undoing
-from torchblame.model.files.changes import Change, How, named
+from torchblame.model.files.changes import ChangeKind, FileChange, named
 from torchblame.model.files.log import Act, UndoLog
 from torchblame.model.files.territory import Territory, path_of
 
@@ -35,7 +35,7 @@ class Start:
     """0 for the first start."""
     refused: tuple[str, ...] = ()
     """Once it has ended: the paths that it was not let change, for lack of room. Its outcome then says nothing."""
-    changes: tuple[Change, ...] | None = None
+    changes: tuple[FileChange, ...] | None = None
     """Once it has ended."""
 
 
@@ -87,24 +87,26 @@ class UsersFiles:
             self._alive.add(number)
             return Start(str(orders), number)
 
-    def changes(self, start: Start) -> tuple[Change, ...]:
+    def changes(self, start: Start) -> tuple[FileChange, ...]:
         """What the start has changed so far."""
         with self._lock:
             return changes_in(self._effects(start.number)) if start.changes is None else start.changes
 
-    def first_changes(self) -> tuple[Change, ...]:
+    def first_changes(self) -> tuple[FileChange, ...]:
         """What the first start changed, even if that was before resuming."""
         with self._lock:
             return changes_in(self._effects(0) if 0 in self._alive else self._undoing.first_effects())
 
-    def scratch_logs(self, written: Iterable[str]) -> tuple[Change, ...]:
+    def scratch_logs(self, written: Iterable[str]) -> tuple[FileChange, ...]:
         """Those of the files that the first start wrote to which every later start adds as well."""
         undone = {change.path for change in self.first_changes()}
         others = (path for path in map(os.path.realpath, written) if not any(map(path.startswith, undone)))
         is_log = self._territory.is_for_scratch_logs
-        return tuple(Change(path, How.APPENDED) for path in others if is_log(path) and self._territory.has(path))
+        return tuple(
+            FileChange(path, ChangeKind.APPENDED) for path in others if is_log(path) and self._territory.has(path)
+        )
 
-    def end(self, start: Start) -> tuple[Change, ...]:
+    def end(self, start: Start) -> tuple[FileChange, ...]:
         """Returns what the start changed, and undoes it unless it is the first. Its processes must be gone."""
         with self._lock:
             if start.changes is None:

@@ -21,7 +21,7 @@ from torchblame.model.protocol import events
 from torchblame.model.protocol.held import HeldProbe
 from torchblame.model.protocol.outcome import Outcome
 from torchblame.model.protocol.probing import OnlyTheWorkloadError, Request, StoppedError, Variant
-from torchblame.model.protocol.spec import BOOT_FOLDER, EVENTS, ORDER, Order, places_for
+from torchblame.model.protocol.spec import BOOT_FOLDER, EVENTS, SPEC, ProbeSpec, places_for
 
 _BAD = Failure(Ending.JUDGED, "bad", message="the job was judged bad")
 _ENDINGS = (events.Raised, events.RankEnded, events.CompileError, events.Void)
@@ -70,12 +70,12 @@ class ByHand:
         """From now on, a Python that has `boot` on its path follows the wanted plan, or none if none is wanted."""
         self.boot.mkdir(exist_ok=True)
         shutil.copy(Path(BOOT_FOLDER, "sitecustomize.py"), self.boot)
-        (self.boot / ORDER).unlink(missing_ok=True)
+        (self.boot / SPEC).unlink(missing_ok=True)
         if self.wanted:
             (step := self._step(self.wanted)).mkdir(parents=True, exist_ok=True)
-            order = Order(self.wanted.plan, places_for(self.wanted.plan, self._folder, step), str(step / EVENTS))
-            (step / ORDER).write_bytes(msgspec.json.encode(order))
-            (self.boot / ORDER).symlink_to(step / ORDER)
+            spec = ProbeSpec(self.wanted.plan, places_for(self.wanted.plan, self._folder, step), str(step / EVENTS))
+            (step / SPEC).write_bytes(msgspec.json.encode(spec))
+            (self.boot / SPEC).symlink_to(step / SPEC)
 
     def record(self, is_good: bool | None) -> None:
         """None means that the wanted plan cannot be tested."""

@@ -15,7 +15,7 @@ from torchblame.driver.run.reading import outcome_of, read_events
 from torchblame.model.decisions.decision import Kind
 from torchblame.model.decisions.plan import Plan, Rung
 from torchblame.model.failure import Ending
-from torchblame.model.protocol.held import HoldLostError, Part
+from torchblame.model.protocol.held import HeldPart, HoldLostError
 from torchblame.model.protocol.mail import TICK, Command, End, Fork, GoOn, Mailbox, Probe
 from torchblame.model.protocol.outcome import Outcome
 
@@ -51,8 +51,8 @@ class HeldJob:
 
     def probe(self, probe: Probe, limit: float, cancelled: threading.Event, *, fork: bool) -> Outcome:
         """Runs one probe. With `fork` that may be in a fork, and others may be running beside it."""
-        call, plan = probe.subject.id, probe.order.plan
-        is_for_real = probe.subject.part is Part.FRAME and plan.rung is Rung.NONE
+        call, plan = probe.subject.id, probe.spec.plan
+        is_for_real = probe.subject.part is HeldPart.FRAME and plan.rung is Rung.NONE
         if in_place := is_for_real or not fork or _is_near_the_jobs_own(probe):
             with self._turn:
                 if fork and not self._idle_forks[call]:  # None can be made while this process is busy.
@@ -62,7 +62,7 @@ class HeldJob:
         else:
             end = self._run(server := self._a_fork(call), probe, limit, cancelled)
             self._idle_forks[call].append(server)
-        events = Path(probe.order.events)
+        events = Path(probe.spec.events)
         return outcome_of(read_events(events), end, fresh=in_place, ours=events.parent)
 
     def go_on(self, call: str, cure: Plan, limit: float, cancelled: threading.Event) -> Outcome:
@@ -94,8 +94,8 @@ class HeldJob:
         waiting[:] = [each for each in waiting if each.id != call]
 
     def _mailbox(self, name: str) -> Mailbox:
-        assert self._running.order.hold
-        return self._mailboxes.setdefault(name, Mailbox(self._running.order.hold, name))
+        assert self._running.spec.hold
+        return self._mailboxes.setdefault(name, Mailbox(self._running.spec.hold, name))
 
     def _a_fork(self, call: str) -> Mailbox:
         """An idle fork, or else a new one. One that was made before the first compile in place lacks its tables."""
@@ -156,7 +156,7 @@ class HeldJob:
 
 def _is_near_the_jobs_own(probe: Probe) -> bool:
     """Whether it compiles as the job did, less a few decisions. The job survived that, so it needs no fork."""
-    plan = probe.order.plan
+    plan = probe.spec.plan
     return plan.rung is Rung.FULL and not (plan.closed or probe.subject.window or plan.touches([Kind.SETTING]))
 
 

@@ -23,7 +23,7 @@ from torchblame.driver.run.hosts.standby import Gate, Standby
 from torchblame.driver.run.hosts.warm import WarmParent
 from torchblame.driver.run.processes.reaper import reaping
 from torchblame.driver.run.processes.running import Listener, Running
-from torchblame.driver.run.processes.stdin import Feeder
+from torchblame.driver.run.processes.stdin import RepeatedStdin
 from torchblame.driver.run.processes.supervision import Child, Limit, spawn
 from torchblame.model.checks.comparison import Checking
 from torchblame.model.checks.options import CheckOptions
@@ -32,19 +32,19 @@ from torchblame.model.environment import NO_FORK_VARIABLE
 from torchblame.model.errors import UsageError
 from torchblame.model.files.changes import named
 from torchblame.model.programs.program import Disguise
-from torchblame.model.protocol.held import HeldProbe, NotHeldError, Part
+from torchblame.model.protocol.held import HeldPart, HeldProbe, NotHeldError
 from torchblame.model.protocol.mail import Probe
 from torchblame.model.protocol.outcome import Outcome
 from torchblame.model.protocol.places import Places
 from torchblame.model.protocol.probing import Request, StoppedError, Variant
-from torchblame.model.protocol.spec import EVENTS, Order, environment_for, places_for, users_cache
+from torchblame.model.protocol.spec import EVENTS, ProbeSpec, environment_for, places_for, users_cache
 from torchblame.model.workload import Form, Workload
 
 NO_ROOM = "there was no room to keep the original of"
 
 
 @dataclass(frozen=True)
-class Host:
+class FunctionHost:
     """Where a function of the user's process is called: in forks of a copy of that process, or by a script."""
 
     copy: WarmParent | None = None
@@ -54,7 +54,7 @@ class Host:
     """What else could explain a failure with no compiler."""
 
 
-Hosting = Callable[[Path, Places], Host]
+Hosting = Callable[[Path, Places], FunctionHost]
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Launcher:
         mark: dict[str, str],
         checks: CheckOptions,
         warm: bool,
-        host: Host,
+        host: FunctionHost,
         input: int | None,
     ) -> None:
         self._checks, self._may_warm, self.host = checks, warm, host
@@ -84,7 +84,7 @@ class Launcher:
         self._variants = {"": _Ready(started)}
         self.workload, self.scratch, self._mark = started, scratch, mark
         self._for_the_script = bisector.variables_for(workload)
-        self._feeder = Feeder(input, scratch / "input")
+        self._feeder = RepeatedStdin(input, scratch / "input")
         self._standby: Standby | None = None
         self.trace = scratch / "trace.jsonl"
         self._lock = threading.Lock()
@@ -171,7 +171,7 @@ class Launcher:
         hold: bool = False,
         **more: Any,
     ) -> Outcome:
-        """Runs it, with `more` of the order's fields. With `hold` it may be left waiting at a call, among `held`."""
+        """Runs it, with `more` of the spec's fields. With `hold` it may be left waiting at a call, among `held`."""
         if self._standby and (outcome := self._standby.passing_run(request, limit, self.cancelled)):
             return outcome
         if not request.fresh and _can_fork(self.workload_of(request.variant)):
@@ -184,9 +184,9 @@ class Launcher:
         job = next((job for job in self.held if job.holds(subject.id)), None)
         if job is None:
             raise NotHeldError("the job is no longer held")
-        if subject.part is not Part.REST:
-            with self.prepared(request.plan) as (order, _):
-                return job.probe(Probe(order, subject), limit, self.cancelled, fork=fork)
+        if subject.part is not HeldPart.REST:
+            with self.prepared(request.plan) as (spec, _):
+                return job.probe(Probe(spec, subject), limit, self.cancelled, fork=fork)
         outcome = job.go_on(subject.id, request.plan, limit, self.cancelled)
         if outcome.held is None:
             del self.held[job]
@@ -205,8 +205,8 @@ class Launcher:
         return next(iter(outcomes), None)
 
     @contextmanager
-    def prepared(self, plan: Plan, variant: str = "", **more: Any) -> Iterator[tuple[Order, dict[str, str]]]:
-        """The order, with `more` of its fields, and the environment for one run."""
+    def prepared(self, plan: Plan, variant: str = "", **more: Any) -> Iterator[tuple[ProbeSpec, dict[str, str]]]:
+        """The spec, with `more` of its fields, and the environment for one run."""
         with tempfile.TemporaryDirectory(prefix="probe-", dir=self.scratch, ignore_cleanup_errors=True) as name:
             folder = Path(name)
             checks, ready = self._checks, self._variants[variant]
@@ -218,8 +218,8 @@ class Launcher:
             shares = plan.caches is Caches.USER and (ready.prelude is not None or more.get("watch_footprint"))
             places = places_for(plan, self.scratch, self.scratch if shares else folder, is_cure="gate" in more)
             more |= {"disguise": ready.disguise, "prelude": ready.prelude, "trace": str(self.trace)}
-            order = Order(plan, places, str(folder / EVENTS), checks, **more)
-            yield order, environment_for(order, folder) | self._mark | self._for_the_script
+            spec = ProbeSpec(plan, places, str(folder / EVENTS), checks, **more)
+            yield spec, environment_for(spec, folder) | self._mark | self._for_the_script
 
     def close(self) -> None:
         for each in (*(job.cleanup for job in self.held), self._standby, self.warm):
@@ -240,13 +240,13 @@ class Launcher:
             if self.files and start:
                 stack.callback(self.files.end, start)
             prepared = self.prepared(request.plan, request.variant, undo_log=start and start.log, **more)
-            order, environment = stack.enter_context(prepared)
+            spec, environment = stack.enter_context(prepared)
             reading, writing = os.pipe()
             stack.callback(os.close, reading)
             with open(writing, "wb"):
                 input = stack.enter_context(self._feeder.input())
                 child, fresh = self._start(request, {**environment, **(variables or {})}, input, writing)
-            running = Running(child, reading, order, listener or Listener(), fresh=fresh, scratch=self.scratch)
+            running = Running(child, reading, spec, listener or Listener(), fresh=fresh, scratch=self.scratch)
             stack.callback(running.supervision.close)
             outcome = running.wait(limit, cancelled)
             if outcome.held:
@@ -291,7 +291,7 @@ def launching(
     """On the way out, no process of the workload's is left. Each probe gets to read what comes from `input`."""
     with ExitStack() as stack:
         mark, plain = stack.enter_context(reaping(scratch))
-        host = hosting(plain, places_for(Plan(), plain, plain)) if hosting else Host()
+        host = hosting(plain, places_for(Plan(), plain, plain)) if hosting else FunctionHost()
         if host.copy:  # It holds the reaper's pipe open, so it must go first.
             stack.callback(host.copy.close)
         launcher = Launcher(workload, plain, mark, checks or CheckOptions(), warm, host, input)

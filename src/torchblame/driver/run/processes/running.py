@@ -13,7 +13,7 @@ from torchblame.driver.run.reading import EventTail, outcome_of, read_events
 from torchblame.model.protocol import events
 from torchblame.model.protocol.held import HeldCall
 from torchblame.model.protocol.outcome import Outcome
-from torchblame.model.protocol.spec import Order
+from torchblame.model.protocol.spec import ProbeSpec
 
 _TIME_TO_SAVE = 120.0
 
@@ -28,16 +28,16 @@ class Listener:
 
 class Running:
     def __init__(
-        self, child: Child, output: int, order: Order, listener: Listener, *, fresh: bool, scratch: Path
+        self, child: Child, output: int, spec: ProbeSpec, listener: Listener, *, fresh: bool, scratch: Path
     ) -> None:
-        self.order, self._listener, self._fresh, self._scratch = order, listener, fresh, scratch
-        self.supervision = Supervision(child, output, listener.printed, closely=order.watch_footprint)
-        self._tail = EventTail(Path(order.events))
+        self.spec, self._listener, self._fresh, self._scratch = spec, listener, fresh, scratch
+        self.supervision = Supervision(child, output, listener.printed, closely=spec.watch_footprint)
+        self._tail = EventTail(Path(spec.events))
         self._waiting: list[HeldCall] = []
 
     def waiting(self) -> list[HeldCall]:
         """The calls at which its processes are held. Whoever lets one go takes it off this list."""
-        for event in self._tail.news() if self.order.hold or self.order.watch_footprint else ():
+        for event in self._tail.news() if self.spec.hold or self.spec.watch_footprint else ():
             if isinstance(event, events.Noticed):
                 self._listener.noticed(event)
             elif isinstance(event, events.Holding):
@@ -49,10 +49,10 @@ class Running:
         try:
             end = self.supervision.wait(limit, cancelled, lambda: bool(self.waiting()))
         except CancelledError:
-            if self.order.goes_on:  # It is the user's real run, and may want to save its work.
+            if self.spec.goes_on:  # It is the user's real run, and may want to save its work.
                 self.supervision.interrupt(_TIME_TO_SAVE)
             raise
-        waiting, told = self.waiting(), read_events(Path(self.order.events))
+        waiting, told = self.waiting(), read_events(Path(self.spec.events))
         outcome = outcome_of(told, end or self.supervision.so_far(1), fresh=self._fresh, ours=self._scratch)
         if end:
             return outcome

@@ -10,7 +10,7 @@ from pathlib import Path
 _CHUNK = 1 << 16
 
 
-class Feeder:
+class RepeatedStdin:
     """Our own input may never end, so it is read only a little ahead of the probes. A file keeps its position."""
 
     def __init__(self, source: int | None, spool: Path) -> None:

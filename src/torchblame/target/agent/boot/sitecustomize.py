@@ -20,7 +20,7 @@ def _start() -> None:
         hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
 
     # In a search by hand, a copy of this file has a link to the current step beside it.
-    if os.path.exists(step := os.path.join(here, "order.json")):
+    if os.path.exists(step := os.path.join(here, "spec.json")):
         os.environ.setdefault("TORCHBLAME_PROBE", os.path.realpath(step))
     if "TORCHBLAME_PROBE" in os.environ:
         # A command may start other Pythons, in which torchblame is not installed.

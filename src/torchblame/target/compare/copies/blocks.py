@@ -15,7 +15,7 @@ class UncopyableError(Exception):
     """Its text names the kind of input."""
 
 
-class Block:
+class StorageBlock:
     """It starts out as a reference to the program's memory. `keep` or `borrow` fixes what the bytes are."""
 
     def __init__(self, storage: Any, start: int, end: int, *, true_offset: bool) -> None:
@@ -59,11 +59,11 @@ class Block:
         """The storage that holds borrowed bytes."""
         return self._bytes().untyped_storage()
 
-    def private(self) -> "Block":
+    def private(self) -> "StorageBlock":
         """A block that borrows from a copy of its own."""
         if not self.is_borrowed:
             return self
-        block = Block(self.copy(torch.uint8, torch.uint8), 0, self.size, true_offset=True)
+        block = StorageBlock(self.copy(torch.uint8, torch.uint8), 0, self.size, true_offset=True)
         block.start, block.origin = self.start - self.shift, self.origin + self.shift
         return block
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torchblame.target.compare.copies import wrappers
-from torchblame.target.compare.copies.blocks import Block, UncopyableError
+from torchblame.target.compare.copies.blocks import StorageBlock, UncopyableError
 from torchblame.target.compare.copies.heap import same_memory
 from torchblame.target.compare.copies.widening import Widened
 from torchblame.target.compare.copies.wrappers import widened
@@ -158,7 +158,7 @@ class Snapshot:
         self.dtypes = {tensor.dtype for tensor, _ in seen.values()}
         self.has_parts = any(isinstance(form, _Composite) for form in self._forms)
         written = {each for i, form in enumerate(self._forms) if i not in read_only for each in _plain_forms(form)}
-        self._blocks: list[Block] = []
+        self._blocks: list[StorageBlock] = []
         unwritten = set()
         for storage, spans in _by_storage(seen.values()):
             may_write = any(form in written for _, _, form in spans)
@@ -168,7 +168,7 @@ class Snapshot:
                 start, end = (0, storage.nbytes()) if whole_storage else (start, end)
                 for form in forms:
                     form.block = len(self._blocks)
-                self._blocks.append(Block(storage, start, end, true_offset=pinned))
+                self._blocks.append(StorageBlock(storage, start, end, true_offset=pinned))
                 if not may_write:
                     unwritten.add(self._blocks[-1])
         self.nbytes = sum(block.size for block in self._blocks)

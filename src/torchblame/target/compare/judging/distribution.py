@@ -12,11 +12,11 @@ from torchblame.target.compare.judging.distance import numbers, pieces, size_of
 SEEDS = 14
 """Two samples of this size from one distribution lie wholly apart once in 20 million times."""
 
-Sample = Callable[[int], list[Any]]
+Draw = Callable[[int], list[Any]]
 """Gives the results of a call for a seed."""
 
 
-def first_unlike(compiled: Sample, eager: Sample, tolerance: float) -> tuple[int, str] | None:
+def first_unlike(compiled: Draw, eager: Draw, tolerance: float) -> tuple[int, str] | None:
     """The place of a result whose mean, or whose size, is always above eager's or always below, and how."""
     mine, theirs = ([_moments(sample(seed)) for seed in range(SEEDS)] for sample in (compiled, eager))
     for index, what in theirs[0]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchblame.model.checks.comparison import Aspect, Judgement, Value
+from torchblame.model.checks.comparison import DifferenceKind, Judgement, Value
 from torchblame.target.compare.copies.chunks import CHUNK
 from torchblame.target.compare.judging.distance import (
     Gap,
@@ -56,16 +56,16 @@ class Suspect:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Ruling:
     judgement: Judgement
-    aspect: Aspect = Aspect.VALUES
+    aspect: DifferenceKind = DifferenceKind.VALUES
     compiled_error: float | None = None
     eager_error: float | None = None
     detail: str = ""
     close_call: bool = False
 
 
-def judge(suspects: list[Suspect], evaluate: Evaluate, devices: frozenset[Any], precision: Precision) -> list[Verdict]:
+def judge(suspects: list[Suspect], evaluate: Evaluate, devices: frozenset[Any], precision: Precision) -> list[Ruling]:
     recording = Recording(devices)
     try:
         cases = [_Case(suspect) for suspect in suspects]
@@ -109,12 +109,12 @@ def _trials(recording: Recording, precision: Precision) -> Iterator[Float64]:
             yield from (Leaning(recording, 1), Leaning(recording, -1))
 
 
-def _unsettled(suspect: Suspect, what: str, error: Exception) -> Verdict:
+def _unsettled(suspect: Suspect, what: str, error: Exception) -> Ruling:
     if suspect.tolerated:
-        return Verdict(Judgement.ROUNDING)
+        return Ruling(Judgement.ROUNDING)
     reason = str(error).partition("\n")[0] or type(error).__name__
-    aspect = Aspect.NON_FINITE if suspect.gap.non_finite else Aspect.VALUES
-    return Verdict(Judgement.UNDECIDED, aspect, detail=f"{what}: {reason}")
+    aspect = DifferenceKind.NON_FINITE if suspect.gap.non_finite else DifferenceKind.VALUES
+    return Ruling(Judgement.UNDECIDED, aspect, detail=f"{what}: {reason}")
 
 
 class _Case:
@@ -122,7 +122,7 @@ class _Case:
 
     def __init__(self, suspect: Suspect) -> None:
         self.suspect = suspect
-        self.verdict: Verdict | None = None
+        self.verdict: Ruling | None = None
         self.shape, self.floats = suspect.expected.shape, suspect.expected.is_floating_point()
         self.zeros = suspect.expected.new_zeros(()).expand(self.shape)
         self.exact: Any = None
@@ -179,7 +179,7 @@ class _Case:
             detail = "a tie or a threshold falls the other way" if close_call else ""
             self._settle(Judgement.ROUNDING, detail, close_call=close_call)
 
-    def conclude(self) -> Verdict:
+    def conclude(self) -> Ruling:
         if self.misplaced:
             return self._settle(Judgement.FAULT, f"{self.misplaced} of {self.shape.numel()} elements")
         if self._within(self.eager_error) or max(self.eager_error, self.noise) >= ALL_NOISE:
@@ -199,12 +199,12 @@ class _Case:
         error = apart.relative_to(self.scale) if isinstance(apart, Size) else apart
         return math.inf if math.isnan(error) else error
 
-    def _settle(self, judgement: Judgement, detail: str = "", *, close_call: bool = False) -> Verdict:
-        aspect = Aspect.NON_FINITE if self.misplaced else Aspect.VALUES
+    def _settle(self, judgement: Judgement, detail: str = "", *, close_call: bool = False) -> Ruling:
+        aspect = DifferenceKind.NON_FINITE if self.misplaced else DifferenceKind.VALUES
         if self.suspect.missing:
-            aspect = Aspect.MISSING_GRADIENT
+            aspect = DifferenceKind.MISSING_GRADIENT
         compiled, eager = (None, None) if self.misplaced else (self.compiled_error, self.eager_error)
-        self.verdict = Verdict(judgement, aspect, compiled, eager, detail, close_call)
+        self.verdict = Ruling(judgement, aspect, compiled, eager, detail, close_call)
         self.exact = self.kept = None
         return self.verdict
 

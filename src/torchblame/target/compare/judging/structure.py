@@ -7,51 +7,53 @@ from typing import Any
 
 import torch
 
-from torchblame.model.checks.comparison import Aspect, Role, Value
+from torchblame.model.checks.comparison import DifferenceKind, Value, ValueRole
 from torchblame.target.compare.copies.snapshots import is_plain, is_tracked, memory_of
 from torchblame.target.compare.copies.wrappers import arrived
 from torchblame.target.compare.subject import Run
 
 
 @dataclass(frozen=True)
-class Mismatch:
+class StructuralDifference:
     value: Value
-    aspect: Aspect
+    aspect: DifferenceKind
     detail: str
     index: int | None = None
     lost_alias: bool = False
 
 
-def mismatches(compiled: Run, eager: Run, values: Sequence[Value]) -> Iterator[Mismatch]:
+def mismatches(compiled: Run, eager: Run, values: Sequence[Value]) -> Iterator[StructuralDifference]:
     if len(compiled.outputs) != len(eager.outputs):
-        extra = Value(Role.OUTPUT, str(min(len(compiled.outputs), len(eager.outputs))))
-        yield Mismatch(extra, Aspect.TYPE, f"compiled gives {len(compiled.outputs)} values, eager {len(eager.outputs)}")
+        extra = Value(ValueRole.OUTPUT, str(min(len(compiled.outputs), len(eager.outputs))))
+        yield StructuralDifference(
+            extra, DifferenceKind.TYPE, f"compiled gives {len(compiled.outputs)} values, eager {len(eager.outputs)}"
+        )
         return
     mine, theirs = _sharing(compiled), _sharing(eager)
     # Copies of two views share memory but no history, so a write to one does not make the other require grad.
     entangled = any(first >= len(eager.outputs) for first, _ in theirs)
     for index, (actual, expected) in enumerate(zip(compiled.results, eager.results, strict=True)):
         for (aspect, got), (_, wanted) in zip(_traits(actual), _traits(expected), strict=False):
-            if got != wanted and not (aspect is Aspect.REQUIRES_GRAD and entangled and got):
-                yield Mismatch(values[index], aspect, f"compiled {got}, eager {wanted}", index)
+            if got != wanted and not (aspect is DifferenceKind.REQUIRES_GRAD and entangled and got):
+                yield StructuralDifference(values[index], aspect, f"compiled {got}, eager {wanted}", index)
                 break
     for first, second in sorted(mine ^ theirs):
         if first < len(eager.outputs):
-            other = values[second] if values[second].role is Role.OUTPUT else f"input {values[second].name}"
+            other = values[second] if values[second].role is ValueRole.OUTPUT else f"input {values[second].name}"
             lost = (first, second) in theirs
             detail = f"it overlaps {other} only {'in eager' if lost else 'when compiled'}"
-            yield Mismatch(values[first], Aspect.ALIASING, detail, lost_alias=lost)
+            yield StructuralDifference(values[first], DifferenceKind.ALIASING, detail, lost_alias=lost)
 
 
-def _traits(value: Any) -> list[tuple[Aspect, Any]]:
+def _traits(value: Any) -> list[tuple[DifferenceKind, Any]]:
     if not isinstance(value, torch.Tensor):
-        return [(Aspect.TYPE, "a number" if isinstance(value, (int, float)) else type(value).__name__)]
+        return [(DifferenceKind.TYPE, "a number" if isinstance(value, (int, float)) else type(value).__name__)]
     return [
-        (Aspect.TYPE, "a tensor"),
-        (Aspect.SHAPE, None if value.is_nested else list(value.shape)),
-        (Aspect.DTYPE, value.dtype),
-        (Aspect.DEVICE, value.device),
-        (Aspect.REQUIRES_GRAD, is_tracked(value)),
+        (DifferenceKind.TYPE, "a tensor"),
+        (DifferenceKind.SHAPE, None if value.is_nested else list(value.shape)),
+        (DifferenceKind.DTYPE, value.dtype),
+        (DifferenceKind.DEVICE, value.device),
+        (DifferenceKind.REQUIRES_GRAD, is_tracked(value)),
     ]
 
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from torchblame.model.checks.comparison import Aspect, Difference, Judgement, Role, Skip, Value
+from torchblame.model.checks.comparison import Difference, DifferenceKind, Judgement, NotCompared, Value, ValueRole
 from torchblame.target.compare.copies import wrappers
 from torchblame.target.compare.copies.snapshots import is_plain, same_bits
 from torchblame.target.compare.copies.widening import in_full
 from torchblame.target.compare.judging.distance import gap, numbers
-from torchblame.target.compare.judging.judge import ALL_NOISE, Suspect, Verdict, judge
+from torchblame.target.compare.judging.judge import ALL_NOISE, Ruling, Suspect, judge
 from torchblame.target.compare.reference.recording import Reseeding
-from torchblame.target.compare.state import Call, Outcome
+from torchblame.target.compare.state import ComparedCall, Computed
 from torchblame.target.compare.subject import Flat
 
 _FIRST_BATCH = 16 << 20
@@ -24,15 +24,17 @@ Rerun = Callable[[Flat, Any, list[int]], list[Any]]
 """Runs a function afresh under a mode, and gives those of the compared values that have these places."""
 
 
-def compare_values(call: Call, values: list[Value], actuals: list[Any], expecteds: list[Any], rerun: Rerun) -> Outcome:
+def compare_values(
+    call: ComparedCall, values: list[Value], actuals: list[Any], expecteds: list[Any], rerun: Rerun
+) -> Computed:
     """Empties the two lists, so that what is under no suspicion is freed before anything runs in float64."""
     suspects, unalike = _sift(call, values, actuals, expecteds)
     judged = _judge(call, suspects, rerun)
-    return judged if isinstance(judged, Skip) else judged + unalike
+    return judged if isinstance(judged, NotCompared) else judged + unalike
 
 
 def _sift(
-    call: Call, values: list[Value], actuals: list[Any], expecteds: list[Any]
+    call: ComparedCall, values: list[Value], actuals: list[Any], expecteds: list[Any]
 ) -> tuple[list[Suspect], list[Difference]]:
     """What to hold against float64, and the values that cannot be judged since they are wrapped differently."""
     differing, unalike = [], []
@@ -43,7 +45,7 @@ def _sift(
         elif _shapes(actual) != _shapes(expected) or not all(suspect.tolerated for suspect in found):
             names = [wrappers.type_name(wrappers.arrived(each)) for each in (actual, expected)]
             detail = f"compiled {names[0]} and eager {names[1]} keep their numbers in different ways"
-            unalike.append(call.difference(value, Aspect.VALUES, Judgement.UNDECIDED, detail=detail))
+            unalike.append(call.difference(value, DifferenceKind.VALUES, Judgement.UNDECIDED, detail=detail))
     actuals.clear()
     expecteds.clear()
     suspects = [suspect for suspect in differing if not suspect.tolerated]
@@ -53,19 +55,19 @@ def _sift(
     return suspects, unalike
 
 
-def _judge(call: Call, suspects: list[Suspect], rerun: Rerun) -> Outcome:
+def _judge(call: ComparedCall, suspects: list[Suspect], rerun: Rerun) -> Computed:
     """Goes in batches, and stops after the first with a fault in it."""
     if all(suspect.tolerated for suspect in suspects):
         if call.snapshot.is_large:  # A float64 run would be dear, and only add figures.
-            return [_conclude(call, suspect, Verdict(Judgement.ROUNDING)) for suspect in suspects]
+            return [_conclude(call, suspect, Ruling(Judgement.ROUNDING)) for suspect in suspects]
     elif call.drew and not call.same_draws():
-        return Skip.RANDOM
+        return NotCompared.RANDOM
 
     def evaluate(batch: list[Suspect], mode: Any) -> list[Any]:
         results = rerun(call.inputs.eager, mode, [suspect.index for suspect in batch])
         return [in_full(_part(result, suspect.part)) for suspect, result in zip(batch, results, strict=True)]
 
-    judged: list[tuple[Suspect, Verdict]] = []
+    judged: list[tuple[Suspect, Ruling]] = []
     for batch in _batches(suspects, call.snapshot.nbytes // 4):
         if known := _known_fault(call, batch):
             judged.append(known)
@@ -79,24 +81,24 @@ def _judge(call: Call, suspects: list[Suspect], rerun: Rerun) -> Outcome:
     faulty = [suspect for suspect, verdict in judged if verdict.judgement is Judgement.FAULT]
     if faulty and call.drew and not _differs_in_any_order(call, faulty[0], rerun):
         call.subject.streams_differ = True
-        return Skip.RANDOM
+        return NotCompared.RANDOM
     return [_conclude(call, suspect, verdict) for suspect, verdict in judged]
 
 
-def _known_fault(call: Call, suspects: list[Suspect]) -> tuple[Suspect, Verdict] | None:
+def _known_fault(call: ComparedCall, suspects: list[Suspect]) -> tuple[Suspect, Ruling] | None:
     """A value that is as far from eager as it was when these same inputs had it judged a fault, and that verdict."""
     known = call.ledger.known_fault
     if known is None or known.distance is None:
         return None
     for suspect in suspects:
         if suspect.value == known.value and math.isclose(suspect.gap.relative, known.distance, rel_tol=0.02):
-            return suspect, Verdict(Judgement.FAULT, known.aspect, known.compiled_error, known.eager_error)
+            return suspect, Ruling(Judgement.FAULT, known.aspect, known.compiled_error, known.eager_error)
     return None
 
 
-def _conclude(call: Call, suspect: Suspect, verdict: Verdict) -> Difference:
+def _conclude(call: ComparedCall, suspect: Suspect, verdict: Ruling) -> Difference:
     if verdict.judgement is Judgement.ROUNDING and not suspect.tolerated:
-        all_noise = (verdict.eager_error or 0.0) >= ALL_NOISE and suspect.value.role is Role.GRADIENT
+        all_noise = (verdict.eager_error or 0.0) >= ALL_NOISE and suspect.value.role is ValueRole.GRADIENT
         if (call.precision.narrow or all_noise) and not verdict.close_call:
             call.subject.noise.expect(suspect.value, suspect.gap)
         else:
@@ -105,28 +107,28 @@ def _conclude(call: Call, suspect: Suspect, verdict: Verdict) -> Difference:
         suspect.value,
         verdict.aspect,
         verdict.judgement,
-        distance=None if verdict.aspect is Aspect.NON_FINITE else suspect.gap.relative,
+        distance=None if verdict.aspect is DifferenceKind.NON_FINITE else suspect.gap.relative,
         compiled_error=verdict.compiled_error,
         eager_error=verdict.eager_error,
         detail=verdict.detail,
     )
 
 
-def _suspects(call: Call, index: int, value: Value, actual: Any, expected: Any) -> Iterator[Suspect]:
+def _suspects(call: ComparedCall, index: int, value: Value, actual: Any, expected: Any) -> Iterator[Suspect]:
     for path in wrappers.parts_of(actual if expected is None else expected):
         if suspect := _suspect(call, index, value, path, _part(actual, path), _part(expected, path)):
             yield suspect
 
 
-def _suspect(call: Call, index: int, value: Value, part: str, actual: Any, expected: Any) -> Suspect | None:
+def _suspect(call: ComparedCall, index: int, value: Value, part: str, actual: Any, expected: Any) -> Suspect | None:
     for each in (actual, expected):
         if isinstance(each, torch.Tensor) and not _is_readable(each):
             call.ledger.unsupported(wrappers.type_name(each))
             return None
     missing = actual is None
-    if value.role is Role.GRADIENT and missing != (expected is None):
+    if value.role is ValueRole.GRADIENT and missing != (expected is None):
         actual, expected = (torch.zeros_like(expected), expected) if missing else (actual, torch.zeros_like(actual))
-    if not _comparable(actual, expected) or (value.role is Role.INPUT and same_bits(actual, expected)):
+    if not _comparable(actual, expected) or (value.role is ValueRole.INPUT and same_bits(actual, expected)):
         return None
     actual, expected = numbers(actual), numbers(expected)
     apart = gap(actual, expected)
@@ -141,7 +143,7 @@ def _suspect(call: Call, index: int, value: Value, part: str, actual: Any, expec
     return Suspect(value, index, actual, expected, apart, tolerated, missing, part)
 
 
-def _differs_in_any_order(call: Call, suspect: Suspect, rerun: Rerun) -> bool:
+def _differs_in_any_order(call: ComparedCall, suspect: Suspect, rerun: Rerun) -> bool:
     """Two masks of one shape may have swapped places, which the list of draws does not show."""
     functions = call.inputs.twin or call.inputs.compiled or call.inputs.eager, call.inputs.eager
     actual, expected = (rerun(function, Reseeding(call.ambient.random), [suspect.index])[0] for function in functions)

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch._dynamo import compiled_autograd
 
-from torchblame.model.checks.comparison import Skip
+from torchblame.model.checks.comparison import NotCompared
 from torchblame.target.compare.copies.wrappers import arranged_alike, is_sparse, is_wrapper, map_parts, parts_of
 from torchblame.target.compare.reference.ambient import never_traced
 from torchblame.target.compare.reference.collectives import Log
 
-Edge = tuple[Any, int]
+GradientEdge = tuple[Any, int]
 Gradients = dict[int, Any]
-Listener = Callable[[Gradients, Gradients], None]
+GradientListener = Callable[[Gradients, Gradients], None]
 """Is given the gradients that came in, by result, and those that left, by input. None is one that never left."""
 
 
@@ -30,7 +30,7 @@ class _Reader(torch.autograd.Function):
         return torch.empty(())
 
 
-def _edge(tensor: Any) -> Edge | None:
+def _edge(tensor: Any) -> GradientEdge | None:
     if not isinstance(tensor, torch.Tensor) or not tensor.requires_grad:
         return None
     if tensor.grad_fn is not None:
@@ -66,11 +66,15 @@ class Tap:
     """
 
     def __init__(
-        self, listener: Listener, give_up: Callable[[Skip], None], on_start: Callable[[], None], log: Log | None
+        self,
+        listener: GradientListener,
+        give_up: Callable[[NotCompared], None],
+        on_start: Callable[[], None],
+        log: Log | None,
     ) -> None:
         self._on_start: Callable[[], None] | None = on_start
         self._log, self._recording = log, ExitStack()
-        self._listener: Listener | None = listener
+        self._listener: GradientListener | None = listener
         self._give_up = give_up
         self._handles: list[Any] = []
         self._inputs: dict[int, Any] = {}
@@ -85,7 +89,7 @@ class Tap:
 
     def attach(self, boundary: Boundary, results: Sequence[Any]) -> None:
         """`results` are the call's outputs, and its inputs as they are now."""
-        entries: dict[Edge, int] = {}
+        entries: dict[GradientEdge, int] = {}
         for index, result in enumerate(results):
             if (edge := _edge(result)) and edge not in boundary.inputs and boundary.precedes(edge[0]):
                 entries.setdefault(edge, index)
@@ -98,16 +102,16 @@ class Tap:
         nodes = _made_by_call(boundary, [node for node, _ in entries])
         reached = {edge for node in nodes for edge in node.next_functions}
         if torch._dynamo.config.compiled_autograd or compiled_autograd.compiled_autograd_enabled:
-            self.close(Skip.COMPILED_AUTOGRAD)
+            self.close(NotCompared.COMPILED_AUTOGRAD)
         elif reached & boundary.bases:
-            self.close(Skip.SHARED_HISTORY)
+            self.close(NotCompared.SHARED_HISTORY)
         else:
             self._inputs = {index: edge[0] if edge in reached else None for edge, index in boundary.inputs.items()}
             self._hook(nodes, entries, boundary.inputs)
             if self._log:
                 self._recording.enter_context(self._log.recording_in(nodes))
 
-    def close(self, reason: Skip | None = None) -> None:
+    def close(self, reason: NotCompared | None = None) -> None:
         for handle in self._handles:
             handle.remove()
         self._recording.close()
@@ -116,7 +120,7 @@ class Tap:
         if reason:
             self._give_up(reason)
 
-    def _hook(self, nodes: list[Any], entries: dict[Edge, int], exits: dict[Edge, int]) -> None:
+    def _hook(self, nodes: list[Any], entries: dict[GradientEdge, int], exits: dict[GradientEdge, int]) -> None:
         slots: dict[Any, dict[int, int]] = {}
         for (node, slot), index in entries.items():
             slots.setdefault(node, {})[slot] = index
@@ -151,7 +155,7 @@ class Tap:
                 elif gradient is not None:
                     sums[index] = map_parts(_as_it_is if last else _cloned, gradient)
         except Exception:  # Whatever goes wrong on our side, the program carries on.
-            self.close(Skip.FAILED)
+            self.close(NotCompared.FAILED)
         if last:
             self._finish()
 
@@ -167,10 +171,10 @@ class Tap:
             to_bases = [part for index in list(came) if index < 0 for part in parts_of(came.pop(index)).values()]
             shared = any(part.nan_to_num().any() for part in to_bases if part.is_floating_point() or part.is_complex())
         except Exception:
-            self._give_up(Skip.FAILED)
+            self._give_up(NotCompared.FAILED)
             return
         if shared:
-            self._give_up(Skip.SHARED_HISTORY)
+            self._give_up(NotCompared.SHARED_HISTORY)
         elif came:
             wanted = {index: left.get(index) for index in self._wanted or ()}
             for sums in (arrived, internal, left):  # The listener may then free what it is done with.

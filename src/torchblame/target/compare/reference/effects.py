@@ -8,7 +8,7 @@ from torch._higher_order_ops.effects import has_effects
 from torch._library.custom_ops import CustomOpDef
 from torch.utils._pytree import tree_leaves
 
-from torchblame.model.checks.comparison import Skip
+from torchblame.model.checks.comparison import NotCompared
 from torchblame.target.compare.reference.collectives import can_be_simulated, has_process_group
 from torchblame.target.compare.reference.graphs import all_nodes, holds_wrappers
 from torchblame.target.compare.reference.interception import Interceptor
@@ -22,23 +22,23 @@ _THROUGH_THE_DISPATCHER = tuple(
 _EFFECTFUL_HIGHER_ORDER = ("print", "with_effects", "call_torchbind", "invoke_leaf_function")
 
 
-def why_not_twice(gm: Any) -> Skip | None:
+def why_not_twice(gm: Any) -> NotCompared | None:
     for node in all_nodes(gm):
         if node.op == "call_module":  # It keeps its state to itself.
-            return Skip.UNCOPYABLE
+            return NotCompared.UNCOPYABLE
         if node.op != "call_function":
             continue
         if _is_distributed(node.target) and not node.target.__module__.startswith(_THROUGH_THE_DISPATCHER):
-            return Skip.COLLECTIVE
+            return NotCompared.COLLECTIVE
         if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() in _EFFECTFUL_HIGHER_ORDER:
-            return Skip.SIDE_EFFECT
+            return NotCompared.SIDE_EFFECT
         for op in overloads(node.target):
             custom = operator_of(op).custom
             # There is no telling whether a custom op communicates.
             if (_communicates(op) and not can_be_simulated(op)) or (custom and _has_peers()):
-                return Skip.COLLECTIVE
+                return NotCompared.COLLECTIVE
             if _declares_effects(op, custom) or op.namespace in ("profiler", "streams"):
-                return Skip.SIDE_EFFECT
+                return NotCompared.SIDE_EFFECT
     return None
 
 

@@ -17,7 +17,7 @@ _CONSTANTS = (type(None), bool, str, torch.dtype, torch.layout, torch.memory_for
 _LONGEST_ARGUMENT = 200
 
 
-class Call:
+class OpCall:
     """Reads the arguments once. This runs for every op, so it builds nothing but the two keys."""
 
     def __init__(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -45,10 +45,10 @@ class Call:
     def named_arguments(self) -> dict[str, Any]:
         return dict(zip(self.operator.arguments, self.args, strict=False)) | self.kwargs
 
-    def inputs(self) -> "Inputs":
+    def inputs(self) -> "NamedInputs":
         """The arguments as they are now. An in-place op may change their metadata."""
         named = {name: map_leaves(_describe_input, value) for name, value in self.named_arguments().items()}
-        return Inputs(named, len(self.args))
+        return NamedInputs(named, len(self.args))
 
     def _read(self, values: Any) -> None:
         family = self._family
@@ -93,7 +93,7 @@ def _describe_input(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Inputs:
+class NamedInputs:
     """The arguments of a call by name, with Metadata in place of tensors."""
 
     named: dict[str, Any]

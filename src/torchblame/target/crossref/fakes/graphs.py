@@ -11,13 +11,13 @@ from torch._functorch import config as functorch_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from torchblame.model.checks.mismatch import Seen
-from torchblame.target.crossref.fakes.interception import Interceptor
+from torchblame.target.crossref.fakes.interception import OpInterceptor
 from torchblame.target.crossref.fakes.operators import operator_of
 from torchblame.target.patching import resolve
 
 
 def compile_decomposed(
-    graph: Any, example_inputs: list[Any], interceptor: Interceptor, *, rescue_dropped: bool
+    graph: Any, example_inputs: list[Any], interceptor: OpInterceptor, *, rescue_dropped: bool
 ) -> Callable[..., Any]:
     """With `rescue_dropped`, a graph from which AOTAutograd drops a custom op makes its first call as Dynamo traced it.
 

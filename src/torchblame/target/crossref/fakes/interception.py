@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from torchblame.model.checks.mismatch import Seen, Skip
-from torchblame.target.crossref.fakes.calls import Call
+from torchblame.target.crossref.fakes.calls import OpCall
 from torchblame.target.crossref.fakes.kernels import run_composite, run_real
 from torchblame.target.crossref.fakes.operators import Operator, is_higher_order, operator_of
 from torchblame.target.crossref.fakes.origins import Origins, current_stage, running_node
@@ -24,13 +24,13 @@ _WRAPPERS_OF_ONE_OP = frozenset({"auto_functionalized", "auto_functionalized_v2"
 class Observer(Protocol):
     origins: Origins
 
-    def observe(self, call: Call, run: Callable[[], Any]) -> Any:
+    def observe(self, call: OpCall, run: Callable[[], Any]) -> Any:
         """Must call `run` exactly once, and return its result."""
 
     def skip(self, reason: Skip) -> None: ...
 
 
-class Interceptor(TorchDispatchMode):
+class OpInterceptor(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, observer: Observer) -> None:
@@ -84,7 +84,7 @@ class Interceptor(TorchDispatchMode):
         if is_higher_order(op):
             return self._run_higher_order(op, args, kwargs)
         operator = self._operators.get(op) or self._operators.setdefault(op, operator_of(op))
-        call = Call(operator, args, kwargs)
+        call = OpCall(operator, args, kwargs)
         if self._closed or not call.has_data:
             return run_real(operator, args, kwargs)
         self._observer.origins.note_forward()

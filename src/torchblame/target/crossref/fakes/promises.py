@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 from torch.utils._python_dispatch import _disable_current_modes
 
 from torchblame.model.checks.mismatch import Skip
-from torchblame.target.crossref.fakes.calls import Inputs, tensors_by_name
+from torchblame.target.crossref.fakes.calls import NamedInputs, tensors_by_name
 from torchblame.target.crossref.fakes.kernels import default_dispatch
 from torchblame.target.crossref.fakes.operators import Operator
 from torchblame.target.crossref.fakes.tensors import Metadata, describe, map_leaves
@@ -48,11 +48,11 @@ class Outputs:
 
 
 @dataclass(frozen=True)
-class Raised:
+class FakeRaised:
     error: str
 
 
-Promise = Outputs | Raised | Skip
+Promise = Outputs | FakeRaised | Skip
 
 
 def outputs_of(result: Any, named_arguments: dict[str, Any]) -> Outputs:
@@ -60,7 +60,7 @@ def outputs_of(result: Any, named_arguments: dict[str, Any]) -> Outputs:
     return Outputs(describe(result), tensors_by_name(described))
 
 
-def promise_of(operator: Operator, inputs: Inputs) -> Promise:
+def promise_of(operator: Operator, inputs: NamedInputs) -> Promise:
     with _one_at_a_time, _quietly(), _disable_current_modes(), ExitStack() as stack:
         # Tracing swaps some built-in ops for others at autograd's level, so their fake run starts from the top.
         # A custom op's fake kernel is called below autograd, like its real kernel.
@@ -76,7 +76,7 @@ def promise_of(operator: Operator, inputs: Inputs) -> Promise:
             with mode, enable_python_dispatcher():
                 result = operator.overload(*args, **kwargs)
         except Exception as error:
-            return _excuse(operator, error) or Raised(f"{type(error).__name__}: {_first_line(error)}")
+            return _excuse(operator, error) or FakeRaised(f"{type(error).__name__}: {_first_line(error)}")
         return outputs_of(result, named)
 
 

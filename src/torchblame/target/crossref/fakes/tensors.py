@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-Size = int | None
+Extent = int | None
 """None where a fake kernel says that the size depends on the data."""
 
 
@@ -34,13 +34,13 @@ class Memory:
 @dataclass(frozen=True)
 class Metadata:
     identity: int
-    shape: tuple[Size, ...]
+    shape: tuple[Extent, ...]
     dtype: Any
     device: Any
     layout: str
     requires_grad: bool
-    strides: tuple[Size, ...] = ()
-    offset: Size = None
+    strides: tuple[Extent, ...] = ()
+    offset: Extent = None
     conjugate: bool = False
     negative: bool = False
     memory: Memory | None = None
@@ -106,7 +106,7 @@ def _describe_leaf(value: Any) -> Any:
     )
 
 
-def _known(size: Any) -> Size:
+def _known(size: Any) -> Extent:
     return size if isinstance(size, int) else size.node.maybe_as_int()
 
 

@@ -10,13 +10,13 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from torchblame.target.compare.copies.snapshots import memory_of, version_of
-from torchblame.target.crossref.fakes.calls import Call
+from torchblame.target.crossref.fakes.calls import OpCall
 from torchblame.target.crossref.fakes.tensors import describe, leaves
 
 _CHUNK_BYTES = 16 << 20
 
 
-def read_only_tensors(call: Call) -> dict[str, Any]:
+def read_only_tensors(call: OpCall) -> dict[str, Any]:
     """The tensor arguments that must not change. One that shares memory with a declared write may."""
     tensors = {
         path: (name in call.operator.mutated, leaf, describe(leaf).memory)

@@ -1,4 +1,4 @@
-"""The compiler relying on what one op's fake kernel promises. `How` lists the ways to switch that off."""
+"""The compiler relying on what one op's fake kernel promises. `RemedyKind` lists the ways to switch that off."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from torchblame.model.decisions.decision import Kind
-from torchblame.model.decisions.remedies import How, Remedy, remedies_in
+from torchblame.model.decisions.remedies import Remedy, RemedyKind, remedies_in
 from torchblame.model.source import live_frames, pick_sources
 from torchblame.target.decisions.dynamo.frames import graph_break
 from torchblame.target.decisions.switchboard import Switchboard
@@ -19,10 +19,10 @@ from torchblame.target.patching import wrapped
 
 @contextmanager
 def hook(board: Switchboard) -> Iterator[None]:
-    conforming = {remedy.op: remedy for remedy in remedies_in(board.plan.off, How.CONFORM)}
+    conforming = {remedy.op: remedy for remedy in remedies_in(board.plan.off, RemedyKind.CONFORM)}
 
     def run_node(original: Callable[..., Any], tracer: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_taken_out(board, How.BREAK, node):
+        if is_taken_out(board, RemedyKind.BREAK, node):
             raise graph_break()
         return original(tracer, node, *args, **kwargs)
 
@@ -39,7 +39,7 @@ def hook(board: Switchboard) -> Iterator[None]:
         yield
 
 
-def is_taken_out(board: Switchboard, how: How, node: Any) -> bool:
+def is_taken_out(board: Switchboard, how: RemedyKind, node: Any) -> bool:
     """Whether the plan takes this op of Dynamo's graph out in this way."""
     if not board.touches(Kind.FAKE_KERNEL) or not board.steering:
         return False

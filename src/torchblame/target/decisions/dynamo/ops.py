@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from torchblame.model.decisions.decision import Kind, decision_id
-from torchblame.model.decisions.remedies import How
+from torchblame.model.decisions.remedies import RemedyKind
 from torchblame.target.decisions.dynamo.fake_kernels import is_taken_out
 from torchblame.target.decisions.dynamo.splitting import compile_runs
 from torchblame.target.decisions.switchboard import Backend, Switchboard
@@ -29,7 +29,7 @@ def compile_allowed(board: Switchboard, gm: Any, example_inputs: list[Any], back
         id = decision_id(Kind.OP, graph.function, f"{key}#{seen[key]}" if seen[key] else key)
         seen[key] += 1
         on = board.decide(board.about(Kind.OP, id, graph.label(node), [node]))
-        allowed[node] = on and not is_taken_out(board, How.SPLIT, node)
+        allowed[node] = on and not is_taken_out(board, RemedyKind.SPLIT, node)
     if all(allowed.values()):
         return backend(gm, example_inputs)
     if not any(allowed.values()):

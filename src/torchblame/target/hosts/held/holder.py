@@ -12,17 +12,17 @@ import torch
 from msgspec import structs
 from torch.utils._pytree import tree_leaves
 
-from torchblame.model.checks.comparison import Aspect, Difference
+from torchblame.model.checks.comparison import Difference, DifferenceKind
 from torchblame.model.decisions.plan import Rung
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.protocol.events import Holding, Noticed, Raised, WentOn
-from torchblame.model.protocol.held import HeldCall, Part
+from torchblame.model.protocol.held import HeldCall, HeldPart
 from torchblame.model.protocol.mail import Mailbox, Probe
-from torchblame.model.protocol.spec import Order
+from torchblame.model.protocol.spec import ProbeSpec
 from torchblame.target.agent.exits import leave_at_once
 from torchblame.target.agent.reporting import Emit
 from torchblame.target.agent.steering import Steering
-from torchblame.target.compare import Checker
+from torchblame.target.compare import EagerChecker
 from torchblame.target.compare.evidence import Evidence
 from torchblame.target.compare.reference.ambient import Ambient, accelerators_of, never_traced
 from torchblame.target.compare.reference.graphs import copy_graph, is_dry_run
@@ -61,9 +61,14 @@ class Holder:
     """`save` is given the call before the job is held, since a probe may bring the process down."""
 
     def __init__(
-        self, order: Order, emit: Emit, checker: Checker, steering: Steering, save: Callable[[Evidence, Failure], None]
+        self,
+        spec: ProbeSpec,
+        emit: Emit,
+        checker: EagerChecker,
+        steering: Steering,
+        save: Callable[[Evidence, Failure], None],
     ) -> None:
-        self._order, self._emit, self._checker, self._steering, self._save = order, emit, checker, steering, save
+        self._spec, self._emit, self._checker, self._steering, self._save = spec, emit, checker, steering, save
         self._slots: dict[str, _Slot] = {}
         self._unmade: tuple[Exception, HeldGraph] | None = None
         """The error that a backend has just raised, and its graph."""
@@ -109,7 +114,7 @@ class Holder:
         evidence = self._checker.evidence
         if evidence is None or (held := self._held_graph(evidence)) is None:
             return False
-        is_twins = held.recipe.has_twin and difference.aspect not in (Aspect.DISTRIBUTION, Aspect.SLOPE)
+        is_twins = held.recipe.has_twin and difference.aspect not in (DifferenceKind.DISTRIBUTION, DifferenceKind.SLOPE)
         return self._hold(Failure.of(difference), replace(held, draws_like_eager=is_twins), None)
 
     def _call(self, slot: _Slot, args: tuple[Any, ...]) -> Any:
@@ -146,7 +151,7 @@ class Holder:
 
         for node in {each.grad_fn for each in outputs if isinstance(each, torch.Tensor)} - {None}:
             node.register_prehook(note)
-        if self._order.goes_on and not slot.has_tried_backward:
+        if self._spec.goes_on and not slot.has_tried_backward:
             # A fault that shows here is cured before any gradient of the job's own is wrong.
             slot.has_tried_backward, slot.trying = True, evidence
             try_backward(HeldGraph(slot.recipe, evidence), slot.compiled)
@@ -188,17 +193,17 @@ class Holder:
 
     def _hold(self, failure: Failure, graph: HeldGraph | None, frame: FailedFrame | None) -> bool:
         def run(probe: Probe, emit: Emit) -> None:
-            if frame and probe.subject.part is Part.FRAME and probe.order.plan.rung is Rung.NONE:
+            if frame and probe.subject.part is HeldPart.FRAME and probe.spec.plan.rung is Rung.NONE:
                 self._has_run_the_frame = True
                 run_frame(frame, probe, emit)
-            elif frame and probe.subject.part is Part.FRAME:
-                trace_frame(frame, probe.order, emit)
+            elif frame and probe.subject.part is HeldPart.FRAME:
+                trace_frame(frame, probe.spec, emit)
             elif graph:
-                probe_graph(graph, probe.order, probe.subject, emit)
+                probe_graph(graph, probe.spec, probe.subject, emit)
 
-        assert self._order.hold
+        assert self._spec.hold
         call, ambient = self._described(failure, graph, frame), Ambient.now(accelerators_of([]))
-        mailbox = Mailbox(self._order.hold, call.id)
+        mailbox = Mailbox(self._spec.hold, call.id)
         with resolve("torch._dynamo.convert_frame:compile_lock"):  # No other thread may compile under a probe's plan.
             self._is_probing = True
             self._steering.lift()
@@ -212,7 +217,7 @@ class Holder:
             if self._has_run_the_frame:  # The job's handlers would save a state that is one call ahead of it.
                 self._emit(Raised(failure, time.time()))
                 leave_at_once(1)
-            board = self._steering.enforce(cure or self._order.plan)
+            board = self._steering.enforce(cure or self._spec.plan)
             if cure:
                 self._cured = board
                 self._emit(WentOn())

@@ -16,10 +16,10 @@ from torchblame.model.decisions.plan import Rung, Watch
 from torchblame.model.protocol.events import Compared, Crosschecked, Event, Mismatched, Refused
 from torchblame.model.protocol.held import HeldProbe
 from torchblame.model.protocol.mail import Probe, post
-from torchblame.model.protocol.spec import Order
+from torchblame.model.protocol.spec import ProbeSpec
 from torchblame.target.agent.originals import forbid_changes
 from torchblame.target.agent.reporting import Emit
-from torchblame.target.compare import Checker
+from torchblame.target.compare import EagerChecker
 from torchblame.target.compare.copies.heap import release_free_memory
 from torchblame.target.compare.copies.snapshots import is_plain
 from torchblame.target.compare.evidence import Evidence
@@ -49,19 +49,19 @@ class HeldGraph:
         return self.evidence.traced.arguments(tensors)[: len(self.recipe.examples)]
 
 
-def probe_graph(held: HeldGraph, order: Order, subject: HeldProbe, emit: Emit) -> None:
+def probe_graph(held: HeldGraph, spec: ProbeSpec, subject: HeldProbe, emit: Emit) -> None:
     recipe, evidence = held.recipe, held.evidence
     forget_loaded_kernels()
     if evidence.snapshot.is_large:  # The last probe's copies lie in reference cycles.
         gc.collect()
         release_free_memory()
     with ExitStack() as stack:
-        watched = stack.enter_context(_watching(held, order, subject, emit))
+        watched = stack.enter_context(_watching(held, spec, subject, emit))
         adapt = functools.partial(_in_window, recipe, subject.window, watched) if subject.window else watched
         stack.enter_context(recipe.settings())
         if held.draws_like_eager:
             stack.enter_context(torch._inductor.config.patch(fallback_random=True))
-        board = stack.enter_context(in_force(order.plan, order.places, emit, adapt))
+        board = stack.enter_context(in_force(spec.plan, spec.places, emit, adapt))
         stack.enter_context(evidence.again())
         tensors, leaves = evidence.copies()
         args = held.arguments(tensors)
@@ -71,7 +71,7 @@ def probe_graph(held: HeldGraph, order: Order, subject: HeldProbe, emit: Emit) -
             run.gradients(evidence.incoming or _made_up_gradients(run.outputs), wanted)
 
 
-def trace_frame(frame: FailedFrame, order: Order, emit: Emit) -> None:
+def trace_frame(frame: FailedFrame, spec: ProbeSpec, emit: Emit) -> None:
     refused: list[Event] = []
 
     def listen(event: Event) -> None:
@@ -80,7 +80,7 @@ def trace_frame(frame: FailedFrame, order: Order, emit: Emit) -> None:
         emit(event)
 
     forget_loaded_kernels()
-    with in_force(order.plan, order.places, listen):
+    with in_force(spec.plan, spec.places, listen):
         frame.trace(lambda: bool(refused))
 
 
@@ -96,13 +96,13 @@ def run_frame(frame: FailedFrame, probe: Probe, emit: Emit) -> None:
         post(probe.file(probe.subject.id, "status"), b"0")
         os._exit(1)
 
-    order, options = probe.order, probe.order.checks
+    spec, options = probe.spec, probe.spec.checks
     forbid_changes(pass_and_end)
     timer = threading.Timer(_LONGEST_CALL, pass_and_end)
     with ExitStack() as stack:
         timer.start()
         stack.callback(timer.cancel)
-        stack.enter_context(in_force(order.plan, order.places, emit))
+        stack.enter_context(in_force(spec.plan, spec.places, emit))
         found = watching(lambda mismatch: emit(Mismatched(mismatch)), scope=options.scope, ignore=options.ignore)
         checker = stack.enter_context(found)
         frame.run()
@@ -138,9 +138,9 @@ def _made_up_gradients(outputs: list[Any]) -> dict[int, Any]:
 
 
 @contextmanager
-def _watching(held: HeldGraph, order: Order, subject: HeldProbe, emit: Emit) -> Iterator[Adapt]:
+def _watching(held: HeldGraph, spec: ProbeSpec, subject: HeldProbe, emit: Emit) -> Iterator[Adapt]:
     """Gives the adapter that records what the plan asks for, and tells the result on the way out."""
-    plan, options, faults = order.plan, order.checks, held.faults
+    plan, options, faults = spec.plan, spec.checks, held.faults
     if Watch.FAKES in plan.watch:
         from torchblame.target.crossref import CheckingBackend
 
@@ -151,7 +151,7 @@ def _watching(held: HeldGraph, order: Order, subject: HeldProbe, emit: Emit) -> 
         emit(Crosschecked(checking.coverage))
     elif Watch.EAGER in plan.watch:
         limits = Checking(rtol=options.checking.rtol, atol=options.checking.atol, strict=Watch.STRICT in plan.watch)
-        checker = Checker(limits, lambda fault: faults.update({subject: faults.get(subject, fault)}))
+        checker = EagerChecker(limits, lambda fault: faults.update({subject: faults.get(subject, fault)}))
         checker.recall(faults.get(subject))
         try:
             yield lambda backend, graph: checker.backend(backend, graph.name)

@@ -16,7 +16,7 @@ from torchblame.target.agent import reporting
 from torchblame.target.failures import describe, is_ours
 from torchblame.target.hosts import forking
 
-Run = Callable[[Probe, reporting.Emit], None]
+RunProbe = Callable[[Probe, reporting.Emit], None]
 """Makes the held call under the probe's plan. It raises what the call raises."""
 
 
@@ -25,7 +25,7 @@ def can_fork() -> bool:
     return signal.getsignal(signal.SIGCHLD) != signal.SIG_IGN and forking.obstacle_to_forking() is None
 
 
-def serve(mailbox: Mailbox, run: Run) -> Plan | None:
+def serve(mailbox: Mailbox, run: RunProbe) -> Plan | None:
     """Runs probes until the job is let go. Returns the plan with which it is to go on, or None if it is to fail."""
     forks: dict[int, Mailbox] = {}
     try:
@@ -46,7 +46,7 @@ def serve(mailbox: Mailbox, run: Run) -> Plan | None:
     return command.plan if isinstance(command, GoOn) else None
 
 
-def _forked(mailbox: Mailbox, run: Run) -> dict[int, Mailbox]:
+def _forked(mailbox: Mailbox, run: RunProbe) -> dict[int, Mailbox]:
     """Starts a fork that serves this mailbox, and returns it under its id. Returns nothing if the system refuses."""
     try:
         with warnings.catch_warnings():
@@ -65,8 +65,8 @@ def _forked(mailbox: Mailbox, run: Run) -> dict[int, Mailbox]:
     return {pid: mailbox}
 
 
-def _status_of(probe: Probe, server: str, run: Run) -> int:
-    emit = reporting.appender(probe.order.events)
+def _status_of(probe: Probe, server: str, run: RunProbe) -> int:
+    emit = reporting.appender(probe.spec.events)
     with _output_to(probe.file(server, "output")):
         try:
             run(probe, emit)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from rich.console import Console
 
 from torchblame.driver.report.html import Findings, page
-from torchblame.driver.report.html.proof import Probe
+from torchblame.driver.report.html.proof import RecordedProbe
 from torchblame.driver.report.text import labelled, printable, short
 from torchblame.driver.report.tracefiles import files_of
 from torchblame.driver.run import journal
@@ -81,7 +81,7 @@ def _explained(error: BaseException) -> str:
     return "it was interrupted" if isinstance(error, KeyboardInterrupt) else str(error).rstrip(".")
 
 
-def _nothing_to_trace(diagnosis: Diagnosis, probes: list[Probe]) -> str:
+def _nothing_to_trace(diagnosis: Diagnosis, probes: list[RecordedProbe]) -> str:
     if diagnosis.verdict is Verdict.FAILS_WITHOUT_COMPILE:
         return "the script fails without the compiler"
     return "" if diagnosis.proof or any(outcome.backends for _, outcome in probes) else "no graph was compiled"
