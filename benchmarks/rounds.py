@@ -9,9 +9,10 @@ import statistics
 from collections.abc import Sequence
 
 from torchblame.driver.investigate.experiments import Experiments
-from torchblame.driver.investigate.findings import Notebook, Scope
 from torchblame.driver.investigate.job.questions import find_cause, investigate
-from torchblame.model.decisions.decision import Decision, Kind
+from torchblame.driver.investigate.scope import Scope
+from torchblame.model.decisions.decision import Decision
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Plan, Rung
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.protocol.outcome import Outcome
@@ -32,7 +33,7 @@ class Formula:
     def count(self) -> int:
         return len(self.outcomes)
 
-    def run(self, requests: Sequence[Request]) -> list[Outcome]:
+    def run(self, requests: Sequence[Request], *, hold: bool = False) -> list[Outcome]:
         new = {request: self.outcome(request.plan) for request in requests if request not in self.outcomes}
         self.rounds += math.ceil(len(new) / self.width)
         self.outcomes |= new
@@ -62,9 +63,8 @@ def main() -> None:
     for width in (1, 2, 8, 64):
         formulas = [Formula(guilty, width) for guilty in random.Random(0).sample(DECISIONS, TRIALS)]
         for formula in formulas:
-            diagnosis = investigate(
-                find_cause, Experiments(formula, Silence()), Scope(culprit_only=True, compare=False), Notebook()
-            )
+            scope = Scope(culprit_only=True, compare=False)
+            diagnosis, _ = investigate(find_cause, Experiments(formula, Silence(), scope))
             assert [culprit.id for culprit in diagnosis.culprits] == [formula.guilty.id]
         rounds, probes = [each.rounds for each in formulas], [each.count for each in formulas]
         print(f"| {width} | {statistics.median(rounds):g} | {max(rounds)} | {statistics.median(probes):g} |")

@@ -3,10 +3,11 @@
 from msgspec.structs import replace
 
 from torchblame.driver.investigate.experiments import Experiments
-from torchblame.driver.investigate.findings import Notebook, Scope
 from torchblame.driver.investigate.job.questions import find_cause, investigate
+from torchblame.driver.investigate.scope import Scope
 from torchblame.model.checks.comparison import Difference, DifferenceKind, Judgement, Tally, Value, ValueRole
-from torchblame.model.decisions.decision import Decision, Kind
+from torchblame.model.decisions.decision import Decision
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import COMPARED, STORED_ENTRIES, Caches, Rung, Watch
 from torchblame.model.decisions.settings import SETTINGS
 from torchblame.model.failure import Ending, Failure
@@ -103,9 +104,9 @@ class FakeCompiler:
         )
 
     def diagnose(self, repeat=1, **scope):
-        return investigate(
-            find_cause, Experiments(self, Silence(), repeat), Scope(**{"culprit_only": True, **scope}), Notebook()
-        )
+        self.experiments = Experiments(self, Silence(), Scope(**{"culprit_only": True, **scope}), repeat)
+        diagnosis, self.explanation = investigate(find_cause, self.experiments)
+        return diagnosis
 
 
 def needs(*terms):

@@ -4,7 +4,7 @@ import inspect
 
 import torch
 
-from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Plan
 
 aten = torch.ops.aten

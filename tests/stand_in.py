@@ -5,11 +5,11 @@ It meets twenty lowerings, and fails when the one given as its first argument is
 
 import sys
 
-from torchblame.driver.run.hosts.standby import plan_behind
-from torchblame.model.decisions.decision import Decision, Kind
+from torchblame.model.decisions.decision import Decision
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Rung
 from torchblame.model.protocol import events
-from torchblame.model.protocol.spec import read_spec
+from torchblame.model.protocol.spec import plan_behind, read_spec
 from torchblame.model.source import Source
 from torchblame.target.agent.reporting import appender
 

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from torchblame.api.investigator import Investigator
 from torchblame.api.result import Diagnosis
 from torchblame.model.checks.mismatch import Aspect, CrossrefResult, Mismatch, MismatchWarning, Skip
-from torchblame.model.decisions.decision import Kind, Stage
+from torchblame.model.decisions.kinds import Kind, Stage
 from torchblame.model.diagnosis import Culprit, Verdict
 from torchblame.model.errors import WorkaroundWarning
 from torchblame.model.source import Source
@@ -105,7 +105,7 @@ def trace(directory: str | PathLike[str]) -> AbstractContextManager[None]:
 
     They are written even if the block raises. Raises ValueError, before the block runs, if the folder cannot be used.
     """
-    from torchblame.cli.trace import trace_block
+    from torchblame.api.trace import trace_block
 
     return trace_block(directory)
 

@@ -56,8 +56,8 @@ assert state() == before
 assert (x @ x).exp().sum() > 0
 """
 AS_WITH_A_GPU = """
-import torchblame.target.hosts.function
-torchblame.target.hosts.function.obstacle_to_forking = lambda: "of this test"
+import torchblame.api.hosting
+torchblame.api.hosting.obstacle_to_forking = lambda: "of this test"
 """
 DIAGNOSE = "found = torchblame.diagnose(model, x, fn=3)"
 BISECT = """

@@ -1,5 +1,6 @@
 """The search, on a function of this process."""
 
+import functools
 import math
 import os
 from collections.abc import Callable
@@ -54,9 +55,10 @@ class Investigator:
     ) -> Diagnosis:
         if not callable(function):
             raise TypeError(f"{command} takes something to call, not a {type(function).__name__}")
-        # These import torch and the whole command line, which `import torchblame` must not wait for.
-        from torchblame.driver.investigate.findings import Scope
-        from torchblame.driver.run.pool import Limits
+        # These import torch and the whole driver, which `import torchblame` must not wait for.
+        from torchblame.api.hosting import hosted
+        from torchblame.driver.investigate.scope import Scope
+        from torchblame.driver.run.allowance import Limits
         from torchblame.driver.session.diagnosing import Options, diagnose
         from torchblame.model.checks.comparison import Checking
         from torchblame.model.checks.options import CheckOptions
@@ -72,9 +74,9 @@ class Investigator:
             CheckOptions(checking=Checking(whole_callable=call.needs_compiling)),
             self.repeat,
             allow_writes=self.allow_writes,
-            hosting=call.host,
+            hosting=functools.partial(hosted, call),
         )
         try:
             return Diagnosis.of(diagnose(command, Workload(Form.CALL, call.name, (), os.getcwd()), options), out)
         except UsageError as error:
-            raise ValueError(str(error).replace("another --out", "another folder with Investigator(out=...)")) from None
+            raise ValueError(error.advising("another folder with Investigator(out=...)")) from None

@@ -27,12 +27,12 @@ from torchblame.cli.arguments import (
 )
 from torchblame.model.checks.comparison import Checking
 from torchblame.model.checks.options import CheckOptions
-from torchblame.model.decisions.decision import Kind, Stage
+from torchblame.model.decisions.kinds import Kind, Stage
 from torchblame.model.programs import capture
 from torchblame.model.workload import Form, Workload
 
 if TYPE_CHECKING:
-    from torchblame.driver.investigate.findings import Scope
+    from torchblame.driver.investigate.scope import Scope
 
 _MIB = 1 << 20
 _plan_option = click.option("--plan", type=click.Path(path_type=Path), metavar="FILE", help="A plan that `run` wrote.")
@@ -130,7 +130,7 @@ def _checks(options: dict[str, Any]) -> CheckOptions:
 
 
 def _scope(options: dict[str, Any], **more: Any) -> "Scope":
-    from torchblame.driver.investigate.findings import Scope
+    from torchblame.driver.investigate.scope import Scope
     from torchblame.model.decisions.settings import parse_setting
 
     stage, only, tries = (options.pop(name) for name in ("stage", "only", "tries"))
@@ -154,7 +154,7 @@ def crossref(workload: Workload, scope: Literal["all", "custom"], ignore: tuple[
 def _diagnose(
     command: str, workload: Workload, timeout: float | None, jobs: int | None, budget: float | None, **options: Any
 ) -> NoReturn:
-    from torchblame.driver.run.pool import Limits
+    from torchblame.driver.run.allowance import Limits
     from torchblame.driver.run.processes.stdin import repeatable_input
     from torchblame.driver.session.diagnosing import Options, diagnose
 
@@ -173,7 +173,7 @@ def trace(workload: Workload, out: Path, timeout: float | None) -> None:
 
     The script is run once. Exit status: 0 if a graph was recorded, even if the script failed; 4 if none was.
     """
-    from torchblame.cli.trace import trace_workload
+    from torchblame.driver.session.tracing import trace_workload
 
     sys.exit(trace_workload(workload, out, timeout))
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import click
 
-from torchblame.model.decisions.decision import Kind, Stage
+from torchblame import debug_log
+from torchblame.model.decisions.kinds import KINDS, Stage
 from torchblame.model.errors import UsageError
 from torchblame.model.results import DEFAULT_FOLDER
 from torchblame.model.workload import Form, Workload
@@ -21,7 +22,14 @@ def _timeout(context: click.Context, option: click.Parameter, seconds: float | N
     return 1e9 if seconds == math.inf else seconds
 
 
-out_option = click.option(
+Callback = Callable[..., None]
+
+
+def _together(*options: Callable[[Callback], Callback]) -> Callable[[Callback], Callback]:
+    return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
+_out = click.option(
     "--out",
     type=click.Path(path_type=Path),
     default=DEFAULT_FOLDER,
@@ -29,6 +37,14 @@ out_option = click.option(
     metavar="DIR",
     help="The folder for results and all other state.",
 )
+_verbose = click.option(
+    "--verbose",
+    is_flag=True,
+    expose_value=False,
+    callback=lambda context, option, value: setattr(debug_log, "is_verbose", value),
+    help="Show torchblame's debug log as it is written.",
+)
+out_option = _together(_out, _verbose)
 timeout_option = click.option(
     "--timeout",
     type=click.FloatRange(0, min_open=True),
@@ -38,13 +54,6 @@ timeout_option = click.option(
 )
 
 
-Callback = Callable[..., None]
-
-
-def _together(*options: Callable[[Callback], Callback]) -> Callable[[Callback], Callback]:
-    return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
-
-
 class _Size(click.FloatRange):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         number = super().convert(value, param, ctx)
@@ -52,7 +61,7 @@ class _Size(click.FloatRange):
 
 
 count, minutes, size = click.IntRange(1), _Size(0, min_open=True), _Size(0)
-kinds = click.Choice([kind.value for kind in Kind])
+kinds = click.Choice([kind.value for kind in KINDS])
 _stages = click.Choice([stage.value for stage in Stage])
 
 scope_options = _together(

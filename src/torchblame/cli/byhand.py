@@ -14,8 +14,8 @@ from msgspec import structs
 from rich.console import Console
 
 from torchblame.driver.investigate.experiments import Experiments
-from torchblame.driver.investigate.findings import Notebook, Scope
 from torchblame.driver.investigate.job.questions import RESUME, find_cause, investigate
+from torchblame.driver.investigate.scope import Scope
 from torchblame.driver.report.html.proof import plan_words
 from torchblame.driver.report.text import diagnosis_text, phrase_of, printable, short
 from torchblame.driver.run import journal, preflight
@@ -52,16 +52,17 @@ class _Search:
     repeat: int
 
     def so_far(self) -> tuple[Diagnosis, str]:
-        """What the verdicts on record lead to, and the question at which they run out."""
-        questions, notebook = _Questions(), Notebook()
-        diagnosis = investigate(find_cause, Experiments(self.prober, questions, self.repeat), self.scope, notebook)
+        """Returns what the verdicts on record lead to, and the question at which they run out."""
+        questions = _Questions()
+        experiments = Experiments(self.prober, questions, self.scope, self.repeat)
+        diagnosis, first = investigate(find_cause, experiments)[0], experiments.findings.first
         advice = tuple(text for text in diagnosis.advice if text != RESUME)
-        torch = notebook.first.torch if notebook.first else None
+        torch = first.torch if first else None
         return structs.replace(diagnosis, command="start", advice=advice, torch=torch), questions.last
 
 
 def start(out: Path, words: Sequence[str], read_options: ReadOptions, *, resume: bool) -> int:
-    """The journal's header has the options as the command line of its workload."""
+    """Begins a search, or shows its step. The journal's header keeps the options as the command line of a workload."""
     if not resume:
         if not is_plain(out.absolute()):
             raise UsageError(f"Inductor cannot build kernels under a path like {out.absolute()}. Choose another --out.")
@@ -86,6 +87,7 @@ def judge(out: Path, is_good: bool | None, read_options: ReadOptions) -> int:
         search.so_far()
         if search.prober.wanted is None:
             raise UsageError("the search has its answer. `torchblame end` shows it again, and clears up.")
+        search.prober.offer()  # Another release of torchblame may have made the last offer.
         search.prober.record(is_good)
         return _go_on(search)
 

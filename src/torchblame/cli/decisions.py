@@ -7,11 +7,11 @@ from rich.console import Console
 
 from torchblame.driver.report.text import decisions_text
 from torchblame.driver.run import preflight
+from torchblame.driver.run.allowance import FIRST_TIMEOUT
 from torchblame.driver.run.folder import claimed
-from torchblame.driver.run.hosts.launcher import launching
-from torchblame.driver.run.pool import FIRST_TIMEOUT
+from torchblame.driver.run.processes.launcher import launching
 from torchblame.driver.run.processes.stdin import repeatable_input
-from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.kinds import KINDS, Kind
 from torchblame.model.decisions.plan import Plan
 from torchblame.model.diagnosis import Verdict
 from torchblame.model.protocol.probing import Request
@@ -27,7 +27,7 @@ def list_decisions(workload: Workload, out: Path, timeout: float | None, kinds: 
     ):
         outcome = launcher.launch(Request(Plan()), timeout or FIRST_TIMEOUT)
     preflight.check_first_run(outcome)
-    Console(soft_wrap=True).print(decisions_text(outcome.of(*(kinds or Kind))), end="")
+    Console(soft_wrap=True).print(decisions_text(outcome.of(*(kinds or KINDS))), end="")
     for what in outcome.unavailable:
         click.echo(f"Unavailable in this torch: {what}.", err=True)
     if not outcome.passed:

@@ -4,7 +4,7 @@ import os
 from importlib.resources import files
 from pathlib import Path
 
-from torchblame.driver.investigate.findings import Scope
+from torchblame.driver.investigate.scope import Scope
 from torchblame.driver.run.folder import claimed
 from torchblame.driver.session.diagnosing import Options, diagnose
 from torchblame.model.diagnosis import Verdict

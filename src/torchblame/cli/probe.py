@@ -8,7 +8,7 @@ import click
 from torchblame.driver.investigate.job.reruns import baseline_for
 from torchblame.driver.run import preflight
 from torchblame.driver.run.folder import claimed
-from torchblame.driver.run.hosts.launcher import Launcher, launching
+from torchblame.driver.run.processes.launcher import Launcher, launching
 from torchblame.driver.run.reading import read_events
 from torchblame.driver.session.diagnosing import CAPTURE_IS_CODE
 from torchblame.model.checks.options import CheckOptions

@@ -7,7 +7,7 @@ from msgspec import Struct
 from torchblame.model.checks.comparison import Tally
 from torchblame.model.checks.kernels import KernelError
 from torchblame.model.checks.mismatch import Coverage, Mismatch
-from torchblame.model.decisions.decision import Kind, Stage
+from torchblame.model.decisions.kinds import Kind, Stage
 from torchblame.model.decisions.plan import Plan, Rung
 from torchblame.model.failure import Failure
 from torchblame.model.files.changes import FileChange

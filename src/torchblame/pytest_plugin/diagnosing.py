@@ -1,6 +1,7 @@
 """`pytest --torchblame`: notes which failing tests ran compiled code, and diagnoses them when the run is over."""
 
 import hashlib
+import json
 import os
 import re
 import shlex
@@ -13,12 +14,15 @@ from typing import Any
 
 import pytest
 
+from torchblame.model.diagnosis import Verdict
+from torchblame.model.results import DIAGNOSIS
 from torchblame.target.agent.imports import when_imported
 from torchblame.target.frontends import torch_compile
 from torchblame.target.patching import UnavailableError
 
 _ALONE = "A test is diagnosed on its own, without whatever earlier tests would have set up."
 _WITH_VALUES, _FLAGS = ("--torchblame-out", "--torchblame-options"), ("--torchblame", "--pdb", "--trace")
+_INNOCENT = (Verdict.HEALTHY, Verdict.FAILS_WITHOUT_COMPILE)
 _LONGEST_NAME = 100
 
 
@@ -99,7 +103,12 @@ class Diagnosing:
             rest = [word for word in self._options if word not in ("--culprit-only", "--resume")]
             going_on = shlex.join(["torchblame", "run", "--resume", *rest, *arguments])
             return f"{text}\nFor a workaround and a repro: {going_on}"
-        return f"{text}\n{_ALONE}" if answer.startswith(("healthy", "fails without")) else text
+        return f"{text}\n{_ALONE}" if _verdict_in(self._config.invocation_params.dir / out) in _INNOCENT else text
+
+
+def _verdict_in(out: Path) -> Verdict | None:
+    path = out / DIAGNOSIS
+    return Verdict(json.loads(path.read_bytes())["verdict"]) if path.exists() else None
 
 
 def _folder_name(test: str) -> str:

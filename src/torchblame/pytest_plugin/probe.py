@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from torchblame.driver.run.endings import CANNOT_TEST
+from torchblame.model.protocol.spec import CANNOT_TEST
 
 _RECORD_KEEPERS = ("lfplugin", "nfplugin", "stepwiseplugin")
 

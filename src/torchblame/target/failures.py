@@ -1,17 +1,22 @@
 """Gives an exception an identity that stays the same from one plan to the next."""
 
+import errno
 import os
 import re
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import FrameType
 
+from torchblame.debug_log import swallowed
 from torchblame.model.failure import Ending, Failure
+from torchblame.model.protocol.events import RanOut
+from torchblame.model.protocol.outcome import Shortage
 from torchblame.model.source import Owner, Source, owner, pick_sources
 
 LONGEST_MESSAGE = 4000
 # Dynamo steers itself with these exceptions.
 _CONTROL_FLOW = {"RestartAnalysis", "SkipFrame", "Unsupported", "UserError"}
+_OUT_OF_MEMORY = re.compile("MemoryError|out of memory|(Cannot|can't) allocate memory|Killed signal terminated")
 _COMPILED_CALL = os.path.join("_dynamo", "eval_frame.py")
 
 
@@ -64,6 +69,17 @@ def _sources(stack: Sequence[traceback.FrameSummary]) -> tuple[Source, ...]:
     return pick_sources((frame.filename, frame.lineno or 0) for frame in reversed(stack))
 
 
+def shortages(error: BaseException) -> Iterator[RanOut]:
+    """Yields what the error says that the machine has too little of. torch and g++ may say so only in words."""
+    root = _unwrapped(error)
+    number = root.errno if isinstance(root, OSError) else None
+    words = "" if number or _is_check(root) else _text(root)
+    if isinstance(root, MemoryError) or number == errno.ENOMEM or _OUT_OF_MEMORY.search(words):
+        yield RanOut(Shortage.MEMORY)
+    if any(number == each or os.strerror(each) in words for each in (errno.ENOSPC, errno.EDQUOT)):
+        yield RanOut(Shortage.DISK)
+
+
 def is_ours(error: BaseException) -> bool:
     """Whether torchblame's own code raised it, in which case it says nothing about the compiler."""
     stack = _stack(_unwrapped(error))
@@ -96,4 +112,5 @@ def _text(error: BaseException) -> str:
     try:
         return str(error).strip().encode(errors="replace").decode()  # A file name may hold what UTF-8 cannot.
     except Exception:
+        swallowed("reading an error's message")
         return ""

@@ -5,7 +5,7 @@ from fake_compiler import CAPTURE, FAULT, TYPICAL, WRONG, ComparingCompiler, Fak
 from msgspec.structs import replace
 
 from torchblame.model.checks.comparison import Tally
-from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import COMPARED, Rung
 from torchblame.model.diagnosis import Verdict
 from torchblame.model.failure import Ending, Failure

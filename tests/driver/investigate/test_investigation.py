@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from torchblame.model.decisions.decision import Kind, Stage
+from torchblame.model.decisions.kinds import Kind, Stage
 from torchblame.model.decisions.plan import Caches, Rung, Watch
 from torchblame.model.decisions.settings import SETTINGS, Setting
 from torchblame.model.diagnosis import Role, Verdict

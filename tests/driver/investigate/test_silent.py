@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from torchblame.driver.investigate.job.calls import is_same
 from torchblame.model.checks.comparison import Judgement, NotCompared, Tally
-from torchblame.model.decisions.decision import Kind, Stage
+from torchblame.model.decisions.kinds import Kind, Stage
 from torchblame.model.decisions.plan import COMPARED, Rung, Watch
 from torchblame.model.diagnosis import Verdict
 from torchblame.model.failure import Ending, Failure

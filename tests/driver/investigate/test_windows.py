@@ -5,7 +5,7 @@ from fake_compiler import CAPTURE, ComparingCompiler, decisions
 from msgspec.structs import replace
 
 from torchblame.model.checks.kernels import KernelError
-from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Watch
 from torchblame.model.programs.program import Step
 

@@ -5,7 +5,7 @@ import getpass
 import pytest
 
 from torchblame.driver.report.issue import anonymous, issue_text
-from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Rung
 from torchblame.model.diagnosis import Culprit, Diagnosis, RungResult, Verdict
 from torchblame.model.failure import Ending, Failure

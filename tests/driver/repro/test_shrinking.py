@@ -8,7 +8,8 @@ import pytest
 from fake_compiler import CRASH, WRONG
 
 from torchblame.driver.repro import shrinking, source
-from torchblame.model.decisions.decision import Decision, Kind
+from torchblame.model.decisions.decision import Decision
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import UNCOMPILED, Plan
 from torchblame.model.protocol.outcome import Outcome
 from torchblame.model.protocol.probing import Variant

@@ -5,8 +5,9 @@ import threading
 from pathlib import Path
 
 from torchblame.driver.run import journal
+from torchblame.driver.run.allowance import Limits
 from torchblame.driver.run.folder import claimed
-from torchblame.driver.run.pool import Limits, Pool
+from torchblame.driver.run.pool import Pool
 from torchblame.model.checks.options import CheckOptions
 from torchblame.model.decisions.plan import COMPARED
 from torchblame.model.programs import capture

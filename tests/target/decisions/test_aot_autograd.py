@@ -8,7 +8,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor import decomposition
 
-from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Plan, Rung
 
 DECOMPOSED = Plan(Rung.DECOMPOSITION)

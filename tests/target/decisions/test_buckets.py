@@ -6,7 +6,7 @@ from planting import EVERYTHING, line_of
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import torchblame
-from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.trace import load
 
 

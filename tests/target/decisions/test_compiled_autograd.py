@@ -5,7 +5,8 @@ from torch._dynamo import compiled_autograd
 from torch._dynamo.utils import counters
 
 import torchblame
-from torchblame.model.decisions.decision import CAPTURE, COMPILE_CAPTURED, Kind
+from torchblame.model.decisions.decision import CAPTURE, COMPILE_CAPTURED
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import UNCOMPILED, Plan, Watch
 from torchblame.target.decisions.compiled_autograd import gradients
 from torchblame.target.decisions.compiled_autograd.engine import remember_forward_lines

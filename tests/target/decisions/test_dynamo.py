@@ -4,7 +4,8 @@ import pytest
 import torch
 from planting import agrees, line_of, named
 
-from torchblame.model.decisions.decision import Kind, lasting_id
+from torchblame.model.decisions.decision import lasting_id
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Plan
 
 TRACED = Plan()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from planting import EVERYTHING
 
-from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import UNCOMPILED
 from torchblame.target import ranks
 from torchblame.target.frontends import torch_compile

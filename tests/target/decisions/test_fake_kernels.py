@@ -4,7 +4,7 @@ import pytest
 import torch
 from planting import NO_KERNELS, line_of
 
-from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.remedies import Remedy, RemedyKind
 
 OP = "remedies.transposed.default"

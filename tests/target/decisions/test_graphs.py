@@ -5,7 +5,7 @@ import torch
 from planting import NO_KERNELS, agrees, gradients_agree, line_of, named
 
 from torchblame.model.checks.comparison import Checking
-from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import UNCOMPILED, Plan, Rung, Watch
 from torchblame.target.compare import EagerChecker
 from torchblame.target.decisions.hooks import in_force

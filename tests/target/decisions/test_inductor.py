@@ -7,7 +7,7 @@ from planting import EVERYTHING, NO_KERNELS, agrees, aten, gradients_agree, line
 from torch._inductor import config, lowering, metrics
 from torch._inductor.utils import run_and_get_code
 
-from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Watch
 
 

@@ -7,7 +7,7 @@ from planting import NO_KERNELS, agrees, named
 from torch._dynamo.utils import counters
 from torch._inductor import config
 
-from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import AS_IT_IS, Caches, Plan, Rung
 from torchblame.model.decisions.settings import SETTINGS, Setting
 from torchblame.target.decisions import hooks

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from torchblame.driver.run import journal
 from torchblame.driver.run.folder import claimed
-from torchblame.driver.run.hosts.launcher import launching
+from torchblame.driver.run.processes.launcher import launching
 from torchblame.driver.session.results import Tracing, write_report
 from torchblame.model.checks.options import CheckOptions
 from torchblame.model.decisions.plan import Plan

@@ -8,12 +8,12 @@ from xml.etree import ElementTree
 import pytest
 from rich.console import Console
 
-from torchblame.driver.report.html import Findings, page
+from torchblame.driver.report.html import PageFacts, page
 from torchblame.driver.report.issue import issue_text
 from torchblame.driver.report.tracefiles import files_of
 from torchblame.driver.report.tracetext import trace_text
 from torchblame.model.checks.kernels import KernelError
-from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Rung
 from torchblame.model.diagnosis import Culprit, Cure, Diagnosis, RungResult, Verdict
 from torchblame.model.failure import Ending, Failure
@@ -51,7 +51,7 @@ def diagnosis():
 
 
 def report_of(trace, diagnosis):
-    return page(trace, Findings(diagnosis, Path("out"), scripts={"repro.py": MARKUP}))
+    return page(trace, PageFacts(diagnosis, Path("out"), scripts={"repro.py": MARKUP}))
 
 
 def test_in_html(trace, diagnosis):

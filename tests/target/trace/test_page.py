@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from torchblame.driver.report.html import Findings, page
+from torchblame.driver.report.html import PageFacts, page
 from torchblame.model.checks.kernels import KernelError
-from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.diagnosis import Culprit, Diagnosis, Verdict
 from torchblame.model.source import Source
 from torchblame.model.trace import Buffer, FxGraph, Node, NodeKind, Op, Part, Schedule, Trace, TracedGraph
@@ -18,7 +18,7 @@ LINE = "gate = torch.sigmoid(h)"
 def show(opened, tmp_path):
     def write_and_open(trace, *culprits, **scripts):
         diagnosis = Diagnosis(verdict=Verdict.FAULT, summary="wrong result", culprits=culprits)
-        findings = Findings(diagnosis, Path("out"), scripts=scripts) if culprits else None
+        findings = PageFacts(diagnosis, Path("out"), scripts=scripts) if culprits else None
         (tmp_path / "report.html").write_bytes(page(trace, findings))
         return opened(tmp_path / "report.html")
 
@@ -139,7 +139,7 @@ def test_copying_and_the_two_themes(show):
 def test_the_plot_of_error_per_kernel(opened, tmp_path, errors, said):
     kernels = tuple(KernelError(f"kernel{n}", (), (), error, wrong=error > 0.1) for n, error in enumerate(errors))
     diagnosis = Diagnosis(verdict=Verdict.FAULT, summary="wrong result", kernels=kernels)
-    (tmp_path / "report.html").write_bytes(page(None, Findings(diagnosis, tmp_path)))
+    (tmp_path / "report.html").write_bytes(page(None, PageFacts(diagnosis, tmp_path)))
     report = opened(tmp_path / "report.html")
     assert said in report.text_content("#errors p")
     depths = [float(mark.get_attribute("cy")) for mark in report.locator("#errors circle").all()]

@@ -1,15 +1,20 @@
 """Puts plans to the test: repeats them, judges the outcomes, and notices contradictions."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from torchblame.debug_log import log
+from torchblame.driver.investigate.failing_run import FailingRun
+from torchblame.driver.investigate.findings import Findings
+from torchblame.driver.investigate.scope import Scope
 from torchblame.driver.search.answer import Answer, Ask
 from torchblame.driver.search.repeats import passes_needed
 from torchblame.model.checks.kernels import KernelError, first_wrong
-from torchblame.model.decisions.decision import Decision, Kind
-from torchblame.model.decisions.plan import Plan
-from torchblame.model.failure import Ending, Failure
+from torchblame.model.decisions.decision import Decision
+from torchblame.model.decisions.plan import Plan, Rung
+from torchblame.model.diagnosis import RungResult
 from torchblame.model.programs.program import Program
 from torchblame.model.programs.script import replay_variant
 from torchblame.model.protocol.held import HeldPart, HeldProbe
@@ -25,45 +30,24 @@ class InconclusiveError(Exception):
         self.advice = advice
 
 
-@dataclass(frozen=True)
-class FailingRun:
-    """A plan that was seen to fail. Other outcomes are judged against its failure."""
-
-    plan: Plan
-    outcome: Outcome
-
-    @property
-    def failure(self) -> Failure:
-        assert self.outcome.failure is not None
-        return self.outcome.failure
-
-    def decisions(self, *kinds: Kind) -> list[Decision]:
-        return self.outcome.of(*kinds)
-
-    def judge(self, plan: Plan, outcome: Outcome) -> Answer:
-        if outcome.void:
-            return Answer.VOID
-        if outcome.failure:
-            return Answer.FAILS if outcome.failure.same_as(self.failure) else Answer.OTHER
-        # A pass counts only if it is the plan's doing, and not because the compiler gave up.
-        thrown = set(plan.off) - set(self.plan.off)
-        never_fired = bool(thrown) and thrown.isdisjoint(outcome.refused)
-        gave_up = set(outcome.fallbacks) - set(self.outcome.fallbacks if not self.failure.compiling else ())
-        return Answer.VOID if never_fired or gave_up or self._went_unjudged(outcome) else Answer.PASSES
-
-    def _went_unjudged(self, outcome: Outcome) -> bool:
-        """A wrong result may be gone only because it could not be compared, or not be told from rounding."""
-        before, now = self.outcome.tally, outcome.tally
-        if self.failure.ending is not Ending.WRONG or before is None or now is None:
-            return False
-        return now.doubts_over(before)
+@dataclass
+class _Latest:
+    findings: Findings
 
 
 class Experiments:
+    """Runs plans on one workload, and gathers the findings. Those of `on` and `replaying` add to the same findings."""
+
     def __init__(
-        self, prober: Prober, progress: Progress, repeat: int = 1, variant: Variant | HeldProbe | None = None
+        self,
+        prober: Prober,
+        progress: Progress,
+        scope: Scope,
+        repeat: int = 1,
+        variant: Variant | HeldProbe | None = None,
     ) -> None:
-        self.prober, self.progress, self.repeat = prober, progress, repeat
+        self.prober, self.progress, self.scope, self.repeat = prober, progress, scope, repeat
+        self._latest = _Latest(Findings())
         self._variant, self._name = variant, prober.name_of(variant) if variant else ""
         self.settings_tried: dict[str, bool] = {}
         """By id: whether flipping it was part of a cure, or was seen to cure nothing."""
@@ -73,7 +57,7 @@ class Experiments:
         self.fresh_only = False
         """Set when a short cut has been seen to change the result."""
         self.kernels: tuple[KernelError, ...] = ()
-        """How far each was from right. That only orders the probes."""
+        """How far each kernel was from right. That only orders the probes."""
         self.announce_cure: Callable[[Plan], None] = lambda plan: None
         """Is told of a plan that will probably turn out to be the whole cure."""
         self._known: dict[tuple[Plan, bool], Outcome] = {}
@@ -107,23 +91,60 @@ class Experiments:
         """Whether Dynamo's decisions are made again in each probe."""
         return not isinstance(self._variant, HeldProbe) or self._variant.part is not HeldPart.GRAPH
 
+    @property
+    def only_traces(self) -> bool:
+        """Whether each probe traces one held frame, and runs nothing."""
+        return isinstance(self._variant, HeldProbe) and self._variant.part is HeldPart.FRAME
+
+    @property
+    def findings(self) -> Findings:
+        return self._latest.findings
+
+    def record(self, findings: Findings) -> None:
+        self._latest.findings += findings
+
+    def note(self, text: str) -> None:
+        self.record(Findings(notes=(text,)))
+
+    def learn(self, text: str) -> None:
+        self.record(Findings(learned=(text,)))
+
+    def record_rung(self, rung: Rung, outcome: Outcome) -> None:
+        if not outcome.void:
+            self.record(Findings(ladder=(RungResult(rung, outcome.passed, str(outcome.failure or "")),)))
+
+    def record_stop(self, stop: BaseException) -> None:
+        """Records what ended a question that came after the proof."""
+        log.debug("A further question was cut short.", exc_info=stop)
+        self.record(Findings(interrupted=isinstance(stop, KeyboardInterrupt)))
+
+    def forget_the_call(self, dead_end: Exception) -> None:
+        log.debug("The search on one call was given up.", exc_info=dead_end)
+        self._latest.findings = self.findings.without_the_call(dead_end)
+
+    def aside(self, findings: Findings, scope: Scope | None = None) -> "Experiments":
+        """Returns the same experiments with findings of their own, for a search that may come to nothing."""
+        aside = copy.copy(self)
+        aside._latest, aside.scope = _Latest(findings), scope or self.scope
+        return aside
+
     def tell_once(self, text: str) -> None:
         if text not in self._told:
             self._told.add(text)
             self.progress.tell(text)
 
     def on(self, variant: Variant | HeldProbe) -> "Experiments":
-        """A lab whose probes run this variant of the original workload."""
-        experiments = Experiments(self.prober, self.progress, self.repeat, variant)
+        """Returns experiments whose probes run this variant of the original workload."""
+        experiments = Experiments(self.prober, self.progress, self.scope, self.repeat, variant)
         experiments.settings_tried, experiments.fresh_only = self.settings_tried, self.fresh_only
-        experiments.met, experiments._told = self.met, self._told
+        experiments.met, experiments._told, experiments._latest = self.met, self._told, self._latest
         return experiments
 
     def replaying(self, program: Program) -> "Experiments":
         return self.on(replay_variant(program, self.prober.tensors))
 
     def run_each(self, trials: Sequence[tuple[Variant, Plan]]) -> list[Outcome]:
-        """As `run`, for variants of the workload side by side."""
+        """Runs variants of the workload side by side, each with the repeats of `run`."""
         names = [self.prober.name_of(variant) for variant, _ in trials]
         outcomes: dict[int, Outcome] = {}
         for attempt in range(self.repeat):
@@ -133,7 +154,7 @@ class Experiments:
         return list(outcomes.values())
 
     def run(self, plans: Sequence[Plan], *, fresh: bool = False, hold: bool = False) -> list[Outcome]:
-        """For each plan, the first of its repeats that does not pass, or else the last. `hold` is the prober's."""
+        """Returns, for each plan, the first of its repeats that does not pass, or else the last. None runs twice."""
         keys = [self._key(plan, fresh) for plan in plans]
         new = [key for key in dict.fromkeys(keys) if key not in self._known]
         self._known.update(zip(new, self._repeat(new, [self.repeat] * len(new), hold), strict=True))
@@ -152,11 +173,11 @@ class Experiments:
         self.prober.run(requests)
 
     def take_for(self, plan: Plan, outcome: Outcome) -> None:
-        """Spares a probe, when one that compiled the same and merely recorded more has been run."""
+        """Takes the outcome of a probe that compiled the same, and merely recorded more, for that of `plan`."""
         self._known.setdefault(self._key(plan, False), outcome)
 
     def once(self, plans: Sequence[Plan]) -> list[Outcome]:
-        """For plans that are run for what they record, and not for whether they pass."""
+        """Runs each plan with no repeats, for what it records and not for whether it passes."""
         return self.prober.run([Request(plan, fresh=self.fresh_only, variant=self._name) for plan in plans])
 
     def once_more(self, plan: Plan, *, hold: bool) -> Outcome:
@@ -171,19 +192,19 @@ class Experiments:
         keys = [*(self._key(plan, True) for plan in fresh), *(self._key(plan, False) for plan in plans)]
         return self._repeat(keys, [1] * len(fresh) + [times] * len(plans))
 
-    def scene(self, plan: Plan) -> FailingRun:
-        """The scene of a plan that is known to fail."""
+    def failing_run(self, plan: Plan) -> FailingRun:
+        """Returns the run of a plan that is known to fail."""
         return FailingRun(plan, self.run([plan])[0])
 
-    def answers(self, scene: FailingRun, plans: Sequence[Plan]) -> list[Answer]:
-        return [scene.judge(plan, outcome) for plan, outcome in zip(plans, self.run(plans), strict=True)]
+    def answers(self, run: FailingRun, plans: Sequence[Plan]) -> list[Answer]:
+        return [run.judge(plan, outcome) for plan, outcome in zip(plans, self.run(plans), strict=True)]
 
-    def answer(self, scene: FailingRun, plan: Plan) -> Answer:
-        return self.answers(scene, [plan])[0]
+    def answer(self, run: FailingRun, plan: Plan) -> Answer:
+        return self.answers(run, [plan])[0]
 
-    def asker(self, scene: FailingRun, plan_for: Callable[[frozenset[str]], Plan]) -> Ask[str]:
-        """What the search calls, with sets of decision ids."""
-        return lambda sets: self.answers(scene, [plan_for(ids) for ids in sets])
+    def asker(self, run: FailingRun, plan_for: Callable[[frozenset[str]], Plan]) -> Ask[str]:
+        """Returns the function that the search calls with sets of decision ids."""
+        return lambda sets: self.answers(run, [plan_for(ids) for ids in sets])
 
     def flaky(self, sign: str) -> InconclusiveError:
         return InconclusiveError(

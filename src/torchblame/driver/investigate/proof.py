@@ -4,20 +4,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from torchblame.driver.investigate.causes.layers import without_rewrites
-from torchblame.driver.investigate.experiments import Experiments, FailingRun, InconclusiveError
-from torchblame.driver.investigate.findings import Cause
+from torchblame.driver.investigate.experiments import Experiments, InconclusiveError
+from torchblame.driver.investigate.explanation import Cause, cured
+from torchblame.driver.investigate.failing_run import FailingRun
 from torchblame.driver.search.answer import Answer
 from torchblame.driver.search.minimise import smallest_cure
-from torchblame.model.decisions.decision import Kind, namesakes_id
+from torchblame.model.decisions.decision import namesakes_id
+from torchblame.model.decisions.kinds import Trait
 from torchblame.model.decisions.plan import Plan
 from torchblame.model.failure import Ending
+from torchblame.model.protocol.held import HoldLostError
 from torchblame.model.protocol.outcome import Outcome
 
 # How often the proof is run again. These keep a failure that comes and goes from faking one; a test simulates that.
 LEAST_FAILURES, CONTROL_RUNS = 9, 3
 JOINT_RUNS = 5
 """Luck tends to add a bystander to the real culprit, so a cause of several decisions is held to more."""
-_HAS_NAMESAKES = (Kind.DECOMPOSITION, Kind.PASS, Kind.PATTERN, Kind.LOWERING, Kind.PARTITIONER, Kind.CSE, Kind.OP)
 
 
 class ForkDisagreesError(Exception):
@@ -25,6 +27,10 @@ class ForkDisagreesError(Exception):
 
     def __str__(self) -> str:
         return "a fresh process disagrees with the forked ones"
+
+
+DEAD_ENDS = (InconclusiveError, HoldLostError, ForkDisagreesError)
+"""These end a search in one place, which another may take up."""
 
 
 def remove(experiments: Experiments, top: FailingRun, cause: Cause) -> tuple[Cause, FailingRun | None] | None:
@@ -50,8 +56,8 @@ def remove(experiments: Experiments, top: FailingRun, cause: Cause) -> tuple[Cau
         if experiments.answer(top, plan.without(alike)) is Answer.PASSES:
             return replace(cause, alike=alike), None
     # Likewise the batch size of each input: the failure needs any one of them to be symbolic.
-    if (kind := cause.decisions[0].kind) in (Kind.SHAPE, Kind.DUCK_SIZING) and answer is Answer.FAILS:
-        rest = [decision.id for decision in outcome.of(kind)]
+    if cause.kind.has(Trait.ANY_ONE_FAILS) and answer is Answer.FAILS:
+        rest = [decision.id for decision in outcome.of(cause.kind)]
         if more := smallest_cure(rest, experiments.asker(top, plan.without), width=experiments.width):
             return replace(cause, alike=more), None
     if answer is Answer.VOID or set(cause.ids).isdisjoint(outcome.refused):
@@ -68,19 +74,6 @@ def necessary(experiments: Experiments, top: FailingRun, causes: list[Cause]) ->
     return causes
 
 
-def cured(top: FailingRun, causes: Sequence[Cause]) -> Plan:
-    return top.plan.without(id for cause in causes for id in cause.ids)
-
-
-def namesakes(cause: Cause) -> list[str]:
-    """The ids that switch off every decision like these, in whichever graph."""
-    return [namesakes_id(decision) for decision in cause.decisions if decision.kind in _HAS_NAMESAKES]
-
-
-def with_namesakes(cause: Cause) -> Cause:
-    return replace(cause, alike=tuple(dict.fromkeys([*cause.alike, *namesakes(cause)])))
-
-
 def confirm(
     experiments: Experiments, top: FailingRun, causes: Sequence[Cause], cure: Plan, *, in_fresh: bool = True
 ) -> None:
@@ -95,8 +88,9 @@ def confirm(
     in_fresh = in_fresh and not (
         experiments.is_held and experiments.run([cure])[0].fresh
     )  # It has already been shown in place.
-    outcomes = experiments.rerun(plans, fresh=[cure] * in_fresh)
-    for plan, outcome in zip(plans, outcomes[in_fresh:], strict=True):
+    fresh = [cure] if in_fresh else []
+    outcomes = experiments.rerun(plans, fresh=fresh)
+    for plan, outcome in zip(plans, outcomes[len(fresh) :], strict=True):
         _check(experiments, *claims[plan], plan, outcome)
     if in_fresh:
         show_in_fresh(experiments, top, cure, outcomes[0])
@@ -118,16 +112,12 @@ def _claims(causes: Sequence[Cause]) -> dict[Plan, tuple[FailingRun, Answer]]:
 
 
 def _repeats(experiments: Experiments, causes: Sequence[Cause]) -> list[Plan]:
-    """Each plan of the proof, as often as it must be run again."""
+    """Returns each plan of the proof, as often as it must be run again."""
     joint = any(len(cause.decisions) > 1 for cause in causes)
     is_foretold = all(cause.is_foretold for cause in causes)
 
-    def times(scene: FailingRun, expected: Answer) -> int:
-        if (
-            experiments.repeat > 1
-            or is_foretold
-            or (expected is Answer.FAILS and scene.failure.ending is Ending.TIMEOUT)
-        ):
+    def times(run: FailingRun, expected: Answer) -> int:
+        if experiments.repeat > 1 or is_foretold or (expected is Answer.FAILS and run.failure.ending is Ending.TIMEOUT):
             return 1
         least = max(1, LEAST_FAILURES - experiments.failures) if expected is Answer.FAILS else CONTROL_RUNS
         return max(least, JOINT_RUNS) if joint else least
@@ -135,25 +125,26 @@ def _repeats(experiments: Experiments, causes: Sequence[Cause]) -> list[Plan]:
     return [plan for plan, claim in _claims(causes).items() for _ in range(times(*claim))]
 
 
-def _check(experiments: Experiments, scene: FailingRun, expected: Answer, plan: Plan, outcome: Outcome) -> None:
-    answer = scene.judge(plan, outcome)
+def _check(experiments: Experiments, run: FailingRun, expected: Answer, plan: Plan, outcome: Outcome) -> None:
+    answer = run.judge(plan, outcome)
     if answer is Answer.VOID:
         raise InconclusiveError(f"the proof could not be run again: {outcome.void or 'a switch did not fire'}")
     if answer is not expected:
         raise experiments.flaky(f"a plan that {expected.value} in one run {answer.value} in the next")
 
 
-def _rule_out_slowness(top: FailingRun, cured: Outcome) -> None:
-    if top.failure.ending is Ending.TIMEOUT and cured.seconds > top.outcome.seconds * 2 / 3:
+def _rule_out_slowness(top: FailingRun, passing: Outcome) -> None:
+    if top.failure.ending is Ending.TIMEOUT and passing.seconds > top.outcome.seconds * 2 / 3:
+        took = f"{passing.seconds:.0f} s of the {top.failure.what}"
         raise InconclusiveError(
-            f"the script may be slow and not stuck: a passing run took {cured.seconds:.0f} s of the {top.failure.what}",
+            f"the script may be slow and not stuck: a passing run took {took}",
             "Run again with a larger --timeout.",
         )
 
 
 def _alike(top: FailingRun, still_failing: Outcome, cause: Cause) -> list[tuple[str, ...]]:
-    """The other decisions with the same kind and name: those on the same line, and then all of them."""
-    guilty = [decision for decision in cause.decisions if decision.kind not in (Kind.GRAPH, Kind.DIRECTION)]
+    """Returns the other decisions with the same kind and name: those on the same line, and then all of them."""
+    guilty = [decision for decision in cause.decisions if not decision.kind.has(Trait.WHOLE_GRAPH)]
     others = [d for d in (*top.outcome.decisions, *still_failing.decisions) if d.id not in cause.ids]
     same_name = [d for d in others if any(namesakes_id(d) == namesakes_id(g) for g in guilty)]
     lines = {(source.file, source.line) for decision in guilty for source in decision.source[:1]}

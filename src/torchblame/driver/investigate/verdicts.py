@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import structs
 
-from torchblame.driver.investigate.causes.settings import statements
 from torchblame.driver.investigate.experiments import Experiments
-from torchblame.driver.investigate.findings import Cause, Notebook
-from torchblame.model.decisions.decision import CAPTURE, Decision, Kind, Stage, namesakes_id
-from torchblame.model.decisions.plan import Plan, Rung
-from torchblame.model.decisions.remedies import RemedyKind, remedies_in
+from torchblame.driver.investigate.explanation import Cause, Conclusion, Explanation
+from torchblame.driver.investigate.findings import Findings
+from torchblame.model.decisions.decision import Decision, namesakes_id
+from torchblame.model.decisions.kinds import Kind, Stage, Trait
+from torchblame.model.decisions.plan import Plan
+from torchblame.model.decisions.settings import settings_in, statements
 from torchblame.model.diagnosis import Culprit, Cure, Diagnosis, Place, Proof, Role, Verdict
 from torchblame.model.failure import Ending, Failure
 
@@ -82,7 +83,7 @@ def too_strict(noisy: Plan, exact: Plan) -> Diagnosis:
 
 
 def lying_fakes(proven: Cause | None, custom: Sequence[Decision]) -> Diagnosis:
-    """`custom` are the user's own ops that lie, but were not shown to make this script fail."""
+    """Returns the verdict of `crossref`. `custom` are the user's ops that lie, but were not shown to do harm."""
     detail = "not shown to make this script fail, but the compiler relies on what it declares"
     first = 2 if proven else 1
     others = [
@@ -116,43 +117,46 @@ def entry_sentence(stage: Stage | None) -> str:
     return f"The failure enters {_PLACES[stage]}."
 
 
-def inconclusive(notebook: Notebook, reason: str, advice: Sequence[str]) -> Diagnosis:
-    entered = [entry_sentence(notebook.stage)] if notebook.stage else []
+def inconclusive(findings: Findings, reason: str, advice: Sequence[str]) -> Diagnosis:
+    entered = [entry_sentence(findings.stage)] if findings.stage else []
     return Diagnosis(
-        verdict=Verdict.INCONCLUSIVE,
-        summary=reason,
-        learned=tuple(dict.fromkeys([*entered, *notebook.learned])),
-        advice=tuple(advice),
+        verdict=Verdict.INCONCLUSIVE, summary=reason, learned=(*entered, *findings.learned), advice=tuple(advice)
     )
 
 
-def completed(diagnosis: Diagnosis, notebook: Notebook, experiments: Experiments) -> Diagnosis:
-    """Adds what every verdict has."""
-    outcomes = [outcome for outcome in (notebook.first, notebook.baseline) if outcome]
-    first = notebook.first
+def completed(conclusion: Conclusion, experiments: Experiments) -> Diagnosis:
+    """Returns the conclusion as a diagnosis, with the findings that every verdict reports."""
+    findings = experiments.findings
+    if isinstance(conclusion, Explanation):
+        diagnosis = structs.replace(
+            fault(conclusion.causes, conclusion.passing or conclusion.cure),
+            cures=tuple(Cure(statements(ids)) for ids in conclusion.curing_settings),
+            tally=conclusion.tally,
+            replay=conclusion.replay,
+        )
+    else:
+        diagnosis = structs.replace(conclusion, replay=findings.replay)
+    outcomes = [outcome for outcome in (findings.first, findings.baseline) if outcome]
     # A lie is a property of the op, so one that is guilty at one call site is no mere lead at the next.
     liars = {culprit.name for culprit in diagnosis.culprits if culprit.kind is Kind.FAKE_KERNEL}
-    blamed = {lie.site for lie in notebook.mismatches.values() if lie.op in liars}
     return structs.replace(
         diagnosis,
         probes=experiments.prober.count,
-        settings_tried={id.partition(":")[2]: cures for id, cures in experiments.settings_tried.items()},
+        settings_tried={str(*settings_in((id,))): cures for id, cures in experiments.settings_tried.items()},
         failure=diagnosis.failure or next((outcome.failure for outcome in outcomes), None),
-        ladder=tuple(notebook.ladder[rung] for rung in Rung if rung in notebook.ladder),
-        cures=tuple(Cure(statements(ids)) for ids in notebook.curing_settings),
-        mismatches=tuple(lie for lie in notebook.mismatches.values() if lie.site in blamed),
-        leads=tuple(lie for lie in notebook.mismatches.values() if lie.site not in blamed),
-        coverage=notebook.coverage,
-        tally=notebook.tally or (first.tally if first else None),
-        replay=notebook.replay,
-        kernels=notebook.kernels,
-        notes=tuple(dict.fromkeys([*diagnosis.notes, *(n for o in outcomes for n in o.notes), *notebook.notes])),
+        ladder=findings.ladder,
+        mismatches=tuple(lie for lie in findings.mismatches if lie.op in liars),
+        leads=tuple(lie for lie in findings.mismatches if lie.op not in liars),
+        coverage=findings.coverage,
+        tally=diagnosis.tally or (findings.first.tally if findings.first else None),
+        kernels=findings.kernels,
+        notes=tuple(dict.fromkeys([*diagnosis.notes, *(n for o in outcomes for n in o.notes), *findings.notes])),
         unavailable=tuple(dict.fromkeys(what for outcome in outcomes for what in outcome.unavailable)),
     )
 
 
 def _look_like_one_bug(causes: Sequence[Cause]) -> bool:
-    """As when several passes each drop the same view, and what goes wrong comes after them all."""
+    """Whether they share a stage, a failure and a line, as when several passes each drop the same view."""
     first, decisions = causes[0], [cause.decisions[0] for cause in causes]
     alike = all(c.stage is first.stage and c.witness.failure.same_as(first.witness.failure) for c in causes)
     # Only the innermost file counts: in a library's model, every decision also has the line that calls the model.
@@ -174,25 +178,11 @@ def _symptom(failure: Failure) -> str:
 
 
 def _statement(cause: Cause) -> str:
-    kind = cause.decisions[0].kind
-    these = "this" if len(cause.decisions) == 1 else "these"
-    if kind in (Kind.SETTING, Kind.CACHE, Kind.BACKEND):
-        return f"fails as it is; passes with only {these} changed"
-    if kind is Kind.FAKE_KERNEL:
-        conforms = len(remedies_in(cause.ids, RemedyKind.CONFORM)) == len(cause.ids)
-        how = "the real output is copied into the promised layout" if conforms else f"the graph leaves out only {these}"
-        return f"fails as it is; passes when {how}"
-    if kind is Kind.STATEMENT:
-        return "fails when Dynamo traces up to and including this; passes when it stops just before"
-    if kind is Kind.GUARDS:
-        return "fails when the compiled code is reused; passes when the function is traced anew at every call"
-    if kind is Kind.COMPILED_AUTOGRAD:
-        how = "even when the captured graph runs eagerly" if cause.ids == (CAPTURE,) else "with this on"
-        return f"fails {how}; passes with only this off"
     alike = f" and {len(cause.alike)} like it" if cause.alike else ""
     alike = " and all like it" if namesakes_id(cause.decisions[0]) in cause.alike else alike
-    on = "these ops compiled" if kind is Kind.OP else f"{these} on among its kind"
-    return f"fails with only {on}; passes with only {these}{alike} off"
+    return cause.proof or cause.kind.row.proof.format(
+        these="this" if len(cause.decisions) == 1 else "these", alike=alike
+    )
 
 
 def _culprits(cause: Cause, number: int) -> Iterator[Culprit]:
@@ -209,7 +199,7 @@ def _culprits(cause: Cause, number: int) -> Iterator[Culprit]:
     # The second of several lowerings says less than the pass or the setting that they all depend on.
     conditions = [_culprit(decision, Role.CONDITION, number) for decision in cause.conditions]
     companions = [_culprit(decision, Role.CAUSE, number) for decision in rest]
-    for culprit in (*conditions, *companions) if first.kind is Kind.LOWERING else (*companions, *conditions):
+    for culprit in (*conditions, *companions) if cause.kind.has(Trait.COMPUTES_OPS) else (*companions, *conditions):
         yield structs.replace(culprit, source=culprit.source or first.source)
 
 

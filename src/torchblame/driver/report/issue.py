@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from torchblame.driver.report.text import RUNGS, phrase_of, printable
 from torchblame.model.checks.kernels import first_wrong
-from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.diagnosis import Culprit, Diagnosis, Role
 from torchblame.model.environment import steering_variables
 from torchblame.model.failure import Ending

@@ -17,7 +17,7 @@ _ECHO_EVERY = 2.0
 """Where there is no terminal, the seconds between two of the job's lines."""
 
 
-class Lines:
+class PlainProgress:
     def __init__(self) -> None:
         self.started = time.monotonic()
         self.asking = ""
@@ -56,7 +56,7 @@ class Lines:
         self.tell(f"[{time.monotonic() - self.started:4.0f} s, {self.probes:3} probes] {text}")
 
 
-class _Live(Lines):
+class _Live(PlainProgress):
     def __init__(self, console: Console) -> None:
         super().__init__()
         self.console, self.spinner = console, Spinner("dots")
@@ -83,10 +83,10 @@ class _Live(Lines):
 
 
 @contextmanager
-def showing_progress() -> Iterator[Lines]:
+def showing_progress() -> Iterator[PlainProgress]:
     console = Console(stderr=True)
     if not console.is_terminal or console.is_dumb_terminal:
-        yield Lines()
+        yield PlainProgress()
         return
     progress = _Live(console)
     with progress.live:

@@ -10,7 +10,8 @@ from rich.text import Text
 
 from torchblame.model.checks.kernels import first_wrong
 from torchblame.model.checks.mismatch import Mismatch
-from torchblame.model.decisions.decision import Decision, Kind
+from torchblame.model.decisions.decision import Decision
+from torchblame.model.decisions.kinds import KINDS, Trait
 from torchblame.model.decisions.plan import Rung
 from torchblame.model.diagnosis import Culprit, Diagnosis, Place, Replay, Role, Verdict
 from torchblame.model.failure import Ending
@@ -33,22 +34,6 @@ RUNGS = {
     Rung.DECOMPOSITION: "decompositions",
     Rung.INDUCTOR: "Inductor",
     Rung.FULL: "as written",
-}
-_PHRASES = {
-    Kind.SETTING: "setting {}",
-    Kind.COMPILED_AUTOGRAD: "compiled autograd's {}",
-    Kind.FUNCTION: "tracing the function {}",
-    Kind.STATEMENT: "tracing {}",
-    Kind.FAKE_KERNEL: "fake kernel or schema of {}",
-    Kind.GRAPH: "graph of {}",
-    Kind.OP: "compiling the op {}",
-    Kind.BACKEND: "custom backend {}",
-    Kind.DECOMPOSITION: "decomposition of {}",
-    Kind.PARTITIONER: "partitioner {}",
-    Kind.DIRECTION: "Inductor on the {}",
-    Kind.PASS: "pass {}",
-    Kind.PATTERN: "pattern {}",
-    Kind.LOWERING: "lowering of {}",
 }
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -102,7 +87,7 @@ def labelled(rows: Iterable[LabelledRow]) -> Text:
 
 def decisions_text(decisions: Sequence[Decision]) -> Text:
     text = Text()
-    for kind in Kind:
+    for kind in KINDS:
         if of_kind := [decision for decision in decisions if decision.kind is kind]:
             text.append(f"{kind.value} ({len(of_kind)})\n", "bold cyan")
         for decision in of_kind:
@@ -193,10 +178,10 @@ def _tally_rows(diagnosis: Diagnosis) -> Iterator[LabelledRow]:
 
 
 def phrase_of(culprit: Culprit) -> str:
-    phrase = _PHRASES.get(culprit.kind, "{}").format(culprit.name)
-    if culprit.graph and culprit.kind not in (Kind.GRAPH, Kind.FUNCTION, Kind.GUARDS):
-        direction = f"{culprit.direction} " if culprit.direction and culprit.kind is not Kind.DIRECTION else ""
-        phrase += f", in the {direction}graph of {culprit.graph}"
+    row = culprit.kind.row
+    phrase = row.phrase.format(culprit.name)
+    if culprit.graph:
+        phrase += row.where.format(direction=f"{culprit.direction} " if culprit.direction else "", graph=culprit.graph)
     alike = f" (and {culprit.alike} more like it)" if culprit.alike else ""
     return phrase + (" (and all like it)" if culprit.everywhere else alike)
 
@@ -204,7 +189,7 @@ def phrase_of(culprit: Culprit) -> str:
 def _culprit_rows(culprit: Culprit, label: str, *, repeats: bool) -> Iterator[LabelledRow]:
     yield label, phrase_of(culprit)
     if culprit.detail:
-        yield "change" if culprit.kind in (Kind.SETTING, Kind.CACHE) else "detail", culprit.detail
+        yield "change" if culprit.kind.has(Trait.CONFIGURES) else "detail", culprit.detail
     if not repeats:
         if ops := [op for op in culprit.ops[:MOST_OPS] if op not in culprit.name]:
             yield "ops", ", ".join(ops)

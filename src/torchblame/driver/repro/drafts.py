@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import structs
 
 from torchblame.model.checks.comparison import DifferenceKind
+from torchblame.model.checks.tolerances import COARSE, SINGLE
 from torchblame.model.programs.program import Input, Program
 from torchblame.model.programs.script import Script, compiled, leaf_of, write_definitions
 
@@ -60,7 +61,8 @@ def repro_script(draft: Draft, tensors: Sequence[str], title: str = "") -> Scrip
         results.append(f"[a.{same} == b.{same} for a in outputs for b in [{others}]]")
     results += [f"{leaf_of(each)}.grad" for each in leaves if program.gradients]
     run = write_definitions(script, program, tensors, result=f"return {', '.join(results)}")
-    tolerance = draft.tolerance or ("rtol=3e-2, atol=3e-2" if is_narrow(program) else "rtol=1e-3, atol=1e-3")
+    limit = f"{(COARSE if is_narrow(program) else SINGLE).without_reference:.0e}".replace("e-0", "e-")
+    tolerance = draft.tolerance or f"rtol={limit}, atol={limit}"
     script.add(f"expected = {run}({script.function})")
     script.add(f"actual = {run}({compiled(script, program)})", source=program.identity.caller)
     script.add(f"torch.testing.assert_close(actual, expected, {tolerance})")

@@ -9,10 +9,10 @@ from typing import Any
 
 from msgspec import structs
 
-from torchblame.driver.investigate.experiments import Experiments, FailingRun
-from torchblame.driver.investigate.findings import Cause, Notebook
+from torchblame.driver.investigate.experiments import Experiments
+from torchblame.driver.investigate.explanation import Cause, Explanation, cured
+from torchblame.driver.investigate.failing_run import FailingRun
 from torchblame.driver.investigate.job.calls import is_same
-from torchblame.driver.investigate.proof import cured
 from torchblame.driver.repro import source
 from torchblame.driver.repro.call import CallReduction
 from torchblame.driver.repro.shrinking import NoReproError, OutOfTimeError, Shrinker, Test, outlasting_edits
@@ -22,6 +22,7 @@ from torchblame.model.environment import as_statements, steering_variables
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.programs.program import Program
 from torchblame.model.programs.script import in_docstring
+from torchblame.model.protocol.outcome import Outcome
 from torchblame.model.protocol.probing import Request, StoppedError, Variant
 from torchblame.model.results import REPRO
 from torchblame.model.workload import Form
@@ -42,7 +43,6 @@ class Reduced:
 @dataclass(frozen=True)
 class _Task:
     experiments: Experiments
-    notebook: Notebook
     top: FailingRun
     cause: Cause
     plan: Plan
@@ -51,28 +51,26 @@ class _Task:
 
 
 def reduce(
-    experiments: Experiments, notebook: Notebook, diagnosis: Diagnosis, scratch: Path, seconds: float
+    experiments: Experiments, found: Explanation, diagnosis: Diagnosis, scratch: Path, seconds: float
 ) -> Reduced:
-    """Raises NoReproError. If time runs out, or at a first Ctrl-C, it finishes with the best that it has."""
-    top, causes = notebook.top, notebook.causes
-    if top is None or not causes:
-        raise NoReproError("the fault lies in what is stored in the compile cache, and not in any code")
+    """Returns the smallest repro that time allows, even after a first Ctrl-C. Raises NoReproError if there is none."""
+    top, causes, first = found.run, found.causes, experiments.findings.first
     deadline = time.monotonic() + min(seconds, experiments.prober.seconds_left - _LAST_CHECKS)
     plan = structs.replace(cured(top, causes[1:]), watch=(), until=None)
     title = in_docstring(f"Fails under torch.compile, and passes without it. Culprit: {causes[0]}.")
     task, why = (
-        _Task(experiments, notebook, top, causes[0], plan, title, deadline),
+        _Task(experiments, top, causes[0], plan, title, deadline),
         "no captured call shows the failure",
     )
-    if notebook.capture:
+    if found.capture:
         try:
-            return _from_call(task, notebook.capture.program, scratch)
+            return _from_call(task, found.capture.program, scratch)
         except NoReproError as error:
-            if notebook.first is None or time.monotonic() > deadline or notebook.interrupted:
+            if first is None or time.monotonic() > deadline or experiments.findings.interrupted:
                 raise
             why = str(error)
     try:
-        return _from_script(task, _lone_script(notebook, diagnosis))
+        return _from_script(task, _lone_script(first, diagnosis))
     except NoReproError as error:
         raise NoReproError(f"{why}, and {error}") from error
 
@@ -111,33 +109,33 @@ def _from_script(task: _Task, path: Path) -> Reduced:
 
 
 def _shrink(task: _Task, shrinker: Shrinker[Any], shrink: Callable[[], None]) -> bool:
-    """Whether it went on to the end."""
+    """Runs the reduction, and returns whether it went on to the end."""
     try:
         shrink()
     except (OutOfTimeError, StoppedError, KeyboardInterrupt) as stop:
-        task.notebook.interrupted = isinstance(stop, KeyboardInterrupt)
+        task.experiments.record_stop(stop)
         if shrinker.best is None:
             raise NoReproError("the reduction was stopped before it had a first result") from stop
-        if task.notebook.interrupted:
+        if task.experiments.findings.interrupted:
             task.experiments.progress.tell("Checking the smallest repro so far. Interrupt again to skip that.")
         return False
     return True
 
 
-def _lone_script(notebook: Notebook, diagnosis: Diagnosis) -> Path:
+def _lone_script(first: Outcome | None, diagnosis: Diagnosis) -> Path:
     workload = diagnosis.workload
-    assert workload is not None and notebook.first is not None
+    assert workload is not None and first is not None
     if workload.form is not Form.SCRIPT or workload.args:
         raise NoReproError("the workload is not one script with no arguments")
-    if notebook.replay and not notebook.replay.confirmed:
+    if diagnosis.replay and not diagnosis.replay.confirmed:
         raise NoReproError("the script itself is shrunk only if it may be started again, which --confirm allows")
-    if notebook.first.seconds > _SLOWEST_SCRIPT:
+    if first.seconds > _SLOWEST_SCRIPT:
         raise NoReproError("the script is too slow to shrink")
     return Path(workload.cwd, workload.target)
 
 
 def _is_like(original: Failure, failure: Failure) -> bool:
-    """A wrong result becomes a failed comparison, whose wording follows the values."""
+    """Whether a repro fails as the original did. A wrong result becomes a failed comparison, in any wording."""
     is_comparison = [
         each.what == "AssertionError" and "_comparison.py" in each.signature for each in (original, failure)
     ]

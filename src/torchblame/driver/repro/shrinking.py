@@ -7,18 +7,15 @@ from itertools import islice
 from typing import Generic, TypeVar
 
 from torchblame.driver.investigate.experiments import Experiments
-from torchblame.driver.investigate.findings import Cause
-from torchblame.driver.investigate.proof import namesakes
-from torchblame.model.decisions.decision import Kind, lasting_id
+from torchblame.driver.investigate.explanation import Cause
+from torchblame.model.decisions.decision import lasting_id
+from torchblame.model.decisions.kinds import Trait
 from torchblame.model.decisions.plan import UNCOMPILED, Plan
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.protocol.outcome import Outcome
 from torchblame.model.protocol.probing import Variant
 
 T = TypeVar("T")
-
-_NAMED_BY_THE_PLAN = (Kind.SETTING, Kind.CACHE, Kind.FAKE_KERNEL)
-"""Their ids do not depend on the graph."""
 
 
 class NoReproError(Exception):
@@ -44,12 +41,12 @@ class Test:
         """The culprit is known by its kind and name, since its id may move as the graph shrinks."""
         if failing.failure is None or not self.is_same(failing.failure):
             return None
-        if self.cause.decisions[0].kind in _NAMED_BY_THE_PLAN:
+        if self.cause.kind.has(Trait.SAME_IN_ANY_GRAPH):
             return self.plan.without(self.cause.ids)
         wanted = {(decision.kind, decision.name) for decision in self.cause.decisions}
         found = [d for d in failing.decisions if (d.kind, d.name) in wanted or d.id in self.cause.ids]
         # Some of its like may arise only once it is off.
-        later = namesakes(self.cause) if self.cause.alike else []
+        later = self.cause.namesakes if self.cause.alike else []
         return self.plan.without([*(decision.id for decision in found), *later]) if found else None
 
     def is_cured(self, control: Plan, outcome: Outcome) -> bool:

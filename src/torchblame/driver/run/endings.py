@@ -11,11 +11,10 @@ from torchblame.driver.run.processes.supervision import Exit
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.protocol import events
 from torchblame.model.protocol.events import Event
+from torchblame.model.protocol.spec import CANNOT_TEST
 
 E = TypeVar("E")
 
-CANNOT_TEST = 125
-"""The exit status with which a script says that this run proves nothing, as for `git bisect run`."""
 LOST, KILLED = "the process was lost", "the process was killed from outside, perhaps for lack of memory"
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 

@@ -8,17 +8,20 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO
 
+from torchblame import debug_log
+from torchblame.debug_log import log, writing_to
 from torchblame.driver.run.files import is_unfinished, recover
-from torchblame.model.errors import UsageError
+from torchblame.model.errors import FolderError, UsageError
 from torchblame.model.programs import capture
-from torchblame.model.results import EARLIER, EXAMPLE, GRAPHS, RESULTS, TRACE
-from torchblame.model.results import STATE as STATE
+from torchblame.model.results import EARLIER, EXAMPLE, GRAPHS, RESULTS, STATE, TRACE
 
 _REAPER_SECONDS = 60
+_LONGEST_LOG = 4 << 20
+"""A command adds to the debug log of those before it, unless that has more bytes than this."""
 
 
 class Folder:
@@ -32,6 +35,7 @@ class Folder:
         self.by_hand = path / STATE / "by-hand"
         self.originals = path / STATE / "originals"
         self.reaper_lock = path / STATE / "reaper-lock"
+        self.debug_log = path / STATE / "debug.log"
         self._written = path / STATE / "written"
         self._moving = path / STATE / "moving"
 
@@ -69,9 +73,7 @@ class Folder:
             draft.replace(self._moving)
             return self.finish_moving()
         except OSError as error:
-            raise UsageError(
-                f"cannot move the last results to {earlier}: {error.strerror}. Choose another --out."
-            ) from error
+            raise FolderError(f"cannot move the last results to {earlier}: {error.strerror}") from error
 
     def finish_moving(self) -> Path | None:
         """Carries out the move that `set_aside` has listed, if there is one."""
@@ -127,9 +129,7 @@ class Folder:
 
 
 def _not_ours(path: Path) -> UsageError:
-    return UsageError(
-        f"{path} was not written by torchblame, or has been edited since. Move it, or choose another --out."
-    )
+    return FolderError(f"{path} was not written by torchblame, or has been edited since", "Move it, or choose")
 
 
 def _finish_last_run(folder: Folder) -> None:
@@ -167,22 +167,28 @@ def claimed(path: Path, *, replacing: Sequence[str] = RESULTS) -> Iterator[Folde
         if replacing:
             folder.check_results(replacing)
         if state.exists() and any(state.iterdir()) and not (state / "lock").exists():
-            raise UsageError(f"{state} was not made by torchblame. Move it, or choose another --out.")
+            raise FolderError(f"{state} was not made by torchblame", "Move it, or choose")
         state.mkdir(parents=True, exist_ok=True)
         lock = (state / "lock").open("a")
     except OSError as error:
         reason = "it is not a folder" if isinstance(error, (FileExistsError, NotADirectoryError)) else error.strerror
-        raise UsageError(f"cannot use {path} for output: {reason}. Choose another --out.") from error
+        raise FolderError(f"cannot use {path} for output: {reason}") from error
     with lock:
         if not _try_lock(lock):
-            raise UsageError(f"another torchblame is using {path}. Wait for it, or choose another --out.")
+            raise FolderError(f"another torchblame is using {path}", "Wait for it, or choose")
+        with suppress(OSError):
+            if folder.debug_log.stat().st_size > _LONGEST_LOG:
+                folder.debug_log.unlink()
         _finish_last_run(folder)
         # A kill may have left a half-built kernel behind.
         shutil.rmtree(folder.scratch, ignore_errors=True)
         folder.scratch.mkdir(exist_ok=True)
         owner = os.getpid()
         try:
-            yield folder
+            shown = debug_log.showing(folder.debug_log) if debug_log.is_verbose else nullcontext()
+            with shown, writing_to(str(folder.debug_log)):
+                log.debug("Started by %s", sys.argv)
+                yield folder
         finally:
             if os.getpid() == owner:
                 shutil.rmtree(folder.scratch, ignore_errors=True)

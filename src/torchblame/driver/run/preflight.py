@@ -5,19 +5,19 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
+from torchblame.debug_log import log
 from torchblame.driver.run.processes.commands import python_running
-from torchblame.model.decisions.settings import Setting, parse_setting
+from torchblame.model.decisions.settings import Setting
 from torchblame.model.errors import UsageError
 from torchblame.model.protocol.outcome import Outcome
 from torchblame.model.versions import unsupported
 from torchblame.model.workload import Form, Workload
-
-_OBJECTION = "torchblame objects: "
 
 
 def check_workload(workload: Workload) -> None:
@@ -50,12 +50,13 @@ def torch_version() -> str:
 
 
 def check_settings(settings: Sequence[Setting]) -> None:
-    """Only torch knows its settings, and this process does not import it."""
+    """Raises UsageError if torch would refuse one. Only torch can tell, so another process is asked."""
     if settings:
-        written = [f"{setting.name}={setting.value!r}" for setting in settings]
-        result = subprocess.run(python_running(__name__, *written), capture_output=True, text=True, check=False)
-        if _OBJECTION in result.stdout:
-            raise UsageError(result.stdout.partition(_OBJECTION)[2].splitlines()[0])
+        with tempfile.NamedTemporaryFile() as answer:
+            command = python_running("torchblame.target.decisions.settings", answer.name, *map(str, settings))
+            log.debug("The check of the settings: %s", subprocess.run(command, capture_output=True, check=False))
+            if objection := answer.read():
+                raise UsageError(objection.decode())
 
 
 def check_first_run(first: Outcome) -> None:
@@ -64,10 +65,3 @@ def check_first_run(first: Outcome) -> None:
         raise UsageError(problem)
     if first.failure and "InvalidCxxCompiler" in f"{first.failure.what} {first.failure.message}":
         raise UsageError("torch found no working C++ compiler, which Inductor needs. Install g++, or name one in CXX.")
-
-
-def main(*written: str) -> None:
-    from torchblame.target.decisions.settings import objection
-
-    for problem in filter(None, (objection(parse_setting(text)) for text in written)):
-        print(_OBJECTION + problem)

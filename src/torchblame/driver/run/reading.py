@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import msgspec
 
-from torchblame.driver.run.endings import Process, ending_of, processes_in
+from torchblame.driver.run.endings import KILLED, LOST, Process, ending_of, processes_in
 from torchblame.driver.run.processes.supervision import Exit
 from torchblame.model.checks.comparison import Tally
 from torchblame.model.checks.mismatch import Coverage
@@ -25,7 +25,7 @@ from torchblame.model.source import Owner, owner
 E = TypeVar("E")
 
 _HOUSEKEEPING = {STATE, "__pycache__", ".pytest_cache", ".locks", "precompiled_headers"}
-_OF_A_FAILURE = (events.Compared, events.CompileError, events.Holding)
+_OF_A_FAILURE = (events.Compared, events.CompileError, events.Holding, events.RanOut)
 _decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
 
 
@@ -86,6 +86,8 @@ def outcome_of(told: list[Event], end: Exit, *, fresh: bool, ours: Path) -> Outc
     return Outcome(
         failure=failure,
         void=ending if isinstance(ending, str) else None,
+        is_spoilt=ending in (KILLED, LOST),
+        shortages=tuple(event.shortage for event in each(events.RanOut)) if ending else (),
         decisions=tuple(decisions.values()),
         refused=tuple(event.id for event in each(events.Refused)),
         last_decision=next(reversed(last), None),

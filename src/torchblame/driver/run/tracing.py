@@ -4,8 +4,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from torchblame.driver.run.hosts.launcher import Launcher
-from torchblame.driver.run.pool import FIRST_TIMEOUT
+from torchblame.driver.run.allowance import FIRST_TIMEOUT
+from torchblame.driver.run.processes.launcher import Launcher
 from torchblame.model.decisions.plan import Caches, Plan, Watch
 from torchblame.model.programs import capture
 from torchblame.model.programs.script import replay_variant

@@ -1,4 +1,4 @@
-"""`torchblame run`, `replay` and `crossref`: joins the probes, the investigation and the report."""
+"""Joins the probes, the investigation and the report, for `run`, `replay`, `crossref` and the Python functions."""
 
 import functools
 import signal
@@ -16,18 +16,19 @@ from msgspec import structs
 from rich.console import Console
 
 from torchblame.driver.investigate.experiments import Experiments
-from torchblame.driver.investigate.findings import Notebook, Scope
 from torchblame.driver.investigate.job.crossref import cross_check
 from torchblame.driver.investigate.job.questions import cause_in, find_cause, investigate
 from torchblame.driver.investigate.job.replays import QUICK, is_affordable
-from torchblame.driver.report.progress import Lines, showing_progress
+from torchblame.driver.investigate.scope import Scope
+from torchblame.driver.report.progress import PlainProgress, showing_progress
 from torchblame.driver.report.text import diagnosis_text, printable, sequel_text
 from torchblame.driver.repro.reduce import DEFAULT_SECONDS
 from torchblame.driver.run import bisector, journal, preflight
+from torchblame.driver.run.allowance import FIRST_TIMEOUT, Limits
 from torchblame.driver.run.files import UsersFiles
 from torchblame.driver.run.folder import Folder, claimed
-from torchblame.driver.run.hosts.launcher import Hosting, Launcher, launching
-from torchblame.driver.run.pool import FIRST_TIMEOUT, Limits, Pool
+from torchblame.driver.run.pool import Pool
+from torchblame.driver.run.processes.launcher import Hosting, Launcher, launching
 from torchblame.driver.session.earlier import make_way, tell_where
 from torchblame.driver.session.follow_up import follow_up
 from torchblame.driver.session.results import Tracing, store_diagnosis, write_report
@@ -36,6 +37,7 @@ from torchblame.model.diagnosis import Diagnosis, Verdict
 from torchblame.model.errors import UsageError
 from torchblame.model.files.changes import named
 from torchblame.model.programs import capture
+from torchblame.model.protocol.outcome import Outcome
 from torchblame.model.workload import Workload
 
 _OPENING = "Running {}."
@@ -60,7 +62,7 @@ class Options:
 
 
 def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
-    """For `replay`, the workload names the folder of a capture."""
+    """Diagnoses the workload, and prints and stores the results. For `replay`, it names the folder of a capture."""
     started = time.monotonic()
     saved = Path(workload.target).absolute() if command == "replay" else None
     if saved:
@@ -70,7 +72,7 @@ def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
         preflight.check_workload(workload)
     torch = preflight.torch_version()
     preflight.check_settings(options.scope.extra_settings)
-    console, notebook = Console(soft_wrap=True, quiet=options.hosting is not None), Notebook()
+    console = Console(soft_wrap=True, quiet=options.hosting is not None)
 
     with ExitStack() as run:
         remote = run.enter_context(ExitStack())
@@ -95,16 +97,16 @@ def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
             pool = Pool(launcher, record, progress, options.limits, folder, saved and saved / capture.TENSORS, consent)
             if options.ray:
                 cluster = _ray().RayCluster(
-                    workload, options.checks, torch, options.limits.jobs, pool.tensors, progress
+                    workload, options.checks, torch, pool.allowance, pool.tensors, progress, launcher.cancelled
                 )
                 pool.cluster = remote.enter_context(closing(cluster))
-            experiments = Experiments(pool, progress, options.repeat)
-            diagnosis = investigate(inquiry, experiments, options.scope, notebook)
+            experiments = Experiments(pool, progress, options.scope, options.repeat)
+            diagnosis, found = investigate(inquiry, experiments)
             was_cut_short = launcher.cancelled.is_set()
             with suppress(KeyboardInterrupt):
                 pool.release()
-            first = notebook.first
-            captured = saved or (folder.capture if notebook.capture else "")
+            first = experiments.findings.first
+            captured = saved or (folder.capture if first and first.capture else "")
             diagnosis = structs.replace(
                 diagnosis,
                 changes=(*files.first_changes(), *files.scratch_logs(first.footprint.written if first else ())),
@@ -115,24 +117,25 @@ def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
                 torch=torch,
                 seconds=round(time.monotonic() - started, 1),
                 replay=diagnosis.replay and structs.replace(diagnosis.replay, folder=str(captured)),
-                notes=(*diagnosis.notes, *filter(None, _remarks(launcher, notebook, diagnosis))),
+                notes=(*diagnosis.notes, *filter(None, _remarks(launcher, first, diagnosis))),
             )
             with progress.paused():
                 console.print(diagnosis_text(diagnosis, folder.path))
             store_diagnosis(diagnosis, folder)
             pool.cluster = None  # What follows measures speed, and writes files that are wanted here.
             remote.close()
-            is_done = command == "crossref" or options.scope.culprit_only or notebook.interrupted
+            is_done = command == "crossref" or options.scope.culprit_only or experiments.findings.interrupted
             goes_on, told = diagnosis.verdict is Verdict.FAULT and not is_done, len(diagnosis.notes)
             if goes_on:
-                compare = options.scope.compare
-                diagnosis = follow_up(experiments, notebook, diagnosis, folder, options.reduce_seconds, compare=compare)
+                diagnosis = follow_up(experiments, found, diagnosis, folder, options.reduce_seconds)
         if goes_on:
             console.print(sequel_text(diagnosis, folder.path, diagnosis.notes[told:]))
             seconds, starts = round(time.monotonic() - started, 1), 0 if saved else launcher.starts
             store_diagnosis(diagnosis := structs.replace(diagnosis, seconds=seconds, starts=starts), folder)
-        was_cut_short = was_cut_short or launcher.cancelled.is_set() or notebook.interrupted or pool.seconds_left <= 0
-        tracing = "the search was cut short" if was_cut_short else _tracing(launcher, pool, notebook, options)
+        was_cut_short = (
+            was_cut_short or launcher.cancelled.is_set() or experiments.findings.interrupted or pool.seconds_left <= 0
+        )
+        tracing = "the search was cut short" if was_cut_short else _tracing(launcher, pool, first, diagnosis, options)
         write_report(diagnosis, folder, folder.journal, console, tracing)
     return diagnosis
 
@@ -150,7 +153,7 @@ def _begin(command: str, folder: Folder, header: journal.Header, options: Option
     return record
 
 
-def _consent(progress: Lines, options: Options, paths: tuple[str, ...]) -> bool:
+def _consent(progress: PlainProgress, options: Options, paths: tuple[str, ...]) -> bool:
     """Asks whether the job may be started again, if there is somebody to ask."""
     if options.allow_writes or options.hosting or not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
         return options.allow_writes
@@ -168,19 +171,21 @@ def _put_back(launcher: Launcher, files: UsersFiles) -> None:
         click.echo(printable(note), err=True)
 
 
-def _remarks(launcher: Launcher, notebook: Notebook, diagnosis: Diagnosis) -> Iterator[str | None]:
-    """On how the probes differed from a run that the user would have started."""
+def _remarks(launcher: Launcher, first: Outcome | None, diagnosis: Diagnosis) -> Iterator[str | None]:
+    """Yields notes on how the probes differed from a run that the user would have started."""
     yield launcher.host.note
     yield launcher.host.caveat if diagnosis.verdict is Verdict.FAILS_WITHOUT_COMPILE else None
-    yield bisector.note_for(launcher.workload, notebook.first.footprint.imported if notebook.first else ())
+    yield bisector.note_for(launcher.workload, first.footprint.imported if first else ())
 
 
-def _tracing(launcher: Launcher, pool: Pool, notebook: Notebook, options: Options) -> Tracing | str:
+def _tracing(
+    launcher: Launcher, pool: Pool, first: Outcome | None, diagnosis: Diagnosis, options: Options
+) -> Tracing | str:
     if options.scope.culprit_only:
         return "--culprit-only leaves out the traced run"
-    is_cheap = not notebook.first or is_affordable(notebook.first, options.scope)
-    was_searched = launcher.starts > 2 and notebook.first and notebook.first.seconds <= QUICK
-    if not (notebook.replay and notebook.capture) and not (is_cheap or was_searched):
+    is_cheap = not first or is_affordable(first, options.scope)
+    was_searched = launcher.starts > 2 and first and first.seconds <= QUICK
+    if not (diagnosis.replay and diagnosis.replay.folder) and not (is_cheap or was_searched):
         return "the script is started again for that only if it is quick and leaves no trace, or with --confirm"
     return Tracing(launcher, min(options.limits.timeout or FIRST_TIMEOUT, pool.seconds_left))
 

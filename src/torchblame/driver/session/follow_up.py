@@ -3,13 +3,14 @@
 from msgspec import structs
 
 from torchblame.driver.investigate.experiments import Experiments
-from torchblame.driver.investigate.findings import Notebook
+from torchblame.driver.investigate.explanation import Explanation
 from torchblame.driver.report.issue import issue_text
 from torchblame.driver.repro.reduce import reduce
 from torchblame.driver.repro.shrinking import NoReproError
 from torchblame.driver.run.folder import Folder
 from torchblame.driver.workaround.trials import verified_cures, workaround_file
 from torchblame.model.diagnosis import Diagnosis
+from torchblame.model.protocol.outcome import Outcome
 from torchblame.model.protocol.probing import StoppedError
 from torchblame.model.results import ISSUE, REPRO, WORKAROUND
 
@@ -17,28 +18,34 @@ _QUICK_SCRIPT = 40.0
 
 
 def follow_up(
-    experiments: Experiments, notebook: Notebook, diagnosis: Diagnosis, folder: Folder, seconds: float, *, compare: bool
+    experiments: Experiments, found: Explanation | None, diagnosis: Diagnosis, folder: Folder, seconds: float
 ) -> Diagnosis:
-    """Each file is written as soon as it is known, so an interruption loses only what was still to come."""
+    """Writes each file as soon as it is known, so that an interruption loses only what was still to come.
+
+    There is no explanation if the fault lies in the user's stored cache entries.
+    """
+    first = experiments.findings.first
     notes, repro_text = [], None
 
     def find_workaround() -> None:
         nonlocal diagnosis
-        if notebook.first and notebook.top:
+        if first and found:
             diagnosis = structs.replace(diagnosis, cures=())
-            for cure, is_workaround in verified_cures(experiments, notebook, diagnosis.torch or "", compare=compare):
+            for cure, is_workaround in verified_cures(experiments, found, diagnosis.torch or ""):
                 if is_workaround:
                     folder.write(WORKAROUND, workaround_file(cure, diagnosis).encode())
                     diagnosis = structs.replace(diagnosis, workaround=cure)
                 else:
                     diagnosis = structs.replace(diagnosis, cures=(*diagnosis.cures, cure))
         if diagnosis.workaround is None:
-            notes.append(f"There is no workaround: {_why_no_workaround(notebook)}.")
+            notes.append(f"There is no workaround: {_why_no_workaround(first, found)}.")
 
     def find_repro() -> None:
         nonlocal diagnosis, repro_text
         try:
-            reduced = reduce(experiments, notebook, diagnosis, folder.scratch, seconds)
+            if found is None:
+                raise NoReproError("the fault lies in what is stored in the compile cache, and not in any code")
+            reduced = reduce(experiments, found, diagnosis, folder.scratch, seconds)
         except NoReproError as why:
             notes.append(f"There is no repro: {why}.")
             return
@@ -48,17 +55,17 @@ def follow_up(
         diagnosis = structs.replace(diagnosis, repro=reduced.repro)
 
     # A workaround takes several runs of the script, so for a slow one the repro is ready sooner.
-    is_slow = notebook.first is not None and notebook.first.seconds > _QUICK_SCRIPT
+    is_slow = first is not None and first.seconds > _QUICK_SCRIPT
     try:
         for step in (find_repro, find_workaround) if is_slow else (find_workaround, find_repro):
             step()
-            if notebook.interrupted:
+            if experiments.findings.interrupted:
                 raise KeyboardInterrupt
     except (StoppedError, OSError, KeyboardInterrupt) as stop:
         notes.append(
             f"The rest was left out: {str(stop) or 'the run was interrupted'}. Run again with --resume to go on."
         )
-    devices = notebook.top.outcome.devices if notebook.top else ()
+    devices = found.run.outcome.devices if found else ()
     try:
         folder.write(ISSUE, issue_text(diagnosis, repro_text, devices).encode())
     except OSError as error:
@@ -66,11 +73,11 @@ def follow_up(
     return structs.replace(diagnosis, notes=(*diagnosis.notes, *notes), probes=experiments.prober.count)
 
 
-def _why_no_workaround(notebook: Notebook) -> str:
-    if notebook.top is None:
+def _why_no_workaround(first: Outcome | None, found: Explanation | None) -> str:
+    if found is None:
         return "clearing the cache is all that it takes"
-    if notebook.first is None:
+    if first is None:
         return "one is offered only where the script is at hand"
-    if notebook.replay and not notebook.replay.confirmed:
+    if found.replay and not found.replay.confirmed:
         return "none could be shown to work on the one call. --resume --confirm tries them on the script"
     return "no change that keeps the rest compiled made the script pass"

@@ -9,13 +9,13 @@ import msgspec
 from msgspec.structs import replace
 from rich.console import Console
 
-from torchblame.driver.report.html import Findings, page
+from torchblame.driver.report.html import PageFacts, page
 from torchblame.driver.report.html.proof import RecordedProbe
 from torchblame.driver.report.text import labelled, printable, short
 from torchblame.driver.report.tracefiles import files_of
 from torchblame.driver.run import journal
 from torchblame.driver.run.folder import Folder
-from torchblame.driver.run.hosts.launcher import Launcher
+from torchblame.driver.run.processes.launcher import Launcher
 from torchblame.driver.run.tracing import traced
 from torchblame.model.decisions import plan as plan_files
 from torchblame.model.decisions.plan import Plan
@@ -69,7 +69,7 @@ def write_report(diagnosis: Diagnosis, folder: Folder, record: Path, console: Co
                 untraced = f"the traced run could not be made: {_explained(error)}"
         paths = (folder.path / name for name in (WORKAROUND, REPRO))
         scripts = {path.name: path.read_text(errors="replace") for path in paths if path.is_file()}
-        report = folder.write(REPORT, page(trace, Findings(diagnosis, folder.path, probes, scripts, untraced)))
+        report = folder.write(REPORT, page(trace, PageFacts(diagnosis, folder.path, probes, scripts, untraced)))
         console.print(labelled([("report", short(report))]))
     except (Exception, KeyboardInterrupt) as error:
         click.echo(printable(f"torchblame could not write {REPORT}: {_explained(error)}."), err=True)

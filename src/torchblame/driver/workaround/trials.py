@@ -5,16 +5,17 @@ from collections.abc import Iterator
 
 from msgspec import structs
 
-from torchblame.driver.investigate.experiments import Experiments, FailingRun
-from torchblame.driver.investigate.findings import Notebook
+from torchblame.driver.investigate.experiments import Experiments
+from torchblame.driver.investigate.explanation import Cause, Explanation
+from torchblame.driver.investigate.failing_run import FailingRun
 from torchblame.driver.investigate.job import calls, replays
 from torchblame.driver.investigate.job.reruns import far_enough
-from torchblame.driver.investigate.proof import with_namesakes
 from torchblame.driver.search.answer import Answer
 from torchblame.driver.workaround.candidates import Edit, candidates, switching_off
 from torchblame.model.decisions.decision import titled
 from torchblame.model.decisions.plan import Caches, Plan, Watch
 from torchblame.model.diagnosis import Cure, Diagnosis
+from torchblame.model.programs.capture import Capture
 from torchblame.model.programs.program import Program, Statement
 from torchblame.model.programs.script import Script, compiled, replay_variant, write_definitions
 from torchblame.model.protocol.outcome import Outcome
@@ -24,34 +25,35 @@ SHORTEST_CALL = 200e-6
 """A call that takes fewer seconds than this measures Python, and not the compiled code."""
 
 
-def verified_cures(
-    experiments: Experiments, notebook: Notebook, torch: str, *, compare: bool
-) -> Iterator[tuple[Cure, bool]]:
-    """Each cure as it is found, and whether it is the workaround: the first that keeps the rest compiled.
+def verified_cures(experiments: Experiments, found: Explanation, torch: str) -> Iterator[tuple[Cure, bool]]:
+    """Yields each cure as it is found, and whether it is the workaround: the first that keeps the rest compiled.
 
     They are tried on the script if that may be started again, and otherwise on its one call. A cure for one call
     takes in the culprit's namesakes, since the job may have them in graphs that it never came to.
     """
-    assert notebook.first is not None and notebook.first.failure is not None and notebook.top is not None
-    on_script = notebook.replay is None or notebook.replay.confirmed
-    causes = notebook.causes if on_script else [with_namesakes(cause) for cause in notebook.causes]
+    first, capture = experiments.findings.first, found.capture
+    assert first is not None
+    on_script = found.replay is None or found.replay.confirmed
+    found = found if on_script else found.with_each(Cause.with_namesakes)
     # A change might turn a crash into wrong numbers. And the fault may have shown only under a closer comparison.
-    plan = Plan(watch=tuple(sorted({*notebook.top.plan.watch, *[Watch.EAGER] * compare})))
-    captured = _failing_capture(experiments, notebook)
-    timer, chosen = _Timer(experiments, notebook), False
+    plan = Plan(watch=found.run.plan.watch)
+    plan = plan.watching(Watch.EAGER) if experiments.scope.compare else plan
+    captured = calls.failing(replays.as_call(experiments, capture)) if capture else None
+    timer, chosen = _Timer(experiments, capture), False
     if not (on_script or captured):
-        if notebook.lasting_cure == tuple(id for cause in causes for id in cause.lasting_ids):
-            for change in switching_off(causes, torch):
+        if found.lasting_cure == tuple(id for cause in found.causes for id in cause.lasting_ids):
+            for change in switching_off(found.causes, torch):
                 yield structs.replace(timer.measured(change), tried_on="the held call"), True
         return
-    for change in candidates(notebook, causes, torch):
+    for change in candidates(found, experiments.findings.ladder, torch):
         experiments.progress.question(f"Does it help to {change.description}?")
-        answer = _on_the_capture(experiments, notebook, captured, plan, change) if captured else None
+        answer = None
+        if capture and captured:
+            replay = structs.replace(replay_variant(capture.program, experiments.prober.tensors), prelude=change.code)
+            answer = experiments.on(replay).answer(captured[1], plan)
         is_workaround = change.keeps_compiling and not chosen
         if on_script:
-            is_cure = answer is not Answer.FAILS and _cures_the_script(
-                experiments, notebook.first, plan, change, is_workaround
-            )
+            is_cure = answer is not Answer.FAILS and _cures_the_script(experiments, first, plan, change, is_workaround)
         else:
             is_cure = answer is Answer.PASSES
         if is_cure:
@@ -72,24 +74,8 @@ def workaround_file(cure: Cure, diagnosis: Diagnosis) -> str:
     return "\n".join([*comment, "", cure.code])
 
 
-def _failing_capture(experiments: Experiments, notebook: Notebook) -> FailingRun | None:
-    """The scene in which a replay of the capture fails as the job did, if there is one."""
-    if notebook.capture is None:
-        return None
-    failing = calls.failing(replays.as_call(experiments, notebook.capture))
-    return failing[1] if failing else None
-
-
-def _on_the_capture(
-    experiments: Experiments, notebook: Notebook, scene: FailingRun, plan: Plan, change: Edit
-) -> Answer:
-    assert notebook.capture is not None
-    replay = structs.replace(replay_variant(notebook.capture.program, experiments.prober.tensors), prelude=change.code)
-    return experiments.on(replay).answer(scene, plan)
-
-
 def _cures_the_script(experiments: Experiments, first: Outcome, plan: Plan, change: Edit, is_workaround: bool) -> bool:
-    """The workaround runs first on the caches that the failing run left, and then on what it has added itself."""
+    """Whether the script passes with it. A workaround must, on the failing run's caches and then on its own."""
     plan, trial = structs.replace(plan, until=far_enough(first)), experiments.on(Variant(prelude=change.code))
     for each in [plan.using(Caches.USER)] * 2 if is_workaround else [plan.using(Caches.EMPTY)]:
         outcome = trial.rerun([each])[0]
@@ -99,8 +85,8 @@ def _cures_the_script(experiments: Experiments, first: Outcome, plan: Plan, chan
 
 
 class _Timer:
-    def __init__(self, experiments: Experiments, notebook: Notebook) -> None:
-        self._experiments, self._program = experiments, notebook.capture.program if notebook.capture else None
+    def __init__(self, experiments: Experiments, capture: Capture | None) -> None:
+        self._experiments, self._program = experiments, capture.program if capture else None
 
     def measured(self, change: Edit) -> Cure:
         cure = Cure(change.description, change.code)

@@ -14,7 +14,7 @@ class KernelError(Struct, frozen=True):
     ops: tuple[str, ...]
     sources: tuple[Source, ...]
     error: float
-    """Of its worst output, relative to that output's largest element. It is 1 for a misplaced NaN or infinity."""
+    """Of its worst output, relative to that output's scale. It is 1 for a misplaced NaN or infinity."""
     wrong: bool
     direction: str | None = None
     lowerings: tuple[str, ...] = ()

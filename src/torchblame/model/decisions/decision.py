@@ -1,51 +1,12 @@
-"""One thing that the compiler chose to do."""
+"""One thing that the compiler chose to do, and the grammar of its id. No other module looks inside an id."""
 
 import re
-from enum import Enum
 from functools import lru_cache
 
 from msgspec import Struct
 
+from torchblame.model.decisions.kinds import Kind, Trait
 from torchblame.model.source import Source
-
-
-class Stage(str, Enum):
-    """The part of the compiler that a diagnosis blames."""
-
-    DYNAMO = "dynamo"
-    AOT_AUTOGRAD = "aot_autograd"
-    DECOMPOSITION = "decomposition"
-    FAKE_TENSOR = "fake_tensor"
-    INDUCTOR = "inductor"
-    COMPILED_AUTOGRAD = "compiled_autograd"
-
-
-class Kind(str, Enum):
-    """The kinds of decision, upstream first. docs/decisions.md says what switching each one off means."""
-
-    CACHE = "cache"
-    SETTING = "setting"
-    COMPILED_AUTOGRAD = "compiled_autograd"
-    FUNCTION = "function"
-    STATEMENT = "statement"
-    GUARDS = "guards"
-    SHAPE = "shape"
-    DUCK_SIZING = "duck_sizing"
-    FAKE_KERNEL = "fake_kernel"
-    GRAPH = "graph"
-    OP = "op"
-    BACKEND = "backend"
-    DECOMPOSITION = "decomposition"
-    PARTITIONER = "partitioner"
-    CSE = "cse"
-    DIRECTION = "direction"
-    PASS = "pass"
-    PATTERN = "pattern"
-    LOWERING = "lowering"
-    VECTORIZATION = "vectorization"
-    FUSION = "fusion"
-    INPLACE = "inplace"
-    CUDAGRAPHS = "cudagraphs"
 
 
 class Decision(Struct, frozen=True, omit_defaults=True):
@@ -66,6 +27,8 @@ class Decision(Struct, frozen=True, omit_defaults=True):
     """The id of a decision without which this one cannot arise."""
     is_foreign: bool = False
     """Whether it runs code that the program has plugged into the compiler, which is worth suspecting first."""
+    is_python_kernel: bool = False
+    """Whether it is made by a Python-dispatcher kernel, which tracing uses in place of the C++ one."""
 
 
 def titled(kind: Kind, name: str) -> str:
@@ -78,6 +41,18 @@ def decision_id(kind: Kind, *parts: object) -> str:
     return f"{kind.value}:{'/'.join(map(str, parts))}"
 
 
+def kind_of(id: str) -> Kind:
+    """Returns the kind that opens the id. Raises ValueError if there is none."""
+    kind, _ = id.split(":", 1)
+    return Kind(kind)
+
+
+def graph_in(id: str) -> str | None:
+    """Returns the function or the graph that the id is about, if it names one."""
+    first = id.partition(":")[2].partition("/")[0]
+    return first if "@" in first else None
+
+
 def steps_in(id: str) -> list[str]:
     """Words of the id, among which are the names of the ops of Dynamo's graph that the decision comes from."""
     return re.findall(r"(?<=[/+])\w+(?=/)", id)
@@ -85,7 +60,7 @@ def steps_in(id: str) -> list[str]:
 
 def namesakes_id(decision: Decision) -> str:
     """Switches off every decision of this kind and name, in whichever graph, and whatever is odd about its inputs."""
-    is_ops = decision.kind in (Kind.LOWERING, Kind.OP) and decision.ops and decision.name.startswith(decision.ops[0])
+    is_ops = decision.kind.has(Trait.NAMED_AFTER_OP) and decision.ops and decision.name.startswith(decision.ops[0])
     return decision_id(decision.kind, "*", decision.ops[0] if is_ops else decision.name)
 
 
@@ -99,11 +74,9 @@ def lasting_id(id: str) -> str:
     if found is None:
         return id
     file, first, rest = found[1], int(found[2]), id[found.end() :]
-    line = r"(?<=^/)(\d+)$" if id.startswith(f"{Kind.STATEMENT.value}:") else rf"(?:{re.escape(file)}:|\bline)(\d+)"
+    line = r"(?<=^/)(\d+)$" if kind_of(id) is Kind.STATEMENT else rf"(?:{re.escape(file)}:|\bline)(\d+)"
     return f"{id[: found.start()]}@{file}" + re.sub(line, lambda number: f"{int(number[1]) - first:+}", rest)
 
 
 CAPTURE = decision_id(Kind.COMPILED_AUTOGRAD, "capture")
 COMPILE_CAPTURED = decision_id(Kind.COMPILED_AUTOGRAD, "compile")
-PYTHON_KERNEL = "by a Python kernel that tracing uses in place of the C++ one"
-"""The detail of such a decomposition."""

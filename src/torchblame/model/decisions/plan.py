@@ -9,7 +9,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from torchblame.model.decisions.decision import Kind, decision_id
+from torchblame.model.decisions.decision import decision_id, kind_of
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.settings import settings_in
 from torchblame.model.errors import UsageError
 from torchblame.model.formats import refuse_newer
@@ -86,7 +87,7 @@ class Plan(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
 
     def touches(self, kinds: Collection[Kind]) -> bool:
         """Whether any decision of these kinds may be off."""
-        return any(kind in self.closed or any(id.startswith(f"{kind.value}:") for id in self.off) for kind in kinds)
+        return any(kind in kinds for kind in (*self.closed, *map(kind_of, self.off)))
 
     def cleared(self) -> "Plan":
         return self.using(Caches.EMPTY).without([STORED_ENTRIES])
@@ -107,8 +108,7 @@ class Plan(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
 
     def only(self, kinds: Collection[Kind], ids: Iterable[str] = ()) -> "Plan":
         """This plan with every decision of these kinds off, except those named."""
-        prefixes = tuple(f"{kind.value}:" for kind in kinds)
-        kept = (i for i in self.on if not i.startswith(prefixes))
+        kept = (id for id in self.on if kind_of(id) not in kinds)
         return replace(self, closed=tuple(sorted({*self.closed, *kinds})), on=tuple(sorted({*kept, *ids})))
 
     def reopened(self, kinds: Collection[Kind]) -> "Plan":
@@ -148,7 +148,8 @@ def load(path: Path) -> Plan:
 
 def check_ids(ids: Iterable[str]) -> None:
     for id in ids:
-        kind, colon, _ = id.partition(":")
-        if not colon or kind not in {known.value for known in Kind}:
-            raise UsageError(f"{id!r} is not the id of a decision. `torchblame decisions SCRIPT` lists them.")
+        try:
+            kind_of(id)
+        except ValueError:
+            raise UsageError(f"{id!r} is not the id of a decision. `torchblame decisions SCRIPT` lists them.") from None
         settings_in((id,))

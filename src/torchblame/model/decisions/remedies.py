@@ -4,7 +4,8 @@ import os
 from dataclasses import dataclass
 from enum import Enum
 
-from torchblame.model.decisions.decision import Kind, decision_id
+from torchblame.model.decisions.decision import decision_id
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.source import Source
 
 

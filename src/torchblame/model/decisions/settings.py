@@ -4,7 +4,8 @@ import ast
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from torchblame.model.decisions.decision import Decision, Kind, decision_id
+from torchblame.model.decisions.decision import Decision, decision_id
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.errors import UsageError
 
 NAMESPACES = {
@@ -23,6 +24,8 @@ class Setting:
     value: Hashable
     explains: str = ""
     """For a setting that removes a harmless difference from eager: what the difference is."""
+    is_blunt: bool = False
+    """Whether it gives up much of what compiling gains."""
 
     @property
     def namespace(self) -> str:
@@ -34,11 +37,17 @@ class Setting:
 
     @property
     def id(self) -> str:
-        return decision_id(Kind.SETTING, f"{self.name}={self.value!r}")
+        return decision_id(Kind.SETTING, self)
+
+    @property
+    def statement(self) -> str:
+        return f"{NAMESPACES[self.namespace]}.{self.entry} = {self.value!r}"
 
     def decision(self) -> Decision:
-        statement = f"{NAMESPACES[self.namespace]}.{self.entry} = {self.value!r}"
-        return Decision(Kind.SETTING, self.id, self.name, detail=statement)
+        return Decision(Kind.SETTING, self.id, self.name, detail=self.statement)
+
+    def __str__(self) -> str:
+        return f"{self.name}={self.value!r}"
 
 
 def parse_setting(text: str) -> Setting:
@@ -64,6 +73,17 @@ def settings_in(ids: tuple[str, ...]) -> list[Setting]:
     prefix = decision_id(Kind.SETTING)
     return [parse_setting(i.removeprefix(prefix)) for i in ids if i.startswith(prefix)]
 
+
+def statements(ids: tuple[str, ...]) -> str:
+    """Returns the assignments that make these flips."""
+    return "; ".join(setting.statement for setting in settings_in(ids))
+
+
+# The setting that switches off each graph cache. The second takes the first with it, so the first is the narrower cure.
+GRAPH_CACHES = {
+    "AOTAutogradCache": Setting("functorch.enable_autograd_cache", False),
+    "FxGraphCache": Setting("inductor.fx_graph_cache", False),
+}
 
 # When several cure, the first is reported, so the narrow ones come before those that switch off much of a stage.
 SETTINGS = (
@@ -103,7 +123,7 @@ SETTINGS = (
     Setting("inductor.online_softmax", False),
     Setting("inductor.cpp.enable_loop_tail_vec", False),
     Setting("inductor.cpp.enable_tiling_heuristics", False),
-    Setting("inductor.cpp.threads", 1),
+    Setting("inductor.cpp.threads", 1, is_blunt=True),
     Setting("inductor.triton.persistent_reductions", False),
     Setting("inductor.triton.mix_order_reduction", False),
     Setting("inductor.triton.nested_reduction", False),
@@ -120,7 +140,7 @@ SETTINGS = (
     Setting("inductor.cpp_wrapper", False),
     Setting("inductor.max_autotune", False),
     Setting("inductor.freezing", False),
-    Setting("inductor.cpp.simdlen", 1),
-    Setting("inductor.max_fusion_size", 1),
-    Setting("inductor.pattern_matcher", False),
+    Setting("inductor.cpp.simdlen", 1, is_blunt=True),
+    Setting("inductor.max_fusion_size", 1, is_blunt=True),
+    Setting("inductor.pattern_matcher", False, is_blunt=True),
 )

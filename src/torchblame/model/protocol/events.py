@@ -9,7 +9,7 @@ from torchblame.model.decisions.decision import Decision
 from torchblame.model.failure import Failure
 from torchblame.model.programs.program import Sample
 from torchblame.model.protocol.held import HeldCall
-from torchblame.model.protocol.outcome import Flow
+from torchblame.model.protocol.outcome import Flow, Shortage
 
 
 class _Event(Struct, frozen=True, tag=True):
@@ -153,6 +153,13 @@ class Void(_Event, frozen=True):
 
 class Unavailable(_Event, frozen=True):
     what: str
+    is_setting: bool = False
+
+
+class RanOut(_Event, frozen=True):
+    """An error that has been reported says that there is too little of something."""
+
+    shortage: Shortage
 
 
 class Note(_Event, frozen=True):
@@ -211,6 +218,7 @@ Event = (
     | FellBack
     | Void
     | Unavailable
+    | RanOut
     | Note
     | Wrote
     | Read

@@ -1,11 +1,14 @@
 """What came of one run under a plan."""
 
+from enum import Enum
+
 from msgspec import Struct
 
 from torchblame.model.checks.comparison import Tally
 from torchblame.model.checks.kernels import KernelError
 from torchblame.model.checks.mismatch import Coverage, Mismatch
-from torchblame.model.decisions.decision import Decision, Kind
+from torchblame.model.decisions.decision import Decision
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.failure import Failure
 from torchblame.model.files.changes import FileChange
 from torchblame.model.programs.capture import Capture
@@ -50,10 +53,21 @@ class Flow(Struct, frozen=True):
     digest: tuple[float, ...]
 
 
+class Shortage(str, Enum):
+    """What the machine had too little of."""
+
+    MEMORY = "memory"
+    DISK = "disk"
+
+
 class Outcome(Struct, frozen=True, omit_defaults=True):
     failure: Failure | None = None
     void: str | None = None
     """Why this run says nothing either way."""
+    is_spoilt: bool = False
+    """Whether it is void through the machine's doing, so that another try may fare better."""
+    shortages: tuple[Shortage, ...] = ()
+    """What its errors were about."""
     decisions: tuple[Decision, ...] = ()
     """Those that the compiler came to and that were on, in order."""
     refused: tuple[str, ...] = ()

@@ -3,6 +3,7 @@
 import getpass
 import os
 import tempfile
+import time
 from pathlib import Path
 
 import msgspec
@@ -14,12 +15,24 @@ from torchblame.model.programs.program import Disguise
 from torchblame.model.protocol.places import CACHE_VARIABLE, Places
 from torchblame.model.results import STATE
 from torchblame.model.source import PACKAGE
+from torchblame.model.workload import Workload
 
 SPEC_VARIABLE = "TORCHBLAME_PROBE"
 EVENTS, SPEC = "events.jsonl", "spec.json"
 BOOT_FOLDER = str(PACKAGE / "target" / "agent" / "boot")
 # With these set, every probe would add to the user's debug folders.
 _DUMP_VARIABLES = ("TORCH_COMPILE_DEBUG", "TORCH_TRACE", "TORCH_LOGS_OUT")
+CANNOT_TEST = 125
+"""The exit status with which a script says that this run proves nothing, as for `git bisect run`."""
+READY = b"R"
+"""What a fork server sends when it is warm."""
+
+
+class Job(Struct, frozen=True):
+    """What a fork server is asked to run."""
+
+    workload: Workload
+    environment: dict[bytes, bytes]
 
 
 class Capturing(Struct, frozen=True):
@@ -52,6 +65,7 @@ class ProbeSpec(Struct, frozen=True):
     """Whether the job will be given a cure there, and go on."""
     undo_log: str | None = None
     """Where to keep the original of each file that the job changes."""
+    debug_log: str | None = None
 
 
 def read_spec() -> ProbeSpec:
@@ -100,3 +114,10 @@ def users_cache() -> str:
     except (KeyError, OSError):
         user = f"uid_{os.getuid()}"
     return os.path.join(tempfile.gettempdir(), f"torchinductor_{user}")
+
+
+def plan_behind(gate: str) -> Plan:
+    """Inside the script's process: waits for the gate to open."""
+    while not Path(gate).exists():
+        time.sleep(0.02)
+    return msgspec.json.decode(Path(gate).read_bytes(), type=Plan)

@@ -4,8 +4,9 @@ import atexit
 import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NoReturn
+
+from torchblame.debug_log import swallowing
 
 
 def at_exit(action: Callable[[], object]) -> None:
@@ -13,7 +14,7 @@ def at_exit(action: Callable[[], object]) -> None:
 
     def act_and_leave(status: int) -> NoReturn:
         if os.getpid() == process:  # A forked worker would repeat its parent's.
-            with suppress(Exception):
+            with swallowing("reporting at exit"):
                 action()
         leave(status)
 
@@ -30,6 +31,6 @@ def leave_at_once(status: int) -> NoReturn:
     """An exception could be caught, and exit handlers might save a checkpoint that the fault has spoilt."""
     vars(sys).pop("last_value", None)
     for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
+        with swallowing("flushing a stream"):
             stream.flush()
     os._exit(status)

@@ -14,6 +14,7 @@ from types import FrameType
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
+from torchblame.debug_log import swallowing
 from torchblame.model.files.log import Act, UndoLog
 from torchblame.model.files.territory import Territory, is_for_temporary_files, path_of
 from torchblame.model.files.versions import look, parents, tree
@@ -162,7 +163,7 @@ class _Watch:
         self._busy.is_set, refused = True, None
         try:
             # Bad arguments are for the operation itself to report, and a log that cannot be written stops nothing.
-            with suppress(Exception):
+            with swallowing("keeping the original of a file"):
                 refused = self._keep(list(intents()), caller)
             if refused and self.forbidden:
                 self.forbidden()

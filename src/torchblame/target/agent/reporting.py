@@ -8,9 +8,10 @@ from collections.abc import Callable
 
 import msgspec
 
+from torchblame.debug_log import log
 from torchblame.model.protocol.events import Event, Raised, Ranked, RankEnded, Void, Waiting
 from torchblame.target import ranks
-from torchblame.target.failures import describe, is_ours
+from torchblame.target.failures import describe, is_ours, shortages
 
 Emit = Callable[[Event], None]
 
@@ -37,6 +38,12 @@ def appender(path: str) -> Emit:
     return emit
 
 
+def report_spawned_exception(emit: Emit, error: BaseException) -> None:
+    """Reports an error that torch's launcher is about to catch, and leaves it for the exit handlers as Python would."""
+    sys.last_value = error
+    report_exception(emit, error)
+
+
 def report_last_exception(emit: Emit) -> None:
     # Python sets this whichever exception hook the script has installed.
     if isinstance(error := getattr(sys, "last_value", None), BaseException):
@@ -44,9 +51,11 @@ def report_last_exception(emit: Emit) -> None:
 
 
 def report_exception(emit: Emit, error: BaseException) -> None:
-    sys.last_value = error
     failure = describe(error)
+    for event in shortages(error):
+        emit(event)
     if is_ours(error):
+        log.debug("torchblame's own error ended the process.", exc_info=error)
         emit(Void(f"torchblame itself raised {failure}"))
         return
     emit(Raised(failure, time.time(), ranks.is_secondhand(error)))

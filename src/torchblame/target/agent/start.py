@@ -10,6 +10,7 @@ from contextlib import ExitStack
 
 from msgspec import structs
 
+from torchblame.debug_log import swallowed, writing_to
 from torchblame.model.protocol.events import Void
 from torchblame.model.protocol.spec import ProbeSpec, read_spec
 from torchblame.target import ranks
@@ -35,13 +36,14 @@ def enter() -> None:
         spec = read_spec()
     except OSError:
         return  # This process has outlived its probe, or has inherited the variable on another machine.
+    _for_life.enter_context(writing_to(spec.debug_log))
     emit = reporting.appender(spec.events)
     _for_life.callback(id, _for_life)  # A cycle, or else Python's shutdown would undo the hooks, and noisily fail to.
     atexit.register(gc.freeze)  # Python would spend a second on looking for garbage among torch's objects.
     for module in _SLOW_TO_IMPORT:
         when_imported(module, lambda: None)
     atexit.register(reporting.report_last_exception, emit)
-    watching_spawned = ranks.watching_spawned(functools.partial(reporting.report_exception, emit))
+    watching_spawned = ranks.watching_spawned(functools.partial(reporting.report_spawned_exception, emit))
     when_imported(ranks.SPAWN, lambda: _for_life.enter_context(watching_spawned))
     if spec.disguise:
         disguise.wear(spec.disguise)
@@ -73,11 +75,12 @@ def enter() -> None:
         try:
             runpy.run_path(spec.prelude)
         except Exception as error:
+            swallowed("running a workaround")
             emit(Void(f"the workaround raised {describe(error)}"))
 
 
 def _when_known(spec: ProbeSpec) -> ProbeSpec:
-    from torchblame.driver.run.hosts.standby import plan_behind
+    from torchblame.model.protocol.spec import plan_behind
     from torchblame.target.hosts.warmup import prepare
 
     assert spec.gate

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.kinds import Trait, kinds_with
 from torchblame.model.decisions.plan import Plan
 from torchblame.model.decisions.settings import settings_in
 from torchblame.model.protocol.events import Sufficed
@@ -16,7 +16,6 @@ from torchblame.target.origins import Graph
 
 GRACE = 20.0
 """Seconds for which a run goes on after the call that its plan names."""
-_MAY_BREAK_GRAPHS = (Kind.FUNCTION, Kind.STATEMENT, Kind.FAKE_KERNEL)
 
 
 class StopAfter:
@@ -28,7 +27,8 @@ class StopAfter:
 
     def __init__(self, plan: Plan, emit: Emit, numbered: Callable[[str], int] | None = None) -> None:
         self._until, self._emit, self._numbered = plan.until, emit, numbered
-        self._may_split = plan.touches(_MAY_BREAK_GRAPHS) or "dynamo" in {s.namespace for s in settings_in(plan.off)}
+        sets_dynamo = any(setting.namespace == "dynamo" for setting in settings_in(plan.off))
+        self._may_split = sets_dynamo or plan.touches(kinds_with(Trait.BREAKS_GRAPHS))
         self._calls: Counter[str] = Counter()
         self._deadline: float | None = None
 

@@ -10,6 +10,7 @@ import msgspec
 import torch
 from msgspec import structs
 
+from torchblame.debug_log import swallowed
 from torchblame.model.failure import Failure
 from torchblame.model.programs.capture import DESCRIPTION, TENSORS, Capture
 from torchblame.model.protocol.events import Event, Note
@@ -36,6 +37,7 @@ def write(wanted: Capturing, evidence: Evidence, failure: Failure, emit: Callabl
     except _RefusedError as error:
         emit(Note(f"The call was not captured: {error}."))
     except Exception as error:
+        swallowed("capturing a call")
         emit(Note(f"The call could not be captured: {type(error).__name__}: {error}"))
 
 

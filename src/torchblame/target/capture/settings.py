@@ -2,9 +2,9 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
+from torchblame.debug_log import swallowing
 from torchblame.model.decisions.settings import NAMESPACES
 from torchblame.target.patching import resolve
 
@@ -20,7 +20,7 @@ def changed_settings() -> Iterator[tuple[str, str, Any]]:
         for name, entry in module._config.items():
             if entry.alias or entry.env_value_force is not unset or name in _NOT_THE_SCRIPTS:
                 continue
-            with warnings.catch_warnings(), suppress(Exception):
+            with warnings.catch_warnings(), swallowing("reading a setting"):
                 warnings.simplefilter("ignore")
                 if (value := getattr(module, name)) != entry.default and not name.startswith("trace."):
                     yield path, name, value

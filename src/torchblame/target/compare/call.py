@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from msgspec import structs
 
+from torchblame.debug_log import swallowed
 from torchblame.model.checks.comparison import Difference, DifferenceKind, Judgement, NotCompared, Value, ValueRole
 from torchblame.target.compare.copies import wrappers
 from torchblame.target.compare.copies.blocks import UncopyableError
@@ -38,6 +39,7 @@ def begin(ledger: Ledger, subject: Subject, number: int, inputs: Inputs) -> "Com
         call = ComparedCall(ledger, subject, number, inputs)
         boundary = None if torch.is_inference_mode_enabled() else Boundary(inputs.tensors)
     except Exception as error:
+        swallowed("copying the inputs of a call")
         if isinstance(error, UncopyableError):
             ledger.unsupported(str(error))
         ledger.forward(
@@ -79,6 +81,7 @@ def _guarded(compare: Callable[..., Computed], *args: Any) -> Computed:
     except CommunicationError:
         return NotCompared.COLLECTIVE
     except Exception:
+        swallowed("comparing a call")
         return NotCompared.FAILED
 
 

@@ -1,11 +1,12 @@
 """Checks the calls of one graph that Dynamo traced."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
+from torchblame.debug_log import swallowed, swallowing
 from torchblame.model.checks.comparison import NotCompared
 from torchblame.target.compare.call import begin
 from torchblame.target.compare.copies.blocks import UncopyableError
@@ -34,13 +35,13 @@ def compile_checked(
     try:
         compiled = inner(gm, example_inputs)
     except Exception:
-        with suppress(Exception):
+        with swallowing("keeping a call that did not compile"):
             _CheckedGraph(ledger, name, origin, pristine, pristine.forward).keep_unmade_call(examples)
         raise
     graph = _CheckedGraph(ledger, name, origin, pristine, compiled)
     if not graph.obstacle and graph.rehearse(examples) and not (graphs.draws_like_eager() or graph.held):
         # Without a twin, calls are still compared if the backend happens to draw what eager draws.
-        with suppress(Exception), graph.alone():
+        with swallowing("compiling a twin that draws like eager"), graph.alone():
             graph.twin = graphs.compile_drawing_like_eager(inner, pristine, examples)
     return graph.run
 
@@ -88,6 +89,7 @@ class _CheckedGraph:
                     inputs.eager(self._copies(inputs))
                 drew = ambient.random.has_moved()
         except Exception:  # The calls will meet the same trouble, and be counted.
+            swallowed("rehearsing a graph")
             drew = False
         if mute and mute.acts_elsewhere:
             self.obstacle = NotCompared.SIDE_EFFECT
@@ -107,6 +109,7 @@ class _CheckedGraph:
         try:
             finder.run(*inputs.arguments(copies), enable_io_processing=False)
         except Exception:  # Then all inputs are copied.
+            swallowed("finding the inputs that a graph writes")
             return False
         self.subject.read_only = {
             index
@@ -140,7 +143,7 @@ class _CheckedGraph:
 
     def _find_writes_late(self, inputs: Inputs) -> None:
         """For a graph whose example inputs were small, or fake as those of a DDP bucket are."""
-        with suppress(Exception):
+        with swallowing("finding the inputs that a graph writes"):
             if lie_in_much_memory(inputs.tensors):
                 with Ambient.now(accelerators_of(inputs.tensors)).again(), self.alone():
                     self._find_writes(inputs)

@@ -8,7 +8,7 @@ import linecache
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -17,10 +17,13 @@ import torch
 from msgspec import structs
 from torch.utils._pytree import tree_map_only
 
+from torchblame.debug_log import swallowing
 from torchblame.model.checks.kernels import KernelError
-from torchblame.model.decisions.decision import Kind, decision_id
+from torchblame.model.decisions.decision import decision_id
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Watch
 from torchblame.model.protocol.events import KernelRan
+from torchblame.target.compare.judging.distance import gap, numbers, precision_of
 from torchblame.target.decisions.inductor.lowerings import node_key
 from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.origins import Graph, ops_of
@@ -28,7 +31,6 @@ from torchblame.target.patching import wrapped
 
 _LAUNCH = re.compile(r"^\s*(?:buf\d+ = )?((?:cpp|triton)_\w+|extern_kernels\.\w+|torch\.ops\.[\w.]+?)(?:\.run)?\(")
 _BUFFER = re.compile(r"\bbuf\d+\b")
-_TOLERANCE, _NARROW_TOLERANCE = 1e-3, 5e-2
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ def hook(board: Switchboard) -> Iterator[None]:
             gm, inputs = pending.pop(), tree_map_only(torch.Tensor, _copied, list(args))
             with _copying(module.__file__) as copies:
                 result = call(args)
-            with suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices=[]):  # It is only a hint.
+            with swallowing("comparing kernels"), torch.no_grad(), torch.random.fork_rng(devices=[]):
                 known = {nodes[name]: copy for name, copy in copies.items() if name in nodes}
                 for kernel in _Comparison(gm, known, graph, direction).kernels(inputs):
                     board.emit(KernelRan(kernel))
@@ -137,11 +139,11 @@ class _Comparison(torch.fx.Interpreter):
 
     def _judged(self, copy: _Copy, expected: Any, members: list[Any]) -> KernelError:
         dtypes = {getattr(each.meta.get("val"), "dtype", torch.float32) for each in members}
-        is_narrow = any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)
-        error = _relative_error(copy.value, expected)
+        apart = gap(numbers(copy.value).double(), numbers(expected).double())
+        error = 1.0 if apart.non_finite else apart.relative
         place = (self.origin.id, *filter(None, [self.direction]))
         found = KernelError(copy.kernel, ops_of(members), self.origin.sources_of(members), error, False, self.direction)
-        if error <= (_NARROW_TOLERANCE if is_narrow else _TOLERANCE):
+        if error <= precision_of(dtypes).without_reference:
             return found
         ids = tuple(decision_id(Kind.LOWERING, *place, node_key(each)) for each in members)
         return structs.replace(found, wrong=True, lowerings=ids)
@@ -153,14 +155,3 @@ def _is_arbitrary(node: Any) -> bool:
     return (seeded and "attention" not in str(node.target)) or any(
         w in str(node.target) for w in ("empty", "rand", "seed")
     )
-
-
-def _relative_error(actual: Any, expected: Any) -> float:
-    if not expected.numel():
-        return 0.0
-    actual, expected = (x if x.is_complex() else x.double() for x in (actual, expected))
-    finite = expected.isfinite()
-    if not torch.equal(actual.isfinite(), finite):
-        return 1.0
-    error, scale = (x.where(finite, 0).abs().max().item() for x in (actual - expected, expected))
-    return float(error / scale if scale else error)

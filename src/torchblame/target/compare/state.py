@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from torchblame.model.checks.comparison import Difference, DifferenceKind, Judgement, NotCompared, Value
+from torchblame.model.checks.tolerances import Precision
 from torchblame.target.compare.copies.heap import release_free_memory
 from torchblame.target.compare.copies.snapshots import Snapshot
 from torchblame.target.compare.evidence import Evidence
-from torchblame.target.compare.judging.distance import Precision, precision_of
+from torchblame.target.compare.judging.distance import precision_of
 from torchblame.target.compare.ledger import Ledger
 from torchblame.target.compare.reference.ambient import Ambient, accelerators_of
 from torchblame.target.compare.reference.backward import Gradients

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torchblame.debug_log import swallowed
 from torchblame.model.checks.comparison import NotCompared
 from torchblame.target.compare.call import Comparison, begin
 from torchblame.target.compare.copies.trees import named_leaves, rebuilder
@@ -27,6 +28,7 @@ def check_whole(ledger: Ledger, name: str, original: Any, compiled: Callable[...
         try:
             inputs = _inputs(original, args, kwargs)
         except Exception:
+            swallowed("copying the inputs of a callable")
             ledger.forward(NotCompared.UNCOPYABLE, name)
             return None
         subject.communicates = has_process_group()

@@ -14,9 +14,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from torchblame.model.decisions.decision import Decision, Kind, decision_id
+from torchblame.model.decisions.decision import Decision, decision_id
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import STORED_ENTRIES, Caches
-from torchblame.model.decisions.settings import Setting
+from torchblame.model.decisions.settings import GRAPH_CACHES, Setting
 from torchblame.model.protocol.events import Note, Refused
 from torchblame.model.protocol.places import CACHE_VARIABLE, Places
 from torchblame.target.decisions.settings import current, forced
@@ -28,23 +29,11 @@ class _GraphCache(Struct, frozen=True):
     name: str
     path: str
     folder: str
-    switch: Setting
 
 
-# Switching off the second also switches off the first, so the first is the narrower cure.
 _GRAPH_CACHES = (
-    _GraphCache(
-        "AOTAutogradCache",
-        "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache",
-        "aotautograd",
-        Setting("functorch.enable_autograd_cache", False),
-    ),
-    _GraphCache(
-        "FxGraphCache",
-        "torch._inductor.codecache:FxGraphCache",
-        "fxgraph",
-        Setting("inductor.fx_graph_cache", False),
-    ),
+    _GraphCache("AOTAutogradCache", "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache", "aotautograd"),
+    _GraphCache("FxGraphCache", "torch._inductor.codecache:FxGraphCache", "fxgraph"),
 )
 _IN_THE_KEYS = Setting("functorch.enable_remote_autograd_cache", False)
 """Even turning its None into False would change torch's keys, and none of the user's entries would be found."""
@@ -71,10 +60,10 @@ def hook(board: Switchboard, places: Places) -> Iterator[None]:
                     stack.enter_context(forced(setting))
         for cache in _GRAPH_CACHES:
             stack.enter_context(_relocated(cache, Path(places.graphs), theirs if as_it_is else None))
-            detail = cache.switch.decision().detail
-            decision = Decision(Kind.CACHE, decision_id(Kind.CACHE, cache.name), cache.name, detail=detail)
+            switch = GRAPH_CACHES[cache.name]
+            decision = Decision(Kind.CACHE, decision_id(Kind.CACHE, cache.name), cache.name, detail=switch.statement)
             if board.plan.caches is Caches.OFF or not board.decide(decision):
-                stack.enter_context(forced(cache.switch))
+                stack.enter_context(forced(switch))
         if board.is_named_off(STORED_ENTRIES) and not as_it_is:
             board.emit(Refused(STORED_ENTRIES))
         if as_it_is and (backend := resolve("torch._inductor.compiler_bisector:CompilerBisector").get_backend()):

@@ -3,10 +3,11 @@
 import difflib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
-from torchblame.model.decisions.decision import Kind
-from torchblame.model.decisions.settings import NAMESPACES, SETTINGS, Setting, settings_in
+from torchblame.model.decisions.kinds import Kind
+from torchblame.model.decisions.settings import NAMESPACES, SETTINGS, Setting, parse_setting, settings_in
 from torchblame.model.protocol.events import Unavailable, Void
 from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.patching import UnavailableError, resolve
@@ -45,13 +46,19 @@ def offer(board: Switchboard, options: Mapping[str, Any], devices: tuple[str, ..
             board.allows(Kind.SETTING, [setting.id])
     for setting in SETTINGS:
         if not _exists(setting):
-            board.emit(Unavailable(f"the setting {setting.name}"))
+            board.emit(Unavailable(f"the setting {setting.name}", is_setting=True))
             continue
         own = options.get(setting.entry, current(setting)) if setting.namespace == "inductor" else current(setting)
         # Triton's settings mean nothing on the CPU, but a script that sets one there shows that it cares.
         idle = setting.entry.startswith("triton.") and set(devices) == {"cpu"} and setting.entry not in options
         if own != setting.value and not idle and setting.id not in board.plan.off:
             board.meet(setting.decision())
+
+
+def main(answer: str, *written: str) -> None:
+    """For the driver, which has no torch: writes to the file `answer` why torch would refuse these settings."""
+    objections = (objection(parse_setting(text)) for text in written)
+    Path(answer).write_text(next(filter(None, objections), ""), encoding="utf-8")
 
 
 def objection(setting: Setting) -> str | None:

@@ -9,7 +9,8 @@ from contextlib import ExitStack
 
 import torch
 
-from torchblame.model.decisions.decision import lasting_id
+from torchblame.model.decisions.decision import graph_in, lasting_id
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Plan
 from torchblame.model.errors import WorkaroundWarning
 from torchblame.model.protocol.events import Event, Met, Refused, Unavailable
@@ -32,21 +33,21 @@ def switch_off(ids: Sequence[str], verified_with: str | None) -> None:
         _warn(f"this workaround was verified with torch {verified_with}, and this is {torch.__version__}", 4)
     # Hooks are not part of torch's cache keys. Without this, a graph compiled with the fault would be served.
     torch.compiler.config.cache_key_tag += f"+torchblame-{hashlib.sha256(repr(plan.off).encode()).hexdigest()[:8]}"
-    unmatched, functions = set(plan.off), set[str]()
+    unmatched, functions = set(plan.off), set[str | None]()
 
     def listen(event: Event) -> None:
         if isinstance(event, Refused):
             unmatched.discard(lasting_id(event.id))
-        elif isinstance(event, Met) and event.decision.id.startswith("graph:"):
-            functions.add(_function(lasting_id(event.decision.id)))
-        elif isinstance(event, Unavailable) and not event.what.startswith("the setting"):
+        elif isinstance(event, Met) and event.decision.kind is Kind.GRAPH:
+            functions.add(graph_in(lasting_id(event.decision.id)))
+        elif isinstance(event, Unavailable) and not event.is_setting:
             _warn(f"a part of this workaround may not fit this torch: {event.what}")
 
     def warn_of_unmatched() -> None:
         # A graph from the cache meets no decisions. It was compiled under the same switches, or it had another key.
         was_cached = resolve("torch._dynamo.utils:counters")["inductor"]["fxgraph_cache_hit"] > 0
         for id in sorted(unmatched):
-            if not (was_cached and ("@" not in id or _function(id) in functions)):
+            if not (was_cached and graph_in(id) in (None, *functions)):
                 _warn(f"the compiler never came to {id}, so the workaround did nothing about it")
 
     @functools.cache
@@ -61,10 +62,6 @@ def switch_off(ids: Sequence[str], verified_with: str | None) -> None:
             _for_life.enter_context(torch_compile.before_first_call(entry_point, install))
     except UnavailableError as error:
         _warn(f"this workaround does not fit this torch: {error}", 4)
-
-
-def _function(id: str) -> str:
-    return id.partition(":")[2].partition("/")[0]
 
 
 def _release(version: str) -> str:

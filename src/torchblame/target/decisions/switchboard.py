@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from torchblame.model.decisions.decision import Decision, Kind, decision_id, lasting_id, namesakes_id
+from torchblame.model.decisions.decision import Decision, decision_id, kind_of, lasting_id, namesakes_id
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Plan
 from torchblame.model.protocol.events import CompileError, Compiling, Event, Met, Refused, Withdrawn
-from torchblame.target.failures import describe, is_control_flow
+from torchblame.target.failures import describe, is_control_flow, shortages
 from torchblame.target.origins import Graph, ops_of
 from torchblame.target.patching import resolve
 
@@ -35,7 +36,7 @@ class Switchboard:
         self.adapt: Adapt = adapt or (lambda backend, graph: backend)
         self.emit = emit
         self._off, self._on = frozenset(plan.off), frozenset(plan.on)
-        self._touched = {*plan.closed, *(Kind(i.partition(":")[0]) for i in plan.off)}
+        self._touched = {*plan.closed, *map(kind_of, plan.off)}
         self._told: dict[str, Decision | None] = {}
         self.names: Counter[str] = Counter()
         self._position = _Position()
@@ -75,6 +76,8 @@ class Switchboard:
         except Exception as error:
             if outermost and not is_control_flow(error):
                 self.emit(CompileError(describe(error, compiling=True)))
+                for event in shortages(error):
+                    self.emit(event)
             raise
         finally:
             self._position.depth -= 1

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.kinds import Trait, kinds_with
 from torchblame.model.decisions.plan import Rung
 from torchblame.model.protocol.events import FellBack
 from torchblame.model.source import PACKAGE
@@ -59,7 +59,7 @@ def hook(board: Switchboard) -> Iterator[None]:
         # torch's ready-made off switches also stop the tracing that torch.cond and flex_attention depend on.
         if board.plan.rung is Rung.NONE and board.steering:
             return _uncompiled
-        if board.steering and any(map(board.touches, (Kind.FUNCTION, Kind.STATEMENT, Kind.FAKE_KERNEL))):
+        if board.steering and any(map(board.touches, kinds_with(Trait.BREAKS_GRAPHS))):
             kwargs["nopython"] = False  # These switches work by breaking the graph.
         return original(*args, **kwargs)
 
@@ -73,7 +73,7 @@ def hook(board: Switchboard) -> Iterator[None]:
     def exceeds_limit(original: Callable[..., Any], size: Any, *args: Any, **kwargs: Any) -> Any:
         exceeded, limit = original(size, *args, **kwargs)
         # These switches work by recompiling.
-        if any(map(board.touches, (Kind.SHAPE, Kind.GUARDS))) and size.num_cache_entries < _MANY_RECOMPILES:
+        if any(map(board.touches, kinds_with(Trait.RECOMPILES))) and size.num_cache_entries < _MANY_RECOMPILES:
             return False, ""
         if exceeded:
             board.emit(FellBack("Dynamo hit its recompile limit"))

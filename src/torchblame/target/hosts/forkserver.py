@@ -19,23 +19,19 @@ from typing import NoReturn
 
 import msgspec
 
+from torchblame.debug_log import swallowing, writing_to
 from torchblame.model.protocol.places import Places
+from torchblame.model.protocol.spec import READY, Job
 from torchblame.model.workload import Form, Workload
 from torchblame.target.agent.imports import freeze, uncollected
 from torchblame.target.agent.start import enter
 from torchblame.target.hosts.warmup import warm_up
 
-READY = b"R"
 _USED_BY_MOST_PROBES = ("torchblame.target.agent.comparing", "torchblame.target.crossref")
 
 
-class Job(msgspec.Struct, frozen=True):
-    workload: Workload
-    environment: dict[bytes, bytes]
-
-
-def main(descriptor: str, places: str) -> None:
-    with uncollected():
+def main(descriptor: str, places: str, log_path: str) -> None:
+    with uncollected(), writing_to(log_path):
         resume = warm_up(msgspec.json.decode(places, type=Places))
         for module in _USED_BY_MOST_PROBES:
             importlib.import_module(module)
@@ -100,7 +96,7 @@ def _become(job: Job, resume: Callable[[], None], start: Callable[[Workload], No
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
+        with swallowing("flushing a stream"):
             stream.flush()
     os._exit(status)
 

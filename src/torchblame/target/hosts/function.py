@@ -18,8 +18,6 @@ from typing import Any, NoReturn
 
 import torch
 
-from torchblame.driver.run.hosts.launcher import FunctionHost
-from torchblame.driver.run.hosts.warm import WarmParent
 from torchblame.model.errors import UsageError
 from torchblame.model.protocol.places import CACHE_VARIABLE, Places
 from torchblame.model.source import live_frames
@@ -27,18 +25,10 @@ from torchblame.target.agent.imports import freeze, uncollected
 from torchblame.target.capture.setups import setup_of
 from torchblame.target.compare.copies.trees import named_leaves
 from torchblame.target.hosts import pickling
-from torchblame.target.hosts.forking import obstacle_to_forking, unshare_tensors
+from torchblame.target.hosts.forking import unshare_tensors
 from torchblame.target.hosts.forkserver import serve
 from torchblame.target.hosts.warmup import warm_up_copy
 
-_PICKLED = (
-    "Probes were new processes, because {}. They had the call, torch's settings, and those statements and modules of "
-    "yours that visibly change torch. A patch that was made in any other way was not in force."
-)
-_FORKED = (
-    "Probes were forks of your process, which lack its threads and workers. If the call passes when you make it "
-    "uncompiled yourself, put it into a script and use `torchblame run`."
-)
 _unflushed: list[object] = []
 """The user's streams. Freed in the copy, they would write what they hold a second time."""
 
@@ -60,9 +50,8 @@ class FunctionCall:
         return self.kwargs is not None and not pickling.is_compiled(self.function)
 
     def make(self) -> None:
-        torch.compile(
-            len
-        )  # The plan comes into force at this call, and the function may have been through it long ago.
+        # The plan comes into force at this call, and the function may have been through it long ago.
+        torch.compile(len)
         if self.kwargs is None:
             answer = self.function()
             sys.exit(0 if answer is None or answer else f"{self.name} returned {answer!r}")
@@ -72,12 +61,7 @@ class FunctionCall:
         if tracked:
             torch.autograd.backward(tracked, [torch.randn(each.shape, generator=draws).to(each) for each in tracked])
 
-    def host(self, scratch: Path, places: Places) -> FunctionHost:
-        if obstacle := obstacle_to_forking():
-            return FunctionHost(script=str(self._as_script(scratch)), note=_PICKLED.format(obstacle))
-        return FunctionHost(copy=_copy_of_this_process(self, places), caveat=_FORKED)
-
-    def _as_script(self, scratch: Path) -> Path:
+    def as_script(self, scratch: Path) -> Path:
         stored, script = scratch / "call.pickle", scratch / "call.py"
         try:
             pickling.store(self, stored)
@@ -93,7 +77,8 @@ class FunctionCall:
         return script
 
 
-def _copy_of_this_process(call: FunctionCall, places: Places) -> WarmParent:
+def copy_this_process(call: FunctionCall, places: Places) -> tuple[socket.socket, Callable[[], None]]:
+    """Forks a server of probes that make the call. Returns its control socket, and a function that ends it."""
     ours, theirs = socket.socketpair()
     drawn = random.getstate()  # Python seeds it anew in every fork.
     with warnings.catch_warnings():
@@ -109,7 +94,7 @@ def _copy_of_this_process(call: FunctionCall, places: Places) -> WarmParent:
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
 
-    return WarmParent(ours, end)
+    return ours, end
 
 
 def _serve(call: FunctionCall, places: Places, control: socket.socket, resume: Callable[[], None]) -> NoReturn:

@@ -4,10 +4,10 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
+from torchblame.debug_log import swallowing
 from torchblame.model.protocol.places import CACHE_VARIABLE, Places
 from torchblame.target.hosts import toolchain
 from torchblame.target.patching import resolve, wrapped
@@ -26,11 +26,11 @@ def warm_up(places: Places) -> Callable[[], None]:
         resolve("torch._dynamo.guards").profile_guard_manager = lambda *_: 0.0
         # With a GPU present, Dynamo initialises CUDA even for a CPU graph.
         if not torch.cuda.is_available() and not torch.xpu._is_compiled():
-            with suppress(Exception):
+            with swallowing("warming up"):
                 _compile_something(places)
             _forget()
         else:
-            with suppress(Exception):
+            with swallowing("reading torch's key"):
                 resolve("torch._inductor.codecache:torch_key")()  # Triton's kernels are filed under it.
     if torch.cuda.is_initialized():
         raise RuntimeError("CUDA was initialised while torch was imported")
@@ -62,7 +62,7 @@ def prepare(places: Places) -> None:
         mock.patch.dict(os.environ, {CACHE_VARIABLE: places.first_kernels}),
         borrowing_kernels(Path(places.users_cache), links=True),
         toolchain.shared_in(places.shared("toolchain")),
-        suppress(Exception),
+        swallowing("learning what the CPU can do"),
     ):
         resolve("torch._inductor.cpu_vec_isa:valid_vec_isa_list")()
 

@@ -4,10 +4,11 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchblame.debug_log import swallowed, swallowing
 from torchblame.model.trace import OpKind, Part, Trace, TracedGraph, stored
 from torchblame.target import origins
 from torchblame.target.failures import describe, is_control_flow
@@ -79,7 +80,8 @@ class Recorder:
         try:
             yield
         except Exception as error:
-            with suppress(Exception):
+            swallowed("recording a trace")
+            with swallowing("noting that the recording failed"):
                 where = f" of {self.subject.origins.name}" if self.subject else ""
                 headline = str(error).partition("\n")[0][:300].encode(errors="replace").decode()
                 self.send(Trace(notes=(f"Could not record {what}{where}: {type(error).__name__}: {headline}",)))

@@ -4,20 +4,22 @@ from dataclasses import replace
 
 from msgspec import structs
 
+from torchblame.driver.investigate.causes.ladder import require_stage
 from torchblame.driver.investigate.causes.shapes import guilty_shapes
-from torchblame.driver.investigate.experiments import Experiments, FailingRun
-from torchblame.driver.investigate.findings import Cause, Scope
+from torchblame.driver.investigate.experiments import Experiments
+from torchblame.driver.investigate.explanation import Cause
+from torchblame.driver.investigate.failing_run import FailingRun
 from torchblame.driver.search.answer import Answer
-from torchblame.model.decisions.decision import CAPTURE, COMPILE_CAPTURED, Decision, Kind, Stage
+from torchblame.model.checks.tolerances import SINGLE
+from torchblame.model.decisions.decision import CAPTURE, COMPILE_CAPTURED, Decision
+from torchblame.model.decisions.kinds import Kind, Stage
 from torchblame.model.decisions.plan import Watch
 from torchblame.model.protocol.outcome import Flow
 from torchblame.model.source import distinct
 
-_AGREEMENT = 1e-3
-
 
 def needing_compiled_autograd(experiments: Experiments, top: FailingRun) -> FailingRun | None:
-    """If the failure needs it: the same scene, with each autograd node knowing the line of its forward."""
+    """Returns, if the failure needs it, the same run with each autograd node knowing the line of its forward."""
     if not top.decisions(Kind.COMPILED_AUTOGRAD):
         return None
     experiments.progress.question("Does it need compiled autograd?")
@@ -25,35 +27,38 @@ def needing_compiled_autograd(experiments: Experiments, top: FailingRun) -> Fail
     without, with_lines = experiments.answers(top, [top.plan.without([CAPTURE]), traced])
     if without is not Answer.PASSES:
         return None
-    return experiments.scene(traced) if with_lines is Answer.FAILS else top
+    experiments.learn("It fails only with compiled autograd.")
+    return experiments.failing_run(traced) if with_lines is Answer.FAILS else top
 
 
-def guilty_capture(experiments: Experiments, scene: FailingRun, scope: Scope) -> Cause | None:
-    """The cause, if the captured graph goes wrong even when it is run eagerly."""
+def guilty_capture(experiments: Experiments, run: FailingRun) -> Cause | FailingRun:
+    """Blames the capture if its graph goes wrong even when it is run eagerly. Otherwise it is only a condition."""
     experiments.progress.question("Is it in capturing the backward, or in compiling it?")
-    plan = scene.plan.without([COMPILE_CAPTURED])
+    plan = run.plan.without([COMPILE_CAPTURED])
     outcome = experiments.run([plan])[0]
     # The symptom changes when the graph is run and not traced, so any failure counts.
     if outcome.failure is None:
-        return None
+        return replace(run, needs=(_decision(run, CAPTURE),))
+    require_stage(Stage.COMPILED_AUTOGRAD, experiments.scope.stage)
     witness = FailingRun(plan, outcome)
-    shapes = guilty_shapes(experiments, witness, scope)
-    if shapes and shapes.decisions[0].kind is Kind.DUCK_SIZING:
+    shapes = guilty_shapes(experiments, witness)
+    if shapes and shapes.kind is Kind.DUCK_SIZING:
         return replace(shapes, stage=Stage.COMPILED_AUTOGRAD)
-    capture = decision(witness, CAPTURE)
+    capture = _decision(witness, CAPTURE)
     capture = capture if capture.ops else _where_gradients_part(experiments, witness, capture)
     if capture.ops:
         capture = structs.replace(capture, name=f"{capture.name}, at {capture.ops[0]}")
-    return Cause((capture,), Stage.COMPILED_AUTOGRAD, witness, (plan.without([CAPTURE]),))
+    proof = "fails even when the captured graph runs eagerly; passes with only this off"
+    return Cause((capture,), Stage.COMPILED_AUTOGRAD, witness, (plan.without([CAPTURE]),), proof=proof)
 
 
-def compiling_as_cause(scene: FailingRun) -> Cause:
-    control = scene.plan.without([COMPILE_CAPTURED])
-    return Cause((decision(scene, COMPILE_CAPTURED),), Stage.COMPILED_AUTOGRAD, scene, (control,))
+def guilty_compiling(experiments: Experiments, run: FailingRun) -> Cause:
+    control = run.plan.without([COMPILE_CAPTURED])
+    return Cause((_decision(run, COMPILE_CAPTURED),), Stage.COMPILED_AUTOGRAD, run, (control,))
 
 
-def decision(scene: FailingRun, id: str) -> Decision:
-    return next(found for found in scene.decisions(Kind.COMPILED_AUTOGRAD) if found.id == id)
+def _decision(run: FailingRun, id: str) -> Decision:
+    return next(found for found in run.decisions(Kind.COMPILED_AUTOGRAD) if found.id == id)
 
 
 def _where_gradients_part(experiments: Experiments, witness: FailingRun, capture: Decision) -> Decision:
@@ -78,4 +83,4 @@ def _where_gradients_part(experiments: Experiments, witness: FailingRun, capture
 def _differ(one: Flow, other: Flow) -> bool:
     scale = max(map(abs, (*one.digest, *other.digest)), default=0.0)
     pairs = zip(one.digest, other.digest, strict=False)
-    return any(abs(a - b) > _AGREEMENT * scale for a, b in pairs)
+    return any(abs(a - b) > SINGLE.without_reference * scale for a, b in pairs)

@@ -6,20 +6,22 @@ so in the same way in every run, so repeats cannot tell such a change from a cur
 
 from collections.abc import Sequence
 
-from torchblame.driver.investigate.experiments import Experiments, FailingRun, InconclusiveError
-from torchblame.driver.investigate.findings import Cause, Notebook, Scope
-from torchblame.model.decisions.decision import Kind
+from torchblame.driver.investigate.experiments import Experiments, InconclusiveError
+from torchblame.driver.investigate.explanation import Cause
+from torchblame.driver.investigate.failing_run import FailingRun
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Caches, Plan, Watch
 from torchblame.model.failure import Ending
 
 
-def rule_out(experiments: Experiments, top: FailingRun, cure: Plan, scope: Scope) -> None:
-    """A cure must outlast changes that leave the generated code alone, and only lay memory out in another way."""
+def rule_out(experiments: Experiments, top: FailingRun, cure: Plan) -> None:
+    """Raises unless the cure outlasts changes that leave the generated code alone, and only move things in memory."""
     if not _may_be_corruption(top):
         return
     experiments.progress.question("Does it still pass with memory laid out in another way?")
     plans = [cure.using(Caches.EMPTY if cure.caches is Caches.OFF else Caches.OFF)]
-    plans += [cure.watching(Watch.EAGER)] * scope.compare
+    if experiments.scope.compare:
+        plans.append(cure.watching(Watch.EAGER))
     for outcome in experiments.run(plans):
         if outcome.failure and outcome.failure.ending is not Ending.TIMEOUT:
             raise InconclusiveError(
@@ -34,9 +36,9 @@ def outlives_the_caches(experiments: Experiments, top: FailingRun) -> bool:
     return _may_be_corruption(top) and experiments.run([top.plan.using(Caches.OFF)])[0].failure is not None
 
 
-def warn_of_caches(top: FailingRun, causes: Sequence[Cause], notebook: Notebook) -> None:
-    if _may_be_corruption(top) and any(cause.decisions[0].kind is Kind.CACHE for cause in causes):
-        notebook.notes.append(
+def warn_of_caches(experiments: Experiments, top: FailingRun, causes: Sequence[Cause]) -> None:
+    if _may_be_corruption(top) and any(cause.kind is Kind.CACHE for cause in causes):
+        experiments.note(
             "A cache also changes where things lie in memory, which can hide a kernel's write out of bounds. "
             "If the crash comes back, run torchblame again."
         )

@@ -5,12 +5,15 @@ A mismatch is only a lead until a probe ties it to the failure: torch has some t
 
 from collections.abc import Sequence
 
-from torchblame.driver.investigate.experiments import Experiments, FailingRun
-from torchblame.driver.investigate.findings import Cause, Notebook, Scope
+from torchblame.driver.investigate.experiments import Experiments
+from torchblame.driver.investigate.explanation import Cause
+from torchblame.driver.investigate.failing_run import FailingRun
+from torchblame.driver.investigate.findings import Findings
 from torchblame.driver.search.answer import Answer
 from torchblame.driver.search.minimise import smallest_cure
 from torchblame.model.checks.mismatch import Aspect, Coverage, Mismatch
-from torchblame.model.decisions.decision import Decision, Kind, Stage
+from torchblame.model.decisions.decision import Decision
+from torchblame.model.decisions.kinds import Kind, Stage
 from torchblame.model.decisions.plan import UNCOMPILED, Plan, Rung, Watch
 from torchblame.model.decisions.remedies import Remedy, RemedyKind
 from torchblame.model.protocol.outcome import Outcome
@@ -24,21 +27,31 @@ _OF_MEMORY = {Aspect.STRIDES, Aspect.STORAGE_OFFSET, Aspect.ALIASING, Aspect.UND
 _OF_SCHEMA = {Aspect.UNDECLARED_MUTATION, Aspect.UNDECLARED_ALIAS}
 
 
-def wants_survey(scope: Scope) -> bool:
-    return scope.includes(Kind.FAKE_KERNEL) and scope.stage in (None, Stage.FAKE_TENSOR) and not scope.one_frame
+def lying_fake(experiments: Experiments, run: FailingRun) -> Cause | None:
+    if not wants_survey(experiments):
+        return None
+    survey(experiments)
+    return guilty_fakes(experiments, run)
 
 
-def survey(experiments: Experiments, notebook: Notebook) -> list[Outcome]:
+def wants_survey(experiments: Experiments) -> bool:
+    scope = experiments.scope
+    return scope.includes(Kind.FAKE_KERNEL) and scope.stage in (None, Stage.FAKE_TENSOR) and not experiments.only_traces
+
+
+def survey(experiments: Experiments) -> list[Outcome]:
     """Checks the eager run, which works even when tracing dies, and the graphs whose ops eager never calls."""
     experiments.progress.question("Does a fake kernel disagree with the real one?")
     outcomes = experiments.once(SURVEY)
-    for outcome in reversed(outcomes):
-        notebook.mismatches |= {mismatch.site: mismatch for mismatch in outcome.mismatches}
-    notebook.coverage = sum((outcome.coverage for outcome in outcomes if outcome.coverage), Coverage())
+    mismatches = tuple(mismatch for outcome in reversed(outcomes) for mismatch in outcome.mismatches)
+    coverage = sum((outcome.coverage for outcome in outcomes if outcome.coverage), Coverage())
+    experiments.record(Findings(mismatches=mismatches, coverage=coverage))
     return outcomes
 
 
-def guilty_fakes(experiments: Experiments, top: FailingRun, mismatches: Sequence[Mismatch]) -> Cause | None:
+def guilty_fakes(experiments: Experiments, top: FailingRun) -> Cause | None:
+    """Finds, among the mismatches on record, those whose remedy cures the run."""
+    mismatches = experiments.findings.mismatches
     remedies = {remedy.id: (remedy, lie) for how in RemedyKind for lie in mismatches if (remedy := _remedy(how, lie))}
     if not remedies:
         return None
@@ -61,7 +74,9 @@ def guilty_fakes(experiments: Experiments, top: FailingRun, mismatches: Sequence
             if experiments.run([plan])[0].failure is None:
                 return None
     decisions = tuple(as_decision(remedies[id][1], id) for id in ids)
-    return Cause(decisions, Stage.FAKE_TENSOR, top, (top.plan.without(ids),))
+    conforms = all(remedies[id][0].how is RemedyKind.CONFORM for id in ids)
+    proof = "fails as it is; passes when the real output is copied into the promised layout" if conforms else ""
+    return Cause(decisions, Stage.FAKE_TENSOR, top, (top.plan.without(ids),), proof=proof)
 
 
 def as_decision(mismatch: Mismatch, id: str = "") -> Decision:
@@ -85,7 +100,7 @@ def _remedy(how: RemedyKind, mismatch: Mismatch) -> Remedy | None:
 
 
 def _judge(top: FailingRun, plan: Plan, outcome: Outcome, spared: set[str]) -> Answer:
-    """A graph break inside a loop makes the whole function eager, and that would cure anything."""
+    """Judges a remedy. A pass is void if other lines went uncompiled too, as after a graph break inside a loop."""
     answer = top.judge(plan, outcome)
     return Answer.VOID if answer is Answer.PASSES and _compiled(top.outcome) - _compiled(outcome) - spared else answer
 

@@ -1,10 +1,13 @@
 """At which stage does the failure enter?"""
 
+from collections.abc import Callable
 from itertools import takewhile
 
-from torchblame.driver.investigate.experiments import Experiments, FailingRun
-from torchblame.driver.investigate.findings import Notebook
-from torchblame.model.decisions.decision import Kind, Stage
+from torchblame.driver.investigate.experiments import Experiments, InconclusiveError
+from torchblame.driver.investigate.failing_run import FailingRun
+from torchblame.driver.investigate.findings import Findings
+from torchblame.driver.investigate.verdicts import entry_sentence
+from torchblame.model.decisions.kinds import Kind, Stage
 from torchblame.model.decisions.plan import Rung
 from torchblame.model.protocol.outcome import Outcome
 
@@ -16,13 +19,47 @@ _STAGES = {
 }
 
 
-def descend(experiments: Experiments, top: FailingRun, notebook: Notebook) -> list[FailingRun]:
-    """The rungs that fail, lowest first, down to the first that passes.
+class OtherStageError(InconclusiveError):
+    """The failure enters at a stage that the user has ruled out."""
+
+
+def failing_at(rung: Rung) -> Callable[[Experiments, FailingRun], FailingRun | None]:
+    """Returns the question whether the failure shows on this rung, and on all those above it."""
+
+    def ask(experiments: Experiments, top: FailingRun) -> FailingRun | None:
+        failing, is_certain = _descend(experiments, top)
+        # Within compiled autograd's graph, any stage is that one.
+        is_met = top.needs and experiments.scope.stage is Stage.COMPILED_AUTOGRAD
+        wanted, entry = None if is_met else experiments.scope.stage, stage_of(failing[0])
+        if is_certain:
+            experiments.record(Findings(stage=entry))
+            experiments.tell_once(entry_sentence(entry))
+            require_stage(entry, wanted)
+        return next((run for run in failing if run.plan.rung is rung and _is_wanted(stage_of(run), wanted)), None)
+
+    return ask
+
+
+def require_stage(entry: Stage | None, wanted: Stage | None) -> None:
+    if wanted and not _is_wanted(entry, wanted):
+        raise OtherStageError(
+            f"the failure enters at {entry.value if entry else 'the custom backend'}, not at {wanted.value}",
+            "Run again without --stage.",
+        )
+
+
+def _is_wanted(stage: Stage | None, wanted: Stage | None) -> bool:
+    # The partitioner belongs to AOTAutograd, and some decompositions come with it, so these two overlap.
+    return wanted in (None, stage or Stage.INDUCTOR) or {stage, wanted} == {Stage.AOT_AUTOGRAD, Stage.DECOMPOSITION}
+
+
+def _descend(experiments: Experiments, top: FailingRun) -> tuple[list[FailingRun], bool]:
+    """Returns the rungs that fail, lowest first, down to the first that passes, and whether none was void.
 
     What fails below a passing rung is not the user's failure. The symptom may change from rung to rung, so each
-    scene has its own.
+    run has its own.
     """
-    failing = [top]
+    failing, is_certain = [top], True
     waiting = _rungs_below(top.outcome)
     experiments.progress.question("At which stage does it enter?")
     while waiting:
@@ -31,36 +68,40 @@ def descend(experiments: Experiments, top: FailingRun, notebook: Notebook) -> li
         waiting = waiting[len(batch) :]
         outcomes = experiments.run([top.plan.at(rung) for rung in batch])
         for rung, outcome in zip(batch, outcomes, strict=True):
-            notebook.step(rung, outcome)
+            experiments.record_rung(rung, outcome)
         for rung, outcome in zip(batch, outcomes, strict=True):
             if outcome.passed:
-                return failing
+                return failing, is_certain
             if outcome.failure:
                 failing.insert(0, FailingRun(top.plan.at(rung), outcome))
             else:
-                notebook.untested.add(_STAGES[rung])
-                notebook.notes.append(
+                is_certain = False
+                experiments.note(
                     f"The run up to {_STAGES[rung].value} proved nothing ({outcome.void}), "
                     "so the failure may enter there."
                 )
-    return failing
+    return failing, is_certain
 
 
-def stage_of(scene: FailingRun) -> Stage | None:
-    """The last stage that the scene runs. None for a custom backend, which is no stage of torch's."""
-    if scene.plan.rung is Rung.FULL:
-        return None if has_custom_backend(scene.outcome) else Stage.INDUCTOR
-    return _STAGES[scene.plan.rung]
+def stage_of(run: FailingRun) -> Stage | None:
+    """Returns the last stage that the run goes through, or None for a custom backend, which is no stage of torch's."""
+    if run.plan.rung is Rung.FULL:
+        return None if has_custom_backend(run.outcome) else Stage.INDUCTOR
+    return _STAGES[run.plan.rung]
 
 
 def has_custom_backend(outcome: Outcome) -> bool:
     return bool(outcome.of(Kind.BACKEND))
 
 
+def uses_inductor(outcome: Outcome) -> bool:
+    return bool(outcome.of(Kind.DIRECTION, Kind.PASS))
+
+
 def _rungs_below(outcome: Outcome) -> list[Rung]:
-    """Only stages that the script's own backend goes through, highest first."""
+    """Returns the rungs that the script's own backend goes through, highest first."""
     if outcome.failure and outcome.failure.compiling and not outcome.backends:
         return [Rung.DYNAMO]
-    if not has_custom_backend(outcome) or outcome.of(Kind.DIRECTION, Kind.PASS):
+    if not has_custom_backend(outcome) or uses_inductor(outcome):
         return [Rung.DECOMPOSITION, Rung.AOT_AUTOGRAD, Rung.DYNAMO]
     return [Rung.AOT_AUTOGRAD, Rung.DYNAMO] if outcome.used_aot_autograd else [Rung.DYNAMO]

@@ -11,45 +11,42 @@ from dataclasses import replace
 from msgspec import structs
 
 from torchblame.driver.investigate.causes.dynamo import with_statement
+from torchblame.driver.investigate.causes.hints import about_main_op
 from torchblame.driver.investigate.causes.ladder import stage_of
-from torchblame.driver.investigate.causes.layers import about_main_op
-from torchblame.driver.investigate.experiments import Experiments, FailingRun
-from torchblame.driver.investigate.findings import Cause
+from torchblame.driver.investigate.experiments import Experiments
+from torchblame.driver.investigate.explanation import Cause
+from torchblame.driver.investigate.failing_run import FailingRun
 from torchblame.driver.search.answer import Answer
 from torchblame.driver.search.minimise import isolate, shortest_run
-from torchblame.model.decisions.decision import Decision, Kind
+from torchblame.model.decisions.decision import Decision
+from torchblame.model.decisions.kinds import Kind, Lines
 from torchblame.model.decisions.plan import Rung
 from torchblame.model.source import Source, distinct, owner
 
-_WHOLE_GRAPH = {Kind.CACHE, Kind.SETTING, Kind.PARTITIONER, Kind.CSE, Kind.PASS, Kind.CUDAGRAPHS}
-_DEFINED_ELSEWHERE = {Kind.BACKEND, Kind.SHAPE}
-"""These have a line, but it is not where the result goes wrong."""
-_LOOPS = {Kind.VECTORIZATION, Kind.INPLACE}
 
-
-def guilty_ops(experiments: Experiments, scene: FailingRun) -> Cause | None:
-    """The cause as a run of ops, named after its last: with that one eager, the failure is gone."""
-    found = _shortest_run(experiments, scene, scene.failure.source)
+def guilty_ops(experiments: Experiments, run: FailingRun) -> Cause | None:
+    """Finds the cause as a span of ops, named after its last: with that one eager, the failure is gone."""
+    found = _shortest_run(experiments, run, run.failure.source) if run.decisions(Kind.OP) else None
     if found is None:
         return None
-    run, witness = found
-    control = scene.plan.only([Kind.OP], [op.id for op in run[:-1]])
+    span, witness = found
+    control = run.plan.only([Kind.OP], [op.id for op in span[:-1]])
     if experiments.answer(witness, control) is not Answer.PASSES:
         return None
-    ordered = _ends_first(run)
-    detail = f"needs to be compiled together with the {len(run) - 1} before it" if len(run) > 1 else ""
-    last = structs.replace(run[-1], ops=_ops(ordered), source=_lines(ordered), detail=detail)
-    return Cause((last,), stage_of(scene), witness, (control,))
+    ordered = _ends_first(span)
+    detail = f"needs to be compiled together with the {len(span) - 1} before it" if len(span) > 1 else ""
+    last = structs.replace(span[-1], ops=_ops(ordered), source=_lines(ordered), detail=detail)
+    return Cause((last,), stage_of(run), witness, (control,))
 
 
 def with_lines(experiments: Experiments, cause: Cause) -> Cause:
     """Narrows a decision that spans many lines, or has none, to the lines that matter."""
-    first = cause.decisions[0]
+    first, row = cause.decisions[0], cause.kind.row
     if cause.witness.plan.rung is Rung.DYNAMO:
-        return with_statement(experiments, cause) if first.kind in (Kind.SHAPE, Kind.GUARDS, Kind.SETTING) else cause
-    if first.kind in _DEFINED_ELSEWHERE or (first.kind in _WHOLE_GRAPH and _line_count(first) != 1):
+        return with_statement(experiments, cause) if row.located_by_statement else cause
+    if row.lines is Lines.DEFINED_ELSEWHERE or (row.lines is Lines.NARROWED and _line_count(first) != 1):
         return _narrowed_by_ops(experiments, cause)
-    if first.kind in _LOOPS and _line_count(first) > 1:
+    if row.lines is Lines.OF_LOOP and _line_count(first) > 1:
         return _narrowed_by_lowerings(experiments, cause)
     return cause
 
@@ -58,36 +55,36 @@ def _narrowed_by_ops(experiments: Experiments, cause: Cause) -> Cause:
     found = _shortest_run(experiments, cause.witness, cause.decisions[0].source[:1])
     if found is None:
         return cause
-    run, witness = found
-    if len(run) == len(cause.witness.decisions(Kind.OP)) > 2:
+    span, witness = found
+    if len(span) == len(cause.witness.decisions(Kind.OP)) > 2:
         return cause  # Any split cures it, which says nothing about where it is.
     # Splitting the graph may have brought out another bug with the same symptom.
-    if experiments.answer(witness, cause.control.only([Kind.OP], [op.id for op in run])) is not Answer.PASSES:
+    if experiments.answer(witness, cause.control.only([Kind.OP], [op.id for op in span])) is not Answer.PASSES:
         return cause
     again = {decision.id: decision for decision in witness.outcome.decisions}
-    ordered = _ends_first(run)
+    ordered = _ends_first(span)
 
     def narrowed(decision: Decision) -> Decision:
         own = again.get(decision.id, decision)
-        if decision.kind in _DEFINED_ELSEWHERE:
+        if decision.kind.row.lines is Lines.DEFINED_ELSEWHERE:
             return structs.replace(decision, ops=_ops(ordered), source=distinct([*_lines(ordered), *own.source]))
-        touched = [source for source in own.source if source in _lines(run)]
+        touched = [source for source in own.source if source in _lines(span)]
         return structs.replace(
             decision,
             ops=tuple(dict.fromkeys([*own.ops[:3], *_ops(ordered)])),
             source=distinct([*touched[:1], *_lines(ordered[:2]), *touched, *_lines(ordered)]),
-            graph=decision.graph or run[-1].graph,
+            graph=decision.graph or span[-1].graph,
         )
 
     return replace(cause, decisions=tuple(map(narrowed, cause.decisions)))
 
 
 def _narrowed_by_lowerings(experiments: Experiments, cause: Cause) -> Cause:
-    """Many ops are inlined into one loop. Finds those that the loop needs in order to go wrong."""
-    loop, scene = cause.decisions[0], cause.witness
-    lowerings = {decision.id: decision for decision in scene.decisions(Kind.LOWERING)}
+    """Finds those of the ops inlined into a loop that it needs in order to go wrong."""
+    loop, run = cause.decisions[0], cause.witness
+    lowerings = {decision.id: decision for decision in run.decisions(Kind.LOWERING)}
     # A loop is named after what is in it, so its kind must stay open while that changes.
-    base = scene.plan.reopened([loop.kind])
+    base = run.plan.reopened([loop.kind])
     experiments.progress.question("Which op in that loop?")
     favourite = about_main_op(loop.ops, loop.source, lowerings.values())
     if favourite:
@@ -95,7 +92,7 @@ def _narrowed_by_lowerings(experiments: Experiments, cause: Cause) -> Cause:
         experiments.run_ahead(alone, [base.only([Kind.LOWERING]), alone.only([loop.kind])])
     found = isolate(
         list(lowerings),
-        experiments.asker(scene, lambda ids: base.only([Kind.LOWERING], ids)),
+        experiments.asker(run, lambda ids: base.only([Kind.LOWERING], ids)),
         width=experiments.width,
         likely={id for id, lowering in lowerings.items() if lowering.ops[0] in loop.ops},
         favourite=favourite,
@@ -104,7 +101,7 @@ def _narrowed_by_lowerings(experiments: Experiments, cause: Cause) -> Cause:
     if found is None or not found.needed:
         return cause
     without_loop = base.only([Kind.LOWERING], [*found.needed, *found.supporting]).only([loop.kind])
-    if experiments.answer(scene, without_loop) is not Answer.PASSES:
+    if experiments.answer(run, without_loop) is not Answer.PASSES:
         return cause
     needed = [lowerings[id] for id in found.needed]
     loop = structs.replace(loop, ops=_ops(needed), source=_lines(needed))
@@ -112,23 +109,23 @@ def _narrowed_by_lowerings(experiments: Experiments, cause: Cause) -> Cause:
 
 
 def _shortest_run(
-    experiments: Experiments, scene: FailingRun, hints: Collection[Source]
+    experiments: Experiments, run: FailingRun, hints: Collection[Source]
 ) -> tuple[list[Decision], FailingRun] | None:
-    ops = {decision.id: decision for decision in scene.decisions(Kind.OP)}
+    ops = {decision.id: decision for decision in run.decisions(Kind.OP)}
     lines = {(source.file, source.line) for source in hints}
     experiments.progress.question("Which ops must be compiled for it to show?")
-    run = shortest_run(
+    span = shortest_run(
         list(ops),
-        experiments.asker(scene, lambda ids: scene.plan.only([Kind.OP], ids)),
+        experiments.asker(run, lambda ids: run.plan.only([Kind.OP], ids)),
         width=experiments.width,
         likely={id for id, op in ops.items() if any((s.file, s.line) in lines for s in op.source[:1])},
         narrowed=experiments.progress.suspects,
     )
-    return ([ops[id] for id in run], experiments.scene(scene.plan.only([Kind.OP], run))) if run else None
+    return ([ops[id] for id in span], experiments.failing_run(run.plan.only([Kind.OP], span))) if span else None
 
 
-def _ends_first(run: Sequence[Decision]) -> list[Decision]:
-    return [run[-1], *run[:-1][:1], *reversed(run[1:-1])]
+def _ends_first(span: Sequence[Decision]) -> list[Decision]:
+    return [span[-1], *span[:-1][:1], *reversed(span[1:-1])]
 
 
 def _ops(decisions: Sequence[Decision]) -> tuple[str, ...]:
@@ -140,5 +137,5 @@ def _lines(decisions: Sequence[Decision]) -> tuple[Source, ...]:
 
 
 def _line_count(decision: Decision) -> int:
-    """An op in a library has two lines, the library's and the user's, and those are one place."""
+    """Counts its places. An op in a library has two lines, the library's and the user's, and those are one."""
     return max(Counter(owner(source.file) for source in decision.source).values(), default=0)

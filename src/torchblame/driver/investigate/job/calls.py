@@ -2,13 +2,17 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
+from torchblame.debug_log import swallowed
 from torchblame.driver.investigate import proof
 from torchblame.driver.investigate.causes.fakes import SURVEY, wants_survey
 from torchblame.driver.investigate.causes.proving import proven, trusting_no_fork, with_places
-from torchblame.driver.investigate.experiments import Experiments, FailingRun, InconclusiveError
-from torchblame.driver.investigate.findings import Cause, Notebook, Scope
+from torchblame.driver.investigate.experiments import Experiments, InconclusiveError
+from torchblame.driver.investigate.explanation import Explanation
+from torchblame.driver.investigate.failing_run import FailingRun
+from torchblame.driver.investigate.findings import Findings
 from torchblame.driver.investigate.job import windows
 from torchblame.driver.investigate.job.reruns import baseline_for
 from torchblame.driver.search.answer import Answer
@@ -28,11 +32,9 @@ class OneCall:
     failure: Failure
     steps: tuple[str, ...]
     window: Callable[[range], Experiments]
-    """Gives a lab whose probes compile only these steps."""
+    """Gives experiments whose probes compile only these steps."""
     off: tuple[str, ...] = ()
     """The cures that were already in force when it went wrong."""
-    is_frame: bool = False
-    """Whether its probes trace the function again, in which case even the lowest rung may be at fault."""
     needs_environment: bool = False
     lacking: tuple[str, ...] = ()
     """What the job had, and its probes lack."""
@@ -43,45 +45,43 @@ class OneCall:
 
     @property
     def is_small(self) -> bool:
-        """A large graph will probably be searched in a window, so few questions are put to the whole of it."""
+        """Whether it is searched whole. A larger graph will probably be searched in a window."""
         return len(self.steps) < windows.LEAST_STEPS
 
     def __str__(self) -> str:
         return "the held call" if self.replay.held else "the captured call"
 
 
-def search(call: OneCall, scope: Scope, notebook: Notebook, *, in_fresh: bool) -> tuple[list[Cause], Plan]:
-    """The causes of its failure, and the plan that cures it. With `in_fresh`, no fork's word is taken for the cure."""
+def search(call: OneCall, *, in_fresh: bool) -> Explanation:
+    """Finds and proves the causes of its failure. With `in_fresh`, no fork's word is taken for the cure."""
     experiments = call.experiments
 
-    def attempt() -> tuple[list[Cause], Plan]:
-        top = reproduce(call, scope, notebook)
-        causes = _in_window(call, top, scope, notebook)
-        if causes is None:  # A window is proven on the whole call, which shows that it can pass.
+    def attempt() -> Explanation:
+        top = _reproduce(call)
+        found = _in_window(call, top)
+        if found is None:  # A window is proven on the whole call, which shows that it can pass.
             _require_sound(call)
-            return proven(experiments, top, scope, notebook, in_fresh=in_fresh)
-        cure = proof.cured(top, causes)
-        if in_fresh and not experiments.run([cure])[0].fresh:
-            proof.show_in_fresh(experiments, top, cure, experiments.rerun([], fresh=[cure])[0])
-        notebook.top = top
-        return causes, cure
+            return proven(experiments, top, in_fresh=in_fresh)
+        if in_fresh and not experiments.run([found.cure])[0].fresh:
+            proof.show_in_fresh(experiments, top, found.cure, experiments.rerun([], fresh=[found.cure])[0])
+        return found
 
-    causes, cure = trusting_no_fork(experiments, attempt)
-    notebook.causes = [with_places(experiments, cause) for cause in causes]
-    return notebook.causes, cure
+    found = trusting_no_fork(experiments, attempt).with_each(partial(with_places, experiments))
+    return replace(found, replay=call.replay, on_the_call=experiments)
 
 
-def reproduce(call: OneCall, scope: Scope, notebook: Notebook) -> FailingRun:
-    """The scene in which the call fails as it did in the job."""
+def _reproduce(call: OneCall) -> FailingRun:
+    """Returns the run in which the call fails as it did in the job."""
     experiments, plan = call.experiments, call.plan
     experiments.progress.question(f"Does {call.replay.call} fail in the same way when it is made again?")
     tapped = plan.watching(Watch.KERNELS) if call.failure.ending is Ending.WRONG else plan
-    if call.is_small and not call.is_frame:
-        experiments.run_ahead(tapped, [_lower(call), *(SURVEY if wants_survey(scope) else ())])
+    if call.is_small and not experiments.only_traces:
+        experiments.run_ahead(tapped, [_lower(call), *(SURVEY if wants_survey(experiments) else ())])
     outcome = experiments.run([tapped])[0]
     if outcome.failure and outcome.failure.same_as(call.failure):
         experiments.take_for(plan, outcome)
-        notebook.kernels = experiments.kernels = outcome.kernels
+        experiments.kernels = outcome.kernels
+        experiments.record(Findings(kernels=outcome.kernels))
     outcome = experiments.run([plan])[0]  # Copying the buffers takes memory, and could have hidden the fault.
     if outcome.passed and call.needs_environment:
         experiments.fresh_only = True  # A fork has imported torch before the variable was set.
@@ -91,15 +91,19 @@ def reproduce(call: OneCall, scope: Scope, notebook: Notebook) -> FailingRun:
         ending = "passes" if outcome.passed else f"ends in another way ({outcome.void or outcome.failure})"
         lacking = "".join(f", perhaps for lack of {what}" for what in call.lacking[:1])
         raise InconclusiveError(f"a replay of {call} {ending}{lacking}")
-    notebook.baseline, notebook.replay, notebook.call_lab = outcome, call.replay, experiments
-    notebook.step(Rung.FULL, outcome)
+    experiments.record(Findings(baseline=outcome, replay=call.replay))
+    experiments.record_rung(Rung.FULL, outcome)
     return FailingRun(plan, outcome)
 
 
 def failing(call: OneCall) -> tuple[Experiments, FailingRun] | None:
-    """The call's lab and its scene, if it fails there as it did in the job."""
+    """Returns the call's experiments and its run, if it fails there as it did in the job."""
     failure = call.experiments.run([call.plan])[0].failure
-    return (call.experiments, call.experiments.scene(call.plan)) if failure and is_same(failure, call.failure) else None
+    return (
+        (call.experiments, call.experiments.failing_run(call.plan))
+        if failure and is_same(failure, call.failure)
+        else None
+    )
 
 
 def is_same(replayed: Failure, original: Failure) -> bool:
@@ -116,7 +120,7 @@ def is_same(replayed: Failure, original: Failure) -> bool:
 def _require_sound(call: OneCall) -> None:
     """Raises if the graph passes on no rung, since the replay or the program may then be at fault."""
     experiments = call.experiments
-    if call.is_frame or experiments.run([_lower(call)])[0].passed:
+    if experiments.only_traces or experiments.run([_lower(call)])[0].passed:
         return
     if not (traced := experiments.run([call.plan.at(Rung.DYNAMO)])[0]).passed:
         raise InconclusiveError(f"{call} fails with no backend too ({traced.void or traced.failure})")
@@ -126,22 +130,20 @@ def _lower(call: OneCall) -> Plan:
     return call.plan.at(Rung.DECOMPOSITION if call.is_small else Rung.DYNAMO)
 
 
-def _in_window(call: OneCall, top: FailingRun, scope: Scope, notebook: Notebook) -> list[Cause] | None:
-    experiments = call.experiments
+def _in_window(call: OneCall, top: FailingRun) -> Explanation | None:
+    experiments, known = call.experiments, call.experiments.findings
     if (narrowed := windows.around_hint(experiments, top, call.steps, call.window)) is None:
         return None
-    aside = Notebook(notebook.first, ladder=dict(notebook.ladder))
+    near = narrowed[0].aside(Findings(known.first, ladder=known.ladder))
     try:
-        causes, _ = proven(*narrowed, scope, aside, in_fresh=False)
+        found = proven(near, narrowed[1], in_fresh=False)
     except InconclusiveError:
+        swallowed("searching a window")
         return None
-    if aside.interrupted:
+    if (seen := near.findings).interrupted:
         raise KeyboardInterrupt
-    if (found := windows.in_the_whole(experiments, top, causes)) is not None:
-        notebook.ladder, notebook.mismatches, notebook.coverage = aside.ladder, aside.mismatches, aside.coverage
-        notebook.notes += aside.notes
-        flips = aside.curing_settings
-        notebook.curing_settings = [
-            ids for ids in flips if experiments.answer(top, top.plan.without(ids)) is Answer.PASSES
-        ]
-    return found
+    if (causes := windows.in_the_whole(experiments, top, found.causes)) is None:
+        return None
+    experiments.record(replace(seen, stage=None, learned=()))
+    flips = (ids for ids in found.curing_settings if experiments.answer(top, top.plan.without(ids)) is Answer.PASSES)
+    return Explanation(top, tuple(causes), tuple(flips))

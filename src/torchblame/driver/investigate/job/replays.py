@@ -3,9 +3,9 @@
 from msgspec import structs
 
 from torchblame.driver.investigate.experiments import Experiments
-from torchblame.driver.investigate.findings import Scope
 from torchblame.driver.investigate.job.calls import OneCall
 from torchblame.driver.investigate.job.reruns import baseline_for, far_enough
+from torchblame.driver.investigate.scope import Scope
 from torchblame.model.decisions.plan import Plan, Watch
 from torchblame.model.diagnosis import Replay
 from torchblame.model.programs.capture import Capture
@@ -37,12 +37,12 @@ def is_affordable(first: Outcome, scope: Scope) -> bool:
 
 
 def confirming_plan(first: Outcome, off: tuple[str, ...]) -> Plan:
-    """The plan of a start with these decisions off. Its calls are compared, since a cure may uncover a wrong result."""
+    """Returns the plan of a start with these off. Its calls are compared, since a cure may uncover a wrong result."""
     assert first.failure is not None
     return structs.replace(baseline_for(first.failure).watching(Watch.EAGER).without(off), until=far_enough(first))
 
 
-def confirm_early(experiments: Experiments, searching: Experiments, first: Outcome, scope: Scope) -> None:
-    """Has the confirming start go ahead as soon as the search in the other lab has a likely cure."""
-    if is_affordable(first, scope) and not scope.go_on:
+def confirm_early(experiments: Experiments, searching: Experiments, first: Outcome) -> None:
+    """Has the confirming start go ahead as soon as the search on the call has a likely cure."""
+    if is_affordable(first, experiments.scope) and not experiments.scope.go_on:
         searching.announce_cure = lambda plan: experiments.prober.expect(confirming_plan(first, plan.off))

@@ -2,12 +2,15 @@
 
 from msgspec import structs
 
-from torchblame.driver.investigate import verdicts
-from torchblame.driver.investigate.experiments import Experiments, FailingRun, InconclusiveError
-from torchblame.driver.investigate.findings import Cause, Notebook
+from torchblame.driver.investigate import proof, verdicts
+from torchblame.driver.investigate.causes import corruption
+from torchblame.driver.investigate.experiments import Experiments, InconclusiveError
+from torchblame.driver.investigate.explanation import Cause
+from torchblame.driver.investigate.failing_run import FailingRun
+from torchblame.driver.investigate.findings import Findings
 from torchblame.driver.search.answer import Answer
-from torchblame.driver.search.minimise import smallest_cure
-from torchblame.model.decisions.decision import Decision, Kind, Stage
+from torchblame.model.decisions.decision import Decision
+from torchblame.model.decisions.kinds import Kind, Stage
 from torchblame.model.decisions.plan import AS_IT_IS, STORED_ENTRIES, UNCOMPILED, Caches, Plan, Rung, Watch
 from torchblame.model.diagnosis import Diagnosis
 from torchblame.model.failure import Ending, Failure
@@ -23,12 +26,12 @@ _STALE_ENTRY = Decision(
 
 
 def baseline_for(failure: Failure) -> Plan:
-    """A wrong result shows only while calls are compared. Any other failure is looked for without that cost."""
+    """Returns the plainest plan that can show the failure: only a wrong result needs calls to be compared."""
     return BASELINE.watching(Watch.EAGER) if failure.ending is Ending.WRONG else BASELINE
 
 
 def far_enough(first: Outcome) -> tuple[str, int] | None:
-    """The call that a run must get past, if the first ended at one."""
+    """Returns the call that a run must get past, if the first ended at one."""
     if fault := first.tally and first.tally.fault:
         return fault.function, fault.call
     if first.held and first.held.call:
@@ -36,11 +39,12 @@ def far_enough(first: Outcome) -> tuple[str, int] | None:
     return (first.capture.program.identity.name, first.capture.call) if first.capture else None
 
 
-def own_fault(experiments: Experiments, first: Outcome, notebook: Notebook) -> Diagnosis | None:
-    """The diagnosis, if the script fails with no compiler too. That is believed only from a fresh process."""
+def own_fault(experiments: Experiments, run: FailingRun) -> Diagnosis | None:
+    """Blames the script if it fails with no compiler too. That is believed only from a fresh process."""
+    first = run.outcome
     assert first.failure is not None
     if first.failure.ending is Ending.WRONG:  # It disagrees with eager, and uncompiled it might run for days.
-        notebook.step(Rung.FULL, first)
+        experiments.record_rung(Rung.FULL, first)
         return None
     if not first.called_compile and first.failure.ending is not Ending.TIMEOUT:
         return verdicts.fails_without_compile(first.failure, "it fails before it ever calls torch.compile")
@@ -49,8 +53,8 @@ def own_fault(experiments: Experiments, first: Outcome, notebook: Notebook) -> D
     if not plain.passed and not plain.fresh:
         plain = experiments.run([UNCOMPILED], fresh=True)[0]
         experiments.fresh_only = plain.passed
-    notebook.step(Rung.NONE, plain)
-    notebook.step(Rung.FULL, first)
+    experiments.record_rung(Rung.NONE, plain)
+    experiments.record_rung(Rung.FULL, first)
     if plain.void:
         raise InconclusiveError(f"the run without the compiler proved nothing: {plain.void}")
     if plain.failure is None:
@@ -64,7 +68,7 @@ def own_fault(experiments: Experiments, first: Outcome, notebook: Notebook) -> D
         again = experiments.run([BASELINE], fresh=True)[0]
         if again.failure is None or not again.failure.same_as(first.failure):
             raise _unlike_the_first(again if again.failure else plain)
-        notebook.notes.append(f"Compiled, it ends in another way: {first.failure}")
+        experiments.note(f"Compiled, it ends in another way: {first.failure}")
     return verdicts.fails_without_compile(plain.failure, "it also fails with no compiler at all")
 
 
@@ -76,19 +80,19 @@ def _unlike_the_first(later: Outcome) -> InconclusiveError:
     )
 
 
-def reproduce(experiments: Experiments, first: FailingRun, notebook: Notebook) -> FailingRun:
-    """The plainest scene that fails as the first run did. It is `first` itself if only the user's cache does that."""
+def reproduce(experiments: Experiments, first: FailingRun) -> FailingRun:
+    """Returns the plainest run that fails as the first did. It is `first` itself if only the user's cache does that."""
     experiments.progress.question("Does it fail again, with the caches off?")
     baseline = structs.replace(baseline_for(first.failure), until=far_enough(first.outcome))
     cached = baseline.using(Caches.EMPTY)
-    notebook.baseline = experiments.run([baseline])[0]
+    experiments.record(Findings(baseline=experiments.run([baseline])[0]))
     for fresh in (False, True):
         for plan in (baseline, cached):
             outcome = experiments.run([plan], fresh=fresh)[0]
             if first.judge(plan, outcome) is Answer.FAILS:
                 if fresh or experiments.fresh_only:
                     experiments.fresh_only = True
-                    notebook.notes.append("A forked or remote probe behaved differently, so each was a fresh process.")
+                    experiments.note("A forked or remote probe behaved differently, so each was a fresh process.")
                 return FailingRun(plan, outcome)
         if outcome.fresh:
             break
@@ -121,20 +125,15 @@ def reproduce(experiments: Experiments, first: FailingRun, notebook: Notebook) -
     return first
 
 
-def stale_entry(first: FailingRun) -> Cause:
-    return Cause((_STALE_ENTRY,), Stage.INDUCTOR, first, (_cleared(first),))
+def stale_entry(experiments: Experiments, run: FailingRun) -> Diagnosis | None:
+    """Blames the user's stored entries, if no plainer run than the first has failed."""
+    if run.plan.caches is not Caches.USER:
+        return None
+    stale = Cause((_STALE_ENTRY,), Stage.INDUCTOR, run, (_cleared(run),))
+    proof.confirm(experiments, run, [stale], stale.control)
+    corruption.warn_of_caches(experiments, run, [stale])
+    return verdicts.fault([stale], stale.control)
 
 
 def _cleared(first: FailingRun) -> Plan:
     return structs.replace(first.plan.cleared(), until=far_enough(first.outcome))
-
-
-def guilty_cache(experiments: Experiments, scene: FailingRun) -> Cause | None:
-    """For a failure that needs the graph caches on, although they start empty."""
-    caches = {decision.id: decision for decision in scene.decisions(Kind.CACHE)}
-    experiments.progress.question("Which cache?")
-    ids = smallest_cure(list(caches), experiments.asker(scene, scene.plan.without), width=experiments.width)
-    if ids is None:
-        return None
-    stage = Stage.AOT_AUTOGRAD if ids[0] == next(iter(caches)) else Stage.INDUCTOR
-    return Cause(tuple(caches[id] for id in ids), stage, scene, (scene.plan.without(ids),))

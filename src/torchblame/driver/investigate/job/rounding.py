@@ -4,15 +4,21 @@ from msgspec import structs
 
 from torchblame.driver.investigate import proof, verdicts
 from torchblame.driver.investigate.causes import settings
-from torchblame.driver.investigate.experiments import Experiments, FailingRun, InconclusiveError
+from torchblame.driver.investigate.experiments import Experiments, InconclusiveError
+from torchblame.driver.investigate.failing_run import FailingRun
 from torchblame.driver.search.answer import Answer
 from torchblame.model.checks.comparison import Tally
-from torchblame.model.decisions.plan import Rung, Watch
+from torchblame.model.decisions.plan import Plan, Rung, Watch
+from torchblame.model.decisions.settings import statements
 from torchblame.model.diagnosis import Diagnosis
 from torchblame.model.failure import Ending
+from torchblame.model.protocol.outcome import Outcome
 
 
-def healthy(tally: Tally, *, whole_callable: bool) -> Diagnosis:
+def without_failure(experiments: Experiments, first: Outcome) -> Diagnosis:
+    """Returns `healthy` for a first run that did not fail, or raises if too little of it was checked."""
+    if first.void or not first.backends or not (tally := first.tally):
+        raise nothing_to_chase(experiments, first)
     if not tally.compared:
         raise InconclusiveError(
             "the script passes, and none of its compiled calls could be compared with eager",
@@ -23,25 +29,66 @@ def healthy(tally: Tally, *, whole_callable: bool) -> Diagnosis:
             f"the script passes, but {tally.first_undecided}",
             "If a difference of that size does no harm, allow it with --rtol or --atol.",
         )
-    return verdicts.healthy(tally.hindered, whole_callable=whole_callable)
+    return verdicts.healthy(tally.hindered, whole_callable=experiments.scope.whole_callable)
 
 
-def looked_at_closely(experiments: Experiments, top: FailingRun) -> tuple[FailingRun, Tally | None]:
-    """The script's check may be finer than the usual tolerances. If a fault lies below those, this is its scene."""
+def nothing_to_chase(experiments: Experiments, first: Outcome) -> InconclusiveError:
+    if first.void:
+        last_words = [f"Its output ends with: {line}" for line in first.output.strip().splitlines()[-1:]]
+        return InconclusiveError(f"the first run proved nothing: {first.void}", *last_words)
+    if not first.backends:
+        did = (
+            "calls torch.compile, but no graph was ever compiled"
+            if first.called_compile
+            else "never calls torch.compile"
+        )
+        return InconclusiveError(
+            f"the script {did}, so there is nothing to examine",
+            "Check that the compiled function is called, and that TORCHDYNAMO_DISABLE or the like is not set.",
+            "A command must run a Python that has torchblame installed, without -I, -E or -S.",
+        )
+    return InconclusiveError(
+        "the script passes, and none of its compiled calls was compared with eager",
+        "Make it fail when the result is wrong, such as with torch.testing.assert_close against eager.",
+        experiments.if_flaky,
+    )
+
+
+def wrong_on_a_closer_look(experiments: Experiments, top: FailingRun) -> FailingRun | None:
+    """Returns the run of a fault that lies below the usual tolerances. The script's own check may be finer."""
+    outcome = _closer_look(experiments, top)
+    is_wrong = outcome and outcome.failure and outcome.failure.ending is Ending.WRONG
+    return FailingRun(_strict(top), outcome) if outcome and is_wrong else None
+
+
+def _closer_look(experiments: Experiments, top: FailingRun) -> Outcome | None:
+    first = experiments.findings.first
+    if not (top.failure.could_be_a_check and first and first.tally and first.tally.compared):
+        return None
     experiments.progress.question("Is any call further from float64 than rounding explains?")
-    plan = top.plan.watching(Watch.EAGER).watching(Watch.STRICT)
-    outcome = experiments.run([plan])[0]
-    is_wrong = outcome.failure is not None and outcome.failure.ending is Ending.WRONG
-    return FailingRun(plan, outcome) if is_wrong else top, outcome.tally
+    return experiments.run([_strict(top)])[0]
 
 
-def expected_difference(experiments: Experiments, top: FailingRun, tally: Tally | None) -> Diagnosis | None:
-    """`tally` comes from a close look at the calls, if they can be compared and the user has not ruled that out."""
+def _strict(top: FailingRun) -> Plan:
+    return top.plan.watching(Watch.EAGER).watching(Watch.STRICT)
+
+
+def expected_difference(experiments: Experiments, top: FailingRun) -> Diagnosis | None:
+    """Blames the script's own check if rounding, or another random stream, is enough to fail it."""
+    if not top.failure.could_be_a_check:
+        return None
+    compared = _closer_look(experiments, top) or experiments.findings.first
+    tally = compared.tally if compared else None
+    diagnosis = _harmless(experiments, top, tally)
+    return diagnosis and structs.replace(diagnosis, tally=tally)
+
+
+def _harmless(experiments: Experiments, top: FailingRun, tally: Tally | None) -> Diagnosis | None:
     doubt = tally and _doubt(tally)
     if harmless := settings.harmless_difference(experiments, top):
         if doubt:
             raise InconclusiveError(
-                f"the script passes with {settings.statements(harmless.ids)}, but that may only mask a fault: {doubt}",
+                f"the script passes with {statements(harmless.ids)}, but that may only mask a fault: {doubt}",
                 "Hold the compiled result against a float64 run, or loosen the script's check and run again.",
             )
         proof.confirm(experiments, top, [harmless], harmless.control)

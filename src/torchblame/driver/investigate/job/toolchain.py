@@ -3,20 +3,21 @@
 import re
 
 from torchblame.driver.investigate.experiments import Experiments, InconclusiveError
+from torchblame.driver.investigate.failing_run import FailingRun
 from torchblame.model.decisions.plan import Plan
 from torchblame.model.failure import Ending
-from torchblame.model.protocol.outcome import Outcome
 from torchblame.model.protocol.probing import OnlyTheWorkloadError, Variant
 
 _FROM_A_TOOL = re.compile("Cpp|Triton|PTX|Subproc|CalledProcess|ImportError|OSError|PermissionError|FileNotFound")
 _SIMPLEST = "import torch\ntorch.compile(lambda x: x + 0.375)(torch.ones(37, device={!r}))\n"
 
 
-def rule_out(experiments: Experiments, first: Outcome) -> None:
-    failure = first.failure
+def rule_out(experiments: Experiments, run: FailingRun) -> None:
+    """Raises InconclusiveError if the simplest kernel fails in the same way."""
+    first, failure = run.outcome, run.failure
     # If the script caught the error, its type opens the message.
-    error = failure and (failure.what if failure.ending is Ending.EXCEPTION else failure.message.partition(":")[0])
-    if not error or not _FROM_A_TOOL.search(error) or "inductor" not in first.backends:
+    error = failure.what if failure.ending is Ending.EXCEPTION else failure.message.partition(":")[0]
+    if not _FROM_A_TOOL.search(error) or "inductor" not in first.backends:
         return
     experiments.progress.question("Can a kernel be built here at all?")
     device = max(first.devices, key=lambda kind: kind not in ("cpu", "meta"), default="cpu")

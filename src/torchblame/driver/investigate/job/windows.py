@@ -1,12 +1,11 @@
 """In a large graph, the search runs on the few steps around a hint. What it finds is then held against the whole."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
-from torchblame.driver.investigate.causes.layers import behind
-from torchblame.driver.investigate.experiments import Experiments, FailingRun
-from torchblame.driver.investigate.findings import Cause
-from torchblame.driver.investigate.proof import cured, with_namesakes
+from torchblame.driver.investigate.causes.hints import behind
+from torchblame.driver.investigate.experiments import Experiments
+from torchblame.driver.investigate.explanation import Cause, cured
+from torchblame.driver.investigate.failing_run import FailingRun
 from torchblame.driver.search.answer import Answer
 from torchblame.model.decisions.decision import namesakes_id, steps_in
 
@@ -16,24 +15,21 @@ LEAST_STEPS = 40
 
 
 def around_hint(
-    experiments: Experiments, top: FailingRun, steps: Sequence[str], lab_for: Callable[[range], Experiments]
+    experiments: Experiments, top: FailingRun, steps: Sequence[str], experiments_for: Callable[[range], Experiments]
 ) -> tuple[Experiments, FailingRun] | None:
-    """A lab for those steps, and the scene in which they fail as the whole call does."""
+    """Returns experiments on those steps, and the run in which they fail as the whole call does."""
     if len(steps) < LEAST_STEPS or (window := _window(experiments, top, steps)) is None:
         return None
     experiments.progress.question(f"Does it show in {len(window)} of the {len(steps)} ops alone?")
-    near = lab_for(window)
+    near = experiments_for(window)
     near.kernels = experiments.kernels
-    return (near, near.scene(top.plan)) if near.answer(top, top.plan) is Answer.FAILS else None
+    return (near, near.failing_run(top.plan)) if near.answer(top, top.plan) is Answer.FAILS else None
 
 
 def in_the_whole(experiments: Experiments, top: FailingRun, causes: Sequence[Cause]) -> list[Cause] | None:
-    """The causes with their like in the rest of the graph, if each fails there on its own and that is the cure."""
+    """Returns the causes with their like in the rest of the graph, if each fails there alone and that is the cure."""
     experiments.progress.question("Does that hold for the whole call?")
-    found = [
-        replace(cause, alike=tuple(dict.fromkeys([*cause.alike, *_also_wrong(experiments, top, cause)])))
-        for cause in causes
-    ]
+    found = [cause.with_alike(_also_wrong(experiments, top, cause)) for cause in causes]
     experiments.announce_cure(cured(top, found))
     cure, *witnesses = experiments.answers(top, [cured(top, found), *(cause.witness.plan for cause in found)])
     if any(answer is not Answer.FAILS for answer in witnesses):
@@ -42,12 +38,12 @@ def in_the_whole(experiments: Experiments, top: FailingRun, causes: Sequence[Cau
         # The kernels did not foretell it all, so the whole call may have a fault that the window lacks.
         if set(experiments.answers(top, [plan for cause in causes for plan in cause.controls])) != {Answer.PASSES}:
             return None
-        found = [with_namesakes(cause) for cause in causes]
+        found = [cause.with_namesakes() for cause in causes]
     return found if experiments.answer(top, cured(top, found)) is Answer.PASSES else None
 
 
 def _window(experiments: Experiments, top: FailingRun, steps: Sequence[str]) -> range | None:
-    """An id names the step that its decision comes from. A kernel's first is that of the op which it stands for."""
+    """Returns the steps around those of the wrong kernel, or of the decision in which the compiler died."""
     last_words = [top.outcome.last_decision or ""] if top.failure.compiling else []
     ids = experiments.divergence.lowerings if experiments.divergence else last_words
     places = {step: index for index, step in enumerate(steps)}

@@ -37,7 +37,7 @@ _OTHER_ROWS = ("source", "stages", "proof", "details", "or set")
 
 
 @dataclass(frozen=True)
-class Findings:
+class PageFacts:
     """What an investigation adds to a trace."""
 
     diagnosis: Diagnosis
@@ -49,7 +49,7 @@ class Findings:
     """Why there is no trace, if there is none."""
 
 
-def page(trace: Trace | None, findings: Findings | None = None) -> bytes:
+def page(trace: Trace | None, findings: PageFacts | None = None) -> bytes:
     culprits = findings.diagnosis.culprits if findings else ()
     explorable = trace if trace and any(graph.dynamo for graph in trace.graphs) else None
     scripts = ["(() => {\n'use strict';\n" + "".join(_asset(f"static/{name}.js") for name in _SCRIPTS) + "})();\n"]
@@ -77,7 +77,7 @@ def page(trace: Trace | None, findings: Findings | None = None) -> bytes:
     return text.encode(errors="replace")
 
 
-def _of_findings(findings: Findings, trace: Trace | None) -> dict[str, Any]:
+def _of_findings(findings: PageFacts, trace: Trace | None) -> dict[str, Any]:
     diagnosis = findings.diagnosis
     sentence = diagnosis.summary[:1].upper() + diagnosis.summary[1:]
     blamed = [source for culprit in diagnosis.culprits for source in culprit.source[:MOST_LINES]]

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.decision import graph_in
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.diagnosis import Culprit, Role
 from torchblame.model.source import Source
 from torchblame.model.trace import FxGraph, Op, Pass, Trace, TracedGraph
@@ -69,9 +70,9 @@ def _is_run_of(culprit: Culprit, run: Pass) -> bool:
 
 
 def _graphs(culprit: Culprit, trace: Trace) -> list[tuple[int, TracedGraph]]:
-    """Most ids hold the id of their graph."""
+    """Returns the culprit's graph, or all of them if it names none."""
     kept = [(number, graph) for number, graph in enumerate(trace.graphs) if not graph.discarded]
-    return [(number, graph) for number, graph in kept if f":{graph.id}/" in f"{culprit.id}/"] or kept
+    return [(number, graph) for number, graph in kept if graph.id == graph_in(culprit.id)] or kept
 
 
 def _guilty(culprit: Culprit, fx: FxGraph, ops: Sequence[Op], *, by_op: bool) -> tuple[str, ...]:

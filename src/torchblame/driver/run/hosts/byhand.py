@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 from msgspec import structs
 
+from torchblame import debug_log
 from torchblame.driver.run.endings import processes_in
 from torchblame.driver.run.journal import Journal
 from torchblame.driver.run.processes.supervision import Exit
@@ -73,7 +74,12 @@ class ByHand:
         (self.boot / SPEC).unlink(missing_ok=True)
         if self.wanted:
             (step := self._step(self.wanted)).mkdir(parents=True, exist_ok=True)
-            spec = ProbeSpec(self.wanted.plan, places_for(self.wanted.plan, self._folder, step), str(step / EVENTS))
+            spec = ProbeSpec(
+                self.wanted.plan,
+                places_for(self.wanted.plan, self._folder, step),
+                str(step / EVENTS),
+                debug_log=debug_log.current_path(),
+            )
             (step / SPEC).write_bytes(msgspec.json.encode(spec))
             (self.boot / SPEC).symlink_to(step / SPEC)
 

@@ -11,6 +11,8 @@ import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_map_only
 
+from torchblame.debug_log import swallowed
+
 _WIDER = {True: torch.complex128, False: torch.float64}
 _INDICES = {
     torch.sparse_csr: ("crow_indices", "col_indices"),
@@ -137,6 +139,7 @@ def arranged_alike(one: Any, other: Any) -> bool:
         try:
             alike = bool(one.__tensor_flatten__()[1] == other.__tensor_flatten__()[1])
         except Exception:  # A context may hold anything.
+            swallowed("comparing the contexts of two subclasses")
             return False
     return alike and all(arranged_alike(each, getattr(other, name)) for name, each in _wrapper_apart(one)[0].items())
 

@@ -7,38 +7,15 @@ from typing import Any
 
 import torch
 
+from torchblame.model.checks.tolerances import Precision, narrowest
 from torchblame.target.compare.copies.chunks import chunks
 
 _MASK_SIZE = 1e4
 
 
-@dataclass(frozen=True)
-class Precision:
-    tolerance: float
-    """A relative difference up to this is never a fault."""
-    bits: int
-    """Rounding each result to so many bits is no kinder than compiled code may be."""
-
-    @property
-    def narrow(self) -> bool:
-        return self.bits < 16
-
-
-# Long sums in float32 lose several bits more in one order than in another. Narrower dtypes are summed in float32.
-_PRECISIONS = {
-    torch.float64: Precision(1e-6, 30),
-    torch.complex128: Precision(1e-6, 30),
-    torch.float32: Precision(1e-4, 20),
-    torch.complex64: Precision(1e-4, 20),
-    torch.float16: Precision(2e-3, 11),
-}
-_COARSE = Precision(1e-2, 8)
-
-
 def precision_of(dtypes: Iterable[Any]) -> Precision:
-    """That of the narrowest floating-point dtype."""
-    found = [_PRECISIONS.get(dtype, _COARSE) for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
-    return min(found, key=lambda precision: precision.bits, default=_PRECISIONS[torch.float32])
+    """Returns that of the narrowest floating-point dtype."""
+    return narrowest(str(each).removeprefix("torch.") for each in dtypes if each.is_floating_point or each.is_complex)
 
 
 def numbers(value: Any) -> Any:

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from torchblame.debug_log import swallowed
 from torchblame.model.checks.comparison import DifferenceKind, Judgement, Value
+from torchblame.model.checks.tolerances import Precision
 from torchblame.target.compare.copies.chunks import CHUNK
 from torchblame.target.compare.judging.distance import (
     Gap,
-    Precision,
     Size,
     kinds,
     measurable,
@@ -72,6 +73,7 @@ def judge(suspects: list[Suspect], evaluate: Evaluate, devices: frozenset[Any], 
         _hand_out(cases, _Case.compare_rerun, evaluate(recording))
         _hand_out(cases, _Case.compare_exact, evaluate(Float64(recording)))
     except Exception as error:
+        swallowed("running in float64")
         return [_unsettled(suspect, "there is no float64 reference", error) for suspect in suspects]
     for trial in _trials(recording, precision):
         if all(case.verdict for case in cases):
@@ -79,6 +81,7 @@ def judge(suspects: list[Suspect], evaluate: Evaluate, devices: frozenset[Any], 
         try:
             _hand_out(cases, partial(_Case.consider, close_call=isinstance(trial, Leaning)), evaluate(trial))
         except Exception as error:
+            swallowed("imitating rounding")
             return [case.verdict or _unsettled(case.suspect, "a trial of rounding failed", error) for case in cases]
     return [case.verdict or case.conclude() for case in cases]
 
@@ -98,6 +101,7 @@ def shape_can_vary(index: int, evaluate: Evaluate, devices: frozenset[Any]) -> b
         try:
             shapes.add(evaluate(mode)[index].shape)
         except Exception:
+            swallowed("looking for a shape that depends on rounding")
             return bool(recording.operands or recording.margins)
     return len(shapes) > 1
 

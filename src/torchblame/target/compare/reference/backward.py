@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch._dynamo import compiled_autograd
 
+from torchblame.debug_log import swallowed
 from torchblame.model.checks.comparison import NotCompared
 from torchblame.target.compare.copies.wrappers import arranged_alike, is_sparse, is_wrapper, map_parts, parts_of
 from torchblame.target.compare.reference.ambient import never_traced
@@ -155,6 +156,7 @@ class Tap:
                 elif gradient is not None:
                     sums[index] = map_parts(_as_it_is if last else _cloned, gradient)
         except Exception:  # Whatever goes wrong on our side, the program carries on.
+            swallowed("summing gradients")
             self.close(NotCompared.FAILED)
         if last:
             self._finish()
@@ -171,6 +173,7 @@ class Tap:
             to_bases = [part for index in list(came) if index < 0 for part in parts_of(came.pop(index)).values()]
             shared = any(part.nan_to_num().any() for part in to_bases if part.is_floating_point() or part.is_complex())
         except Exception:
+            swallowed("collecting gradients")
             self._give_up(NotCompared.FAILED)
             return
         if shared:

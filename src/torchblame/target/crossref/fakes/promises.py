@@ -16,6 +16,7 @@ from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
+from torchblame.debug_log import swallowed
 from torchblame.model.checks.mismatch import Skip
 from torchblame.target.crossref.fakes.calls import NamedInputs, tensors_by_name
 from torchblame.target.crossref.fakes.kernels import default_dispatch
@@ -76,6 +77,7 @@ def promise_of(operator: Operator, inputs: NamedInputs) -> Promise:
             with mode, enable_python_dispatcher():
                 result = operator.overload(*args, **kwargs)
         except Exception as error:
+            swallowed("running a fake kernel")
             return _excuse(operator, error) or FakeRaised(f"{type(error).__name__}: {_first_line(error)}")
         return outputs_of(result, named)
 

@@ -14,7 +14,8 @@ import torch
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._pytree import tree_leaves
 
-from torchblame.model.decisions.decision import PYTHON_KERNEL, Decision, Kind, decision_id
+from torchblame.model.decisions.decision import Decision, decision_id
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.protocol.events import Traced
 from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.patching import resolve, wrapped
@@ -34,8 +35,8 @@ class _Tracing(threading.local):
 def hook(board: Switchboard) -> Iterator[None]:
     tracing = _Tracing()
 
-    def apply(op: Any, decompose: Callable[[], Any], leave: Callable[[], Any], detail: str = "") -> Any:
-        decision = _identify(board, tracing, op, detail)
+    def apply(op: Any, decompose: Callable[[], Any], leave: Callable[[], Any], is_python_kernel: bool = False) -> Any:
+        decision = _identify(board, tracing, op, is_python_kernel)
         if decision is None:
             return decompose()
         known = board.has_met(decision.id)
@@ -73,7 +74,9 @@ def hook(board: Switchboard) -> Iterator[None]:
         # Fake tensors run these kernels too, only to work out shapes.
         if board.graph is None or not any(isinstance(x, FunctionalTensor) for x in tree_leaves((args, kwargs))):
             return kernel(*args, **kwargs)
-        return apply(op, lambda: kernel(*args, **kwargs), lambda: op._op_dk(key, *args, **kwargs), PYTHON_KERNEL)
+        return apply(
+            op, lambda: kernel(*args, **kwargs), lambda: op._op_dk(key, *args, **kwargs), is_python_kernel=True
+        )
 
     def make_fallback(original: Callable[..., Any], op: Any, *args: Any, **kwargs: Any) -> Any:
         # Inductor refuses to fall back for an op that it expected never to see.
@@ -107,7 +110,7 @@ def _table(mode: Any) -> Any:
     return resolve("torch.fx.experimental.proxy_tensor:CURRENT_DECOMPOSITION_TABLE") if table is None else table
 
 
-def _identify(board: Switchboard, tracing: _Tracing, op: Any, detail: str) -> Decision | None:
+def _identify(board: Switchboard, tracing: _Tracing, op: Any, is_python_kernel: bool) -> Decision | None:
     """None for an op that AOTAutograd added by itself, or that is already being decomposed."""
     graph = board.graph
     if graph is None or (tracing.enclosing and tracing.enclosing[-1][0] is op):
@@ -130,7 +133,8 @@ def _identify(board: Switchboard, tracing: _Tracing, op: Any, detail: str) -> De
         graph.op_sources.get(anchor, ()),
         graph.name,
         direction,
-        detail,
+        "by a Python kernel that tracing uses in place of the C++ one" if is_python_kernel else "",
+        is_python_kernel=is_python_kernel,
         parent=tracing.enclosing[-1][1].id if outer else None,
     )
 

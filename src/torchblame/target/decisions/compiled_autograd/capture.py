@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from msgspec import structs
 
-from torchblame.model.decisions.decision import CAPTURE, COMPILE_CAPTURED, Decision, Kind, decision_id
+from torchblame.model.decisions.decision import CAPTURE, COMPILE_CAPTURED, Decision, decision_id
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Rung, Watch
 from torchblame.model.source import distinct, live_frames, pick_sources
 from torchblame.target.decisions.compiled_autograd import engine

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.remedies import Remedy, RemedyKind, remedies_in
 from torchblame.model.source import live_frames, pick_sources
 from torchblame.target.decisions.dynamo.frames import graph_break

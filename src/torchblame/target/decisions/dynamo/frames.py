@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from types import CodeType
 from typing import Any
 
-from torchblame.model.decisions.decision import Decision, Kind, decision_id
+from torchblame.model.decisions.decision import Decision, decision_id
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.source import Owner, Source, distinct, owner, pick_sources
 from torchblame.target.decisions.dynamo.naming import definition, function_id, function_name, is_generated
 from torchblame.target.decisions.switchboard import Switchboard

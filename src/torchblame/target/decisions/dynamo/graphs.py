@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from torchblame.model.decisions.decision import Decision, Kind, decision_id
+from torchblame.model.decisions.decision import Decision, decision_id
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Rung, Watch
 from torchblame.model.protocol.events import GraphSeen
 from torchblame.model.source import Owner, live_frames, owner, pick_sources

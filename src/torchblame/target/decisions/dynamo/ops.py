@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from torchblame.model.decisions.decision import Kind, decision_id
+from torchblame.model.decisions.decision import decision_id
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.remedies import RemedyKind
 from torchblame.target.decisions.dynamo.fake_kernels import is_taken_out
 from torchblame.target.decisions.dynamo.splitting import compile_runs

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torchblame.model.decisions.decision import Decision, Kind, decision_id
+from torchblame.model.decisions.decision import Decision, decision_id
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.source import live_frames, pick_sources
 from torchblame.target.decisions.dynamo.naming import function_id, function_name
 from torchblame.target.decisions.dynamo.traits import readable

@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 
 from msgspec import structs
 
-from torchblame.model.decisions.decision import Decision, Kind, decision_id
+from torchblame.model.decisions.decision import Decision, decision_id
+from torchblame.model.decisions.kinds import Kind
 from torchblame.model.source import Owner, live_frames, owner, pick_sources
 from torchblame.target.decisions.dynamo.frames import graph_break
 from torchblame.target.decisions.dynamo.naming import function_id, function_name

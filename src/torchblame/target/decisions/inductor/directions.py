@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from torchblame.model.decisions.decision import Decision, Kind
+from torchblame.model.decisions.decision import Decision
+from torchblame.model.decisions.kinds import Kind
 from torchblame.target.decisions.rungs import boxed
 from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.origins import Graph

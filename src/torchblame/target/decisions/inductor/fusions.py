@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torchblame.model.decisions.decision import Decision, Kind
+from torchblame.model.decisions.decision import Decision
+from torchblame.model.decisions.kinds import Kind
 from torchblame.target.decisions.inductor.lowerings import leaf_key, nodes_behind
 from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.origins import op_name

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from torchblame.model.decisions.decision import Kind
+from torchblame.model.decisions.kinds import Kind
 from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.patching import resolve, wrapped
 

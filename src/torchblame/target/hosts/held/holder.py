@@ -12,6 +12,7 @@ import torch
 from msgspec import structs
 from torch.utils._pytree import tree_leaves
 
+from torchblame.debug_log import swallowing
 from torchblame.model.checks.comparison import Difference, DifferenceKind
 from torchblame.model.decisions.plan import Rung
 from torchblame.model.failure import Ending, Failure
@@ -29,12 +30,12 @@ from torchblame.target.compare.reference.graphs import copy_graph, is_dry_run
 from torchblame.target.compare.subject import leaves_of
 from torchblame.target.decisions.dynamo.naming import function_name
 from torchblame.target.decisions.switchboard import Backend, Switchboard
-from torchblame.target.failures import describe, is_ours
+from torchblame.target.failures import describe, is_ours, shortages
 from torchblame.target.hosts.held import raising, serving
 from torchblame.target.hosts.held.catching import Fate, fate_of
 from torchblame.target.hosts.held.probing import HeldGraph, probe_graph, run_frame, trace_frame, try_backward
 from torchblame.target.hosts.held.raising import FailedFrame
-from torchblame.target.hosts.held.recompiling import Recipe
+from torchblame.target.hosts.held.recompiling import KeptGraph
 from torchblame.target.hosts.held.siblings import what_sets_apart
 from torchblame.target.origins import Graph
 from torchblame.target.patching import UnavailableError, resolve
@@ -46,7 +47,7 @@ _SEEN = "_torchblame_seen"
 class _Slot:
     """The code that runs when the job calls one graph."""
 
-    recipe: Recipe
+    recipe: KeptGraph
     board: Switchboard | None
     """That of the cure which was in force when it was compiled, if one was."""
     compiled: Any = None
@@ -86,7 +87,7 @@ class Holder:
 
         def compile_graph(gm: Any, example_inputs: list[Any]) -> Any:
             known = self._slots.get(graph.id)
-            slot = _Slot(known.recipe if known else Recipe(graph, copy_graph(gm)), self._cured)
+            slot = _Slot(known.recipe if known else KeptGraph(graph, copy_graph(gm)), self._cured)
             examples, compiles = [list(x) if isinstance(x, list) else x for x in example_inputs], list[None]()
 
             def counted(*args: Any) -> Any:
@@ -101,7 +102,7 @@ class Holder:
                 raise
             finally:
                 slot.recipe.has_twin = len(compiles) > 1
-                with suppress(Exception):  # Without its inputs, the graph is not held.
+                with swallowing("noting a graph's inputs"):  # Without its inputs, the graph is not held.
                     if not known:
                         slot.recipe.note_inputs(examples)
                     self._slots[graph.id] = slot
@@ -184,6 +185,8 @@ class Holder:
             return False
         failure, is_expected = describe(error, called_from=here), fate is Fate.MAY_BE_CAUGHT
         self._emit(Noticed(failure, is_expected))
+        for event in shortages(error):
+            self._emit(event)
         needs_history = raising.is_captured_backward() or raising.is_about_earlier_compiles(error)
         if is_expected or needs_history or not (graph or frame):
             return False

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from torchblame.debug_log import swallowed
 from torchblame.model.checks.comparison import Checking, Difference
 from torchblame.model.decisions.plan import Rung, Watch
 from torchblame.model.protocol.events import Compared, Crosschecked, Event, Mismatched, Refused
@@ -29,7 +30,7 @@ from torchblame.target.decisions.hooks import in_force
 from torchblame.target.decisions.switchboard import Adapt, Backend
 from torchblame.target.failures import describe
 from torchblame.target.hosts.held.raising import FailedFrame
-from torchblame.target.hosts.held.recompiling import Recipe, forget_loaded_kernels
+from torchblame.target.hosts.held.recompiling import KeptGraph, forget_loaded_kernels
 from torchblame.target.origins import Graph
 
 _LONGEST_CALL = 120.0
@@ -37,7 +38,7 @@ _LONGEST_CALL = 120.0
 
 @dataclass(frozen=True)
 class HeldGraph:
-    recipe: Recipe
+    recipe: KeptGraph
     evidence: Evidence
     draws_like_eager: bool = False
     """Set if it was the graph's twin that went wrong, so that probes need compile only that."""
@@ -125,6 +126,7 @@ def try_backward(held: HeldGraph, compiled: Callable[..., Any]) -> None:
         except Exception as error:
             if describe(error).compiling:
                 raise
+            swallowed("trying a backward pass")
 
 
 def _made_up_gradients(outputs: list[Any]) -> dict[int, Any]:
@@ -161,7 +163,7 @@ def _watching(held: HeldGraph, spec: ProbeSpec, subject: HeldProbe, emit: Emit) 
         yield lambda backend, graph: backend
 
 
-def _in_window(recipe: Recipe, window: tuple[str, ...], watched: Adapt, backend: Backend, graph: Graph) -> Backend:
+def _in_window(recipe: KeptGraph, window: tuple[str, ...], watched: Adapt, backend: Backend, graph: Graph) -> Backend:
     def compile_graph(gm: Any, example_inputs: list[Any]) -> Any:
         wanted = {node: node.name in window for node in gm.graph.nodes if node.op.startswith("call")}
         return compile_runs(gm, recipe.examples, wanted, watched(backend, graph))

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from torchblame.debug_log import swallowed
 from torchblame.target.decisions.switchboard import inside_higher_order_op
 from torchblame.target.patching import resolve, wrapped
 
@@ -44,6 +45,7 @@ class FailedFrame:
                 FailedFrame(self.arguments | {"one_graph": False}).trace(has_switched)
             elif self.escapes(error):
                 raise
+            swallowed("tracing a held frame")
 
     def run(self) -> None:
         """Makes the call without Dynamo, with whatever effects it has."""

@@ -24,7 +24,7 @@ _CODE_IN_MEMORY = (
 
 
 @dataclass
-class Recipe:
+class KeptGraph:
     """A graph as its backend was given it. The inputs are fake, so it keeps none of the job's tensors alive."""
 
     graph: Graph

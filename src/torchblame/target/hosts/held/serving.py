@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from torchblame.debug_log import swallowing
 from torchblame.model.decisions.plan import Plan
-from torchblame.model.protocol.events import Raised, Void
 from torchblame.model.protocol.mail import End, Fork, GoOn, Mailbox, Probe, post
 from torchblame.target.agent import reporting
-from torchblame.target.failures import describe, is_ours
+from torchblame.target.agent.reporting import report_exception
 from torchblame.target.hosts import forking
 
 RunProbe = Callable[[Probe, reporting.Emit], None]
@@ -71,8 +71,7 @@ def _status_of(probe: Probe, server: str, run: RunProbe) -> int:
         try:
             run(probe, emit)
         except Exception as error:
-            failure = describe(error)
-            emit(Void(f"torchblame itself raised {failure}") if is_ours(error) else Raised(failure))
+            report_exception(emit, error)
             return 1
     return 0
 
@@ -83,7 +82,7 @@ def _output_to(path: Path) -> Iterator[None]:
 
     def flush() -> None:
         for stream in (sys.stdout, sys.stderr):
-            with suppress(Exception):
+            with swallowing("flushing a stream"):
                 stream.flush()
 
     flush()

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Sequence
 
-from torchblame.target.hosts.held.recompiling import Recipe
+from torchblame.target.hosts.held.recompiling import KeptGraph
 
 _MOST_NAMED = 2
 
 
-def what_sets_apart(recipe: Recipe, compiled: Sequence[Recipe]) -> str:
+def what_sets_apart(recipe: KeptGraph, compiled: Sequence[KeptGraph]) -> str:
     """Such as `graph 2 of 2, for input_ids [1, 1] where graph 1 has [1, 6]`. It is empty for an only graph."""
     siblings = [each for each in compiled if each.graph.name == recipe.graph.name]
     if len(siblings) < 2:

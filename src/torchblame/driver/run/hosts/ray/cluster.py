@@ -15,14 +15,15 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from torchblame.driver.run import machine
+from torchblame.driver.run.allowance import Allowance
 from torchblame.driver.run.bisector import BACKEND_VARIABLE
 from torchblame.driver.run.hosts.ray.mirror import import_root
 from torchblame.driver.run.hosts.ray.worker import Kit, Worker
-from torchblame.driver.run.pool import gpus_for
 from torchblame.driver.run.processes.supervision import CancelledError
 from torchblame.model.checks.options import CheckOptions
 from torchblame.model.environment import steering_variables
 from torchblame.model.errors import UsageError
+from torchblame.model.protocol.held import HeldProbe
 from torchblame.model.protocol.outcome import Footprint, Outcome
 from torchblame.model.protocol.probing import Progress, Request, StoppedError, Variant
 from torchblame.model.workload import Form, Workload
@@ -42,12 +43,13 @@ class RayCluster:
         workload: Workload,
         checks: CheckOptions,
         torch: str,
-        jobs: int | None,
+        allowance: Allowance,
         tensors: Sequence[str],
         progress: Progress,
+        cancelled: threading.Event,
     ) -> None:
-        self._workload, self._checks, self._torch, self._jobs = workload, checks, torch, jobs
-        self._tensors, self._progress = tensors, progress
+        self._workload, self._checks, self._torch, self._allowance = workload, checks, torch, allowance
+        self._tensors, self._progress, self._cancelled = tensors, progress, cancelled
         self._lock = threading.Lock()
         self._width = self._refusals = 0
         self._starting: dict[Any, Any] = {}
@@ -55,31 +57,34 @@ class RayCluster:
         self._idle: list[Any] = []
         self._busy: list[Any] = []
 
-    def width(self, first: Outcome | None, variant: Variant) -> int:
-        """The first run has shown what a probe needs. The answer stays the same if nodes come and go."""
+    def takes(self, subject: Variant | HeldProbe, *, fresh: bool) -> bool:
+        return isinstance(subject, Variant) and not fresh and bool(self._allowance.first or subject.script)
+
+    def width(self, subject: Variant) -> int:
+        """Returns how many workers fit, by what the first run needed. That stays the same if nodes come and go."""
+        first = self._allowance.first
         if not self._width:
             footprint = first.footprint if first else Footprint()
             nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
             wanted = {"CPU": max(1, round(footprint.cores)), "memory": footprint.memory}
             needs = {name: min(amount, max(node.get(name, 0) for node in nodes)) for name, amount in wanted.items()}
-            needs |= {"CPU": needs["CPU"] or wanted["CPU"], "GPU": gpus_for(first, variant)}
+            needs |= {"CPU": needs["CPU"] or wanted["CPU"], "GPU": self._allowance.gpus_for(subject)}
             room = sum(min(node.get(name, 0) // amount for name, amount in needs.items() if amount) for node in nodes)
             self._needs, self._kit = needs, self._pack(footprint)
-            self._width = self._jobs or max(1, int(room))
+            self._width = self._allowance.limits.jobs or max(1, int(room))
             self._progress.tell(
                 f"Workers on the cluster: {self._width}, each with {needs['CPU']:g} CPU and {needs['GPU']:g} GPU."
             )
-        return self._width
+        return self._width if subject.script or self._allowance.may_overlap else 1
 
-    def launch(
-        self, request: Request, variant: Variant, limit: float, cancelled: threading.Event, *, watch_footprint: bool
-    ) -> Outcome:
+    def run(self, request: Request, subject: Variant, *, hold: bool) -> Outcome:
+        limit, watch_footprint = self._allowance.timeout(request, subject), self._allowance.wants_footprint(request)
         for _ in range(MOST_LOSSES):
-            worker = self._take(cancelled)
+            worker = self._take()
             try:
-                result = worker.launch.remote(request, variant, limit, watch_footprint)
+                result = worker.launch.remote(request, subject, limit, watch_footprint)
                 while not ray.wait([result], timeout=_TICK)[0]:
-                    if cancelled.is_set():
+                    if self._cancelled.is_set():
                         raise CancelledError
                 outcome: Outcome = ray.get(result)
             except RayError as error:
@@ -96,9 +101,9 @@ class RayCluster:
             with suppress(RayError):
                 ray.wait(closing, num_returns=len(self._idle) + len(self._busy) or 1, timeout=10)
 
-    def _take(self, cancelled: threading.Event) -> Any:
+    def _take(self) -> Any:
         alone_since = time.monotonic()
-        while not cancelled.is_set():
+        while not self._cancelled.is_set():
             with self._lock:
                 self._hire()
                 if self._idle:

@@ -10,9 +10,9 @@ from typing import Any
 import ray
 from msgspec import Struct, structs
 
-from torchblame.driver.run.hosts.launcher import launching
 from torchblame.driver.run.hosts.ray.mirror import Mirror
 from torchblame.driver.run.preflight import torch_version
+from torchblame.driver.run.processes.launcher import launching
 from torchblame.model.checks.options import CheckOptions
 from torchblame.model.protocol.outcome import Outcome
 from torchblame.model.protocol.probing import Request, Variant

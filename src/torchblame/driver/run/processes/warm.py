@@ -10,12 +10,12 @@ from pathlib import Path
 
 import msgspec
 
+from torchblame import debug_log
 from torchblame.driver.run.processes.commands import python_running
 from torchblame.driver.run.processes.supervision import CancelledError, LostError
 from torchblame.model.protocol.places import Places
-from torchblame.model.protocol.spec import plain_environment
+from torchblame.model.protocol.spec import READY, Job, plain_environment
 from torchblame.model.workload import Workload
-from torchblame.target.hosts.forkserver import READY, Job
 
 _LONGEST_WARM_UP = 600
 # An idle OpenMP thread would spin thirty times as long, on a core that another probe needs.
@@ -35,7 +35,10 @@ class WarmParent:
         with theirs, log.open("wb") as output:
             process = subprocess.Popen(
                 python_running(
-                    "torchblame.target.hosts.forkserver", str(theirs.fileno()), msgspec.json.encode(places).decode()
+                    "torchblame.target.hosts.forkserver",
+                    str(theirs.fileno()),
+                    msgspec.json.encode(places).decode(),
+                    debug_log.current_path() or "",
                 ),
                 env=({} if "OMP_WAIT_POLICY" in os.environ else _BRIEF_SPIN) | plain_environment(places) | dict(mark),
                 stdin=subprocess.DEVNULL,

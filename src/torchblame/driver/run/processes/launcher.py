@@ -16,15 +16,16 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
+from torchblame import debug_log
 from torchblame.driver.run import bisector
 from torchblame.driver.run.files import Start, UsersFiles
-from torchblame.driver.run.hosts.held import HeldJob
-from torchblame.driver.run.hosts.standby import Gate, Standby
-from torchblame.driver.run.hosts.warm import WarmParent
+from torchblame.driver.run.processes.held_job import HeldJob
 from torchblame.driver.run.processes.reaper import reaping
 from torchblame.driver.run.processes.running import Listener, Running
+from torchblame.driver.run.processes.standby import Gate, Standby
 from torchblame.driver.run.processes.stdin import RepeatedStdin
 from torchblame.driver.run.processes.supervision import Child, Limit, spawn
+from torchblame.driver.run.processes.warm import WarmParent
 from torchblame.model.checks.comparison import Checking
 from torchblame.model.checks.options import CheckOptions
 from torchblame.model.decisions.plan import Caches, Plan
@@ -39,8 +40,6 @@ from torchblame.model.protocol.places import Places
 from torchblame.model.protocol.probing import Request, StoppedError, Variant
 from torchblame.model.protocol.spec import EVENTS, ProbeSpec, environment_for, places_for, users_cache
 from torchblame.model.workload import Form, Workload
-
-NO_ROOM = "there was no room to keep the original of"
 
 
 @dataclass(frozen=True)
@@ -195,7 +194,7 @@ class Launcher:
 
     def release(self, limit: float, *, hold: bool = False) -> Outcome | None:
         """Lets each held job fail as it would have. Returns how the first ended, or with `hold` where it next stops."""
-        outcomes = []
+        outcomes: list[Outcome | None] = []
         for job, start in list(self.held.items()):
             outcome = job.release(limit, self.cancelled, hold=hold and not outcomes)
             if outcome is None or outcome.held is None:
@@ -218,6 +217,7 @@ class Launcher:
             shares = plan.caches is Caches.USER and (ready.prelude is not None or more.get("watch_footprint"))
             places = places_for(plan, self.scratch, self.scratch if shares else folder, is_cure="gate" in more)
             more |= {"disguise": ready.disguise, "prelude": ready.prelude, "trace": str(self.trace)}
+            more["debug_log"] = debug_log.current_path()
             spec = ProbeSpec(plan, places, str(folder / EVENTS), checks, **more)
             yield spec, environment_for(spec, folder) | self._mark | self._for_the_script
 
@@ -257,7 +257,7 @@ class Launcher:
         if not (self.files and start):
             return outcome
         if start.refused:
-            return Outcome(void=f"{NO_ROOM} {named(start.refused)}")
+            return Outcome(void=f"there was no room to keep the original of {named(start.refused)}", is_spoilt=True)
         return structs.replace(outcome, footprint=structs.replace(outcome.footprint, changes=self.files.changes(start)))
 
     def _start(self, request: Request, environment: dict[str, str], input: int, output: int) -> tuple[Child, bool]:

@@ -32,13 +32,6 @@ class Gate:
         draft.replace(self.path)
 
 
-def plan_behind(gate: str) -> Plan:
-    """Inside the script's process: waits for the gate to open."""
-    while not Path(gate).exists():
-        time.sleep(_TICK)
-    return msgspec.json.decode(Path(gate).read_bytes(), type=Plan)
-
-
 class Standby:
     """It serves one request."""
 
