@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 
 import msgspec
@@ -68,3 +69,13 @@ def test_a_newer_format_is_refused(tmp_path, name, load):
     (tmp_path / name).write_text((SAMPLES / name).read_text().replace("1,", "99,", 1))
     with pytest.raises(UsageError, match="from a newer torchblame"):
         load(tmp_path / name)
+
+
+def test_the_entry_points_of_an_editable_install_of_the_last_release_still_load(tmp_path):
+    backend = EntryPoint("", "torchblame.checks.crossref.backend:torchblame_crossref", "").load()
+    assert backend is entry_points(group="torch_dynamo_backends")["torchblame_crossref"].load()
+
+    command = [sys.executable, "-m", "pytest", "-p", "torchblame.plugin", "--help"]
+    alone = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    for environment in (alone, os.environ):
+        assert "--torchblame-out" in subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)

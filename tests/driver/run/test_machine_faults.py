@@ -51,6 +51,16 @@ def test_a_probe_that_is_short_of_memory_is_run_again_alone(folder, mishap):
     assert "probes will run one at a time" in result.stderr
 
 
+def test_a_full_disk_is_known_by_the_error_and_not_by_what_the_script_prints(folder):
+    job(folder, "print('a mirror says: No space left on device')")
+    torchblame(*RUN, *JOB, cwd=folder)
+    assert blamed(folder) == ["op13"]
+
+    shutil.rmtree(folder / "__pycache__")
+    job(folder, "if runs == 5: open('/dev/full', 'wb', buffering=0).write(b'checkpoint')")
+    assert torchblame(*RUN, *JOB, cwd=folder).stdout.startswith("inconclusive: the disk is full")
+
+
 def can_mount():
     command = [*IN_A_MOUNT_NAMESPACE, "mount", "-t", "tmpfs", "none", "/mnt"]
     return shutil.which("unshare") and subprocess.run(command, capture_output=True, check=False).returncode == 0
