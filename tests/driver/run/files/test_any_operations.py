@@ -30,7 +30,7 @@ OPERATIONS = [
     "os.utime({a!r}, (5, {mode}))",
 ]
 NO_LINKS = """
-from torchblame.driver.run.files import log
+from torchblame.model.files import log
 link = os.link
 def refuse(source, target, **options):
     if ".torchblame" in target:
@@ -82,7 +82,7 @@ def test_each_start_finds_what_the_first_found_and_the_end_is_what_the_first_lef
         setup, operations = NO_LINKS, [each for each in OPERATIONS if "os.link" not in each]
         monkeypatch.setattr(os, "link", lambda *_: os.stat(""))
     if seed % 2:
-        setup += "from torchblame.driver.run.files import log; log._SMALL = 0\n"
+        setup += "from torchblame.model.files import log; log._SMALL = 0\n"
         monkeypatch.setattr(log, "_SMALL", 0)
     files, found, left = UsersFiles(folder, "."), place.state(), None
 

@@ -24,7 +24,7 @@ print(os.getpid(), file=open("metrics.csv", "a"), flush=True)
 shutil.rmtree("finetuned/checkpoint-4")
 """
 BEFORE = {"finetuned/checkpoint-4/weights": "old weights", "metrics.csv": "step\n", "model.bin": "old model"}
-NO_ROOM = "from torchblame.driver.run.files import log; log.has_room = lambda folder, size: size == 0\n"
+NO_ROOM = "from torchblame.model.files import log; log.has_room = lambda folder, size: size == 0\n"
 
 
 def natively(name, text):
