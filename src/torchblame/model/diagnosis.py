@@ -62,7 +62,7 @@ class Culprit(Struct, frozen=True):
 
 
 class RungResult(Struct, frozen=True):
-    """One rung of the ladder."""
+    """Whether the script passes when it is compiled only down to this rung."""
 
     rung: Rung
     passes: bool
@@ -76,16 +76,16 @@ class Proof(Struct, frozen=True):
 
 
 class Replay(Struct, frozen=True):
-    """The search ran on one call, and not on the script."""
+    """The one call that the search ran on, in place of the whole script."""
 
     call: str
     """Such as `call 151 of Scorer.forward`."""
     confirmed: bool = False
     """Whether the script itself was then seen to pass under the proof's passing plan."""
     folder: str = ""
-    """That of the call's capture, if it has one."""
+    """The folder of the call's capture, if it has one."""
     unfinished: str = ""
-    """If the script was run under that plan and outlasted its timeout, words that say so."""
+    """The message for the user if the script timed out under the passing plan."""
     held: bool = False
     """Whether the probes ran in the job itself, which was held at that call, and not on the capture."""
     traced_only: bool = False
@@ -114,7 +114,7 @@ class Cure(Struct, frozen=True):
 class Repro(Struct, frozen=True):
     lines: int
     ops: int | None = None
-    """Known if it was cut from a captured graph."""
+    """How many ops it has. Known only if it was cut from a captured graph."""
     data: str | None = None
     """The file beside it, which holds values from the user's run."""
     fresh: bool = True
@@ -135,21 +135,21 @@ class Diagnosis(Struct, frozen=True, kw_only=True):
     proof: Proof | None = None
     workaround: Cure | None = None
     cures: tuple[Cure, ...] = ()
-    """Others than the workaround, from the narrowest to the widest."""
+    """The cures besides the workaround, from the narrowest to the widest."""
     repro: Repro | None = None
     settings_tried: dict[str, bool] = {}
-    """Each flip, and whether it was part of a cure."""
+    """Each setting that was flipped, and whether it was part of a cure."""
     mismatches: tuple[Mismatch, ...] = ()
-    """Those of the culprits that are fake kernels."""
+    """What each fake kernel among the culprits gets wrong."""
     leads: tuple[Mismatch, ...] = ()
     """Mismatches that were not shown to cause anything."""
     coverage: Coverage | None = None
-    """How many ops were held against their fake kernels."""
+    """How many ops were checked against their fake kernels."""
     tally: Tally | None = None
     """How the script's compiled calls compared with eager."""
     replay: Replay | None = None
     kernels: tuple[KernelError, ...] = ()
-    """In the order they ran."""
+    """The error of each generated kernel, in the order they ran."""
     learned: tuple[str, ...] = ()
     """What is known, when there is no proven culprit."""
     advice: tuple[str, ...] = ()

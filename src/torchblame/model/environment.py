@@ -14,5 +14,6 @@ def steering_variables() -> dict[str, str]:
 
 
 def as_statements(variables: dict[str, str]) -> list[str]:
-    """They must run before torch is imported."""
-    return ["import os"] * bool(variables) + [f"os.environ[{name!r}] = {value!r}" for name, value in variables.items()]
+    """Returns Python statements that set the variables. They must run before torch is imported."""
+    assignments = [f"os.environ[{name!r}] = {value!r}" for name, value in variables.items()]
+    return ["import os", *assignments] if assignments else []

@@ -5,7 +5,7 @@ class UsageError(Exception):
     """The command cannot run as given. The message says what is wrong and what to do."""
 
     def advising(self, another: str) -> str:
-        """Returns the message, with a front's own words for another output folder if it advises one."""
+        """Returns the message. If it advises another output folder, `another` is the caller's phrase for that."""
         return str(self)
 
 

@@ -1,11 +1,14 @@
 """How a run went wrong."""
 
 from enum import Enum
+from operator import attrgetter
 
 from msgspec import Struct
 
 from torchblame.model.checks.comparison import Difference
 from torchblame.model.source import Source
+
+_identity = attrgetter("ending", "what", "signature", "compiling")
 
 
 class Ending(str, Enum):
@@ -42,11 +45,8 @@ class Failure(Struct, frozen=True):
         return cls(Ending.WRONG, difference.symptom, message=str(difference))
 
     def same_as(self, other: "Failure") -> bool:
-        return self._identity == other._identity
-
-    @property
-    def _identity(self) -> tuple[object, ...]:
-        return self.ending, self.what, self.signature, self.compiling
+        """Whether both ended alike, at the same place, and both inside or both outside the compiler."""
+        return _identity(self) == _identity(other)
 
     @property
     def could_be_a_check(self) -> bool:
@@ -55,8 +55,8 @@ class Failure(Struct, frozen=True):
         return self.ending in (Ending.EXCEPTION, Ending.STATUS, Ending.JUDGED) and not is_compilers
 
     def __str__(self) -> str:
-        ranks = f"on rank{'s' * (len(self.ranks) > 1)} {', '.join(map(str, self.ranks))}, " if self.ranks else ""
-        return ranks + self._how
+        noun = "ranks" if len(self.ranks) > 1 else "rank"
+        return f"on {noun} {', '.join(map(str, self.ranks))}, {self._how}" if self.ranks else self._how
 
     @property
     def _how(self) -> str:

@@ -48,15 +48,15 @@ def owner(file: str) -> Owner:
         return Owner.PYTHON if file.startswith("<frozen") else Owner.GENERATED
     is_direct = os.path.isabs(file) and not os.path.islink(file)
     folder, name = os.path.split(file if is_direct else os.path.realpath(file))
-    folder, whose = _place_of(folder)
+    folder, whose = _resolve_folder(folder)
     stem = os.path.splitext(name)[0]
     is_hashed = len(stem) > _LONGEST_PLAIN_NAME and whose not in (Owner.TORCHBLAME, Owner.TORCH)
     return Owner.GENERATED if is_hashed and _is_in_the_cache(Path(folder), stem) else whose
 
 
 @cache
-def _place_of(folder: str) -> tuple[str, Owner]:
-    """Its real path, and whose files it holds."""
+def _resolve_folder(folder: str) -> tuple[str, Owner]:
+    """Returns the folder's real path, and whose files it holds."""
     path = Path(os.path.realpath(folder))
     if path.is_relative_to(_OURS):
         return str(path), Owner.TORCHBLAME
@@ -69,7 +69,7 @@ def _place_of(folder: str) -> tuple[str, Owner]:
 
 
 def _is_in_the_cache(folder: Path, stem: str) -> bool:
-    """Inductor names a generated file by its hash, in a folder named after two letters of that hash."""
+    """Whether Inductor generated the file. It files each under the second and third letters of its hash."""
     kernels = os.environ.get(CACHE_VARIABLE)
     return folder.name == stem[1:3] or bool(kernels and folder.is_relative_to(kernels))
 
@@ -94,7 +94,7 @@ def source_at(file: str, line: int, module: str | None = None) -> Source:
 
 
 def pick_sources(frames: Iterable[Frame], module: str | None = None) -> tuple[Source, ...]:
-    """From a stack, innermost frame first: the innermost outside torch, then the innermost in the user's own files."""
+    """Returns the innermost line outside torch, then the user's innermost line. `frames` go from the inside out."""
     picked: list[Source] = []
     for file, line in frames:
         if (file, line) in STANDING_FOR:
@@ -108,7 +108,7 @@ def pick_sources(frames: Iterable[Frame], module: str | None = None) -> tuple[So
 
 
 def live_frames() -> Iterator[Frame]:
-    """The calling thread's stack, innermost frame first."""
+    """Yields the calling thread's stack, innermost frame first."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         yield frame.f_code.co_filename, frame.f_lineno
@@ -116,7 +116,7 @@ def live_frames() -> Iterator[Frame]:
 
 
 def distinct(sources: Iterable[Source]) -> tuple[Source, ...]:
-    """The first mention of each line, in order."""
+    """Returns the first mention of each line, in order."""
     first: dict[Frame, Source] = {}
     for source in sources:
         first.setdefault((source.file, source.line), source)

@@ -50,9 +50,9 @@ class Op(Struct, frozen=True, omit_defaults=True):
 class FxGraph(Struct, frozen=True, omit_defaults=True):
     ops: tuple[Op, ...] = ()
     places: tuple[tuple[Source, ...], ...] = ()
-    """Each is an innermost line, and then the user's line that leads there."""
+    """Where the ops come from: an innermost line, and then the user's line that leads there."""
     readable: str = ""
-    """As torch prints it."""
+    """The graph as torch prints it."""
 
     def sources(self, op: Op) -> tuple[Source, ...]:
         return () if op.place is None else self.places[op.place]
@@ -162,7 +162,7 @@ class Interruption(Struct, frozen=True, omit_defaults=True):
 
     @property
     def headline(self) -> str:
-        """Dynamo opens with what it did about a break. The line that tells breaks apart comes later."""
+        """The line of the reason that tells breaks apart. Dynamo's first line only says what it did about one."""
         _, found, explanation = self.reason.partition("Explanation:")
         return (explanation if found else self.reason).strip().partition("\n")[0]
 
@@ -208,7 +208,7 @@ _IDENTITIES: dict[str, Callable[[Any], Hashable]] = {
 
 
 def _overlaid(below: _Layered, above: _Layered) -> _Layered:
-    """Graphs and parts are merged by identity, other lists grow, and any other field that is set wins."""
+    """Merges two pieces: graphs and parts by identity, other tuples end to end, and any other set field wins."""
     changes = {}
     for name in above.__struct_fields__:
         old, new = getattr(below, name), getattr(above, name)

@@ -6,7 +6,7 @@ OLDEST, NEWEST = (2, 11), (2, 16)
 
 
 def unsupported(version: str) -> str | None:
-    """What to tell a user of this version, if it is outside the supported range."""
+    """Returns a message for the user if this version is outside the supported range."""
     numbers = re.match(r"(\d+)\.(\d+)", version)
     if numbers and OLDEST <= (int(numbers[1]), int(numbers[2])) <= NEWEST:
         return None

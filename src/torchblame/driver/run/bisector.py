@@ -1,4 +1,4 @@
-"""A script that was written for torch's bisector takes its backend from a variable, which the bisector sets."""
+"""Runs scripts that were written for torch's bisector, which passes them their backend in a variable."""
 
 import os
 import re
@@ -15,7 +15,7 @@ _LONGEST_SOURCE = 1 << 20
 
 
 def variables_for(workload: Workload) -> dict[str, str]:
-    """The bisector ends at Inductor. A script that would fall back on a backend of its own keeps that."""
+    """Returns the variable that selects Inductor, unless it is set or the script has a default backend of its own."""
     named = (os.path.join(workload.cwd, word) for word in (workload.target, *workload.args) if word.endswith(".py"))
     is_chosen = BACKEND_VARIABLE in os.environ or any(map(_OWN_DEFAULT.search, _texts(named)))
     return {} if is_chosen else {BACKEND_VARIABLE: "inductor"}

@@ -21,7 +21,7 @@ _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 
 @dataclass
 class Process:
-    """What one process told."""
+    """The events of one process."""
 
     told: list[Event] = field(default_factory=list)
 
@@ -37,9 +37,9 @@ class Process:
         return sum(1 if event.busy else -1 for event in self.each(events.Compiling)) > 0
 
 
-def processes_in(told: Sequence[Event]) -> list[Process]:
+def processes_in(run_events: Sequence[Event]) -> list[Process]:
     processes = [Process()]
-    for event in told:
+    for event in run_events:
         if isinstance(event, events.Speaker):
             processes.append(Process())
         else:
@@ -48,56 +48,51 @@ def processes_in(told: Sequence[Event]) -> list[Process]:
 
 
 def ending_of(processes: Sequence[Process], end: Exit) -> Failure | str | None:
-    """A failure, the reason why the run proves nothing, or None for a pass."""
+    """Returns the failure, or the reason why the run proves nothing, or None for a pass."""
     if void := next((event.reason for process in processes for event in process.each(events.Void)), None):
         return void
-    if wrong := _wrong_call(processes):
-        return wrong
+    if faults := [(e.tally.fault, p) for p in processes for e in p.each(events.Compared) if e.tally.fault]:
+        return _with_ranks(Failure.of(faults[0][0]), [process for _, process in faults])
     if end.timed_out:
         return _hang(processes, end.limit)
     if not end.status:
         return LOST if end.status is None else None
-    if end.status < 0 or _cannot_tell(end.status):
+    if end.status < 0 or _void_reason(end.status):
         return _by_status(end.status, processes)
 
     ended = {event.rank: event.status for process in processes for event in process.each(events.RankEnded)}
     raised = sorted(((e, p) for p in processes for e in p.each(events.Raised)), key=lambda pair: pair[0].at)
     crashed = [rank for rank, status in ended.items() if status < 0 and -status not in _FROM_OUTSIDE]
     if not crashed and (own := next(((e, p) for e, p in raised if not e.secondhand), None)):
-        return _on(own[0].failure, [own[1]])
+        return _with_ranks(own[0].failure, [own[1]])
     if not crashed and any(process.each(events.Sufficed) for process in processes):
-        return None  # The other ranks and the launcher take it amiss.
+        return None  # The other ranks and the launcher fail only because one rank stopped early, on purpose.
     # A launcher ends the remaining ranks with SIGTERM.
-    bereft = {process.rank for _, process in raised}
-    silent = [rank for rank, status in ended.items() if status != -signal.SIGTERM and rank not in bereft]
+    ranks_that_raised = {process.rank for _, process in raised}
+    silent = [rank for rank, status in ended.items() if status != -signal.SIGTERM and rank not in ranks_that_raised]
     if (rank := next(iter(crashed or silent), None)) is not None:
         ending = _by_status(ended[rank], [process for process in processes if process.rank == rank])
         return replace(ending, ranks=(rank,)) if isinstance(ending, Failure) else ending
     if set(ended.values()) == {-signal.SIGTERM}:
         return KILLED
-    return _on(raised[0][0].failure, [raised[0][1]]) if raised else _by_status(end.status, processes)
-
-
-def _wrong_call(processes: Sequence[Process]) -> Failure | None:
-    faults = [(event.tally.fault, p) for p in processes for event in p.each(events.Compared) if event.tally.fault]
-    return _on(Failure.of(faults[0][0]), [process for _, process in faults]) if faults else None
+    return _with_ranks(raised[0][0].failure, [raised[0][1]]) if raised else _by_status(end.status, processes)
 
 
 def _hang(processes: Sequence[Process], limit: float) -> Failure:
     compiling = [process for process in processes if process.is_compiling]
     waiting = {process.rank for process in processes if process.each(events.Waiting)}
     awaited = [process for process in processes if waiting and process.rank not in waiting]
-    return _on(Failure(Ending.TIMEOUT, f"{limit:g} s", compiling=bool(compiling)), compiling or awaited)
+    return _with_ranks(Failure(Ending.TIMEOUT, f"{limit:g} s", compiling=bool(compiling)), compiling or awaited)
 
 
-def _cannot_tell(status: int) -> str | None:
+def _void_reason(status: int) -> str | None:
     if any(status in (-number, 128 + number) for number in _FROM_OUTSIDE):
         return KILLED
     return f"the script exited with status {CANNOT_TEST}, which means 'cannot test'" if status == CANNOT_TEST else None
 
 
 def _by_status(status: int, processes: Sequence[Process]) -> Failure | str:
-    if reason := _cannot_tell(status):
+    if reason := _void_reason(status):
         return reason
     compiling = any(process.is_compiling for process in processes)
     if status < 0:
@@ -106,11 +101,10 @@ def _by_status(status: int, processes: Sequence[Process]) -> Failure | str:
     # The script caught its exception. Without this, a plan that broke the compiler would look like any failure.
     if errors := [event.failure for process in processes for event in process.each(events.CompileError)]:
         error = errors[-1]
-        return Failure(
-            Ending.STATUS, str(status), error.signature, f"{error.what}: {error.message}", error.source, True
-        )
+        message = f"{error.what}: {error.message}"
+        return Failure(Ending.STATUS, str(status), error.signature, message, error.source, compiling=True)
     return Failure(Ending.STATUS, str(status), compiling=compiling)
 
 
-def _on(failure: Failure, processes: Sequence[Process]) -> Failure:
+def _with_ranks(failure: Failure, processes: Sequence[Process]) -> Failure:
     return replace(failure, ranks=tuple(sorted({p.rank for p in processes if p.rank is not None})))

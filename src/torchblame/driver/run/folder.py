@@ -25,7 +25,7 @@ _LONGEST_LOG = 4 << 20
 
 
 class Folder:
-    """A result counts as ours while it is exactly as we wrote it. `.torchblame/written/` holds the digests."""
+    """The paths in the output folder. A result counts as ours while its digest is in `.torchblame/written/`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -38,15 +38,15 @@ class Folder:
         self.debug_log = path / STATE / "debug.log"
         self._written = path / STATE / "written"
         self._moving = path / STATE / "moving"
+        self._draft = path / STATE / "draft"
 
     def write(self, name: str, content: bytes) -> Path:
         assert name in (*RESULTS, EXAMPLE) or name.startswith(f"{GRAPHS}/")
         self._check(name)
-        draft = self.path / STATE / "draft"
-        draft.write_bytes(content)
+        self._draft.write_bytes(content)
         self._remember(name, content)
         (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-        return draft.replace(self.path / name)
+        return self._draft.replace(self.path / name)
 
     def keep_capture(self, draft: Path) -> None:
         self._remember(capture.FOLDER, (draft / capture.DESCRIPTION).read_bytes())
@@ -64,13 +64,13 @@ class Folder:
         names = (*names, *(self._graph_files() if TRACE in names else ()), *([capture.FOLDER] if with_capture else ()))
         if not (present := [name for name in names if os.path.lexists(self.path / name)]):
             return None
-        earlier, draft = self.path / EARLIER, self.path / STATE / "draft"
+        earlier = self.path / EARLIER
         try:
             earlier.mkdir(exist_ok=True)
             last = max((int(name) for name in os.listdir(earlier) if name.isdecimal()), default=0)
             # The list is written first, so that after a kill the rest joins what has been moved.
-            draft.write_text(json.dumps([str(last + 1), present]))
-            draft.replace(self._moving)
+            self._draft.write_text(json.dumps([str(last + 1), present]))
+            self._draft.replace(self._moving)
             return self.finish_moving()
         except OSError as error:
             raise FolderError(f"cannot move the last results to {earlier}: {error.strerror}") from error
@@ -133,7 +133,7 @@ def _not_ours(path: Path) -> UsageError:
 
 
 def _finish_last_run(folder: Folder) -> None:
-    """Does what a killed run had still to do, unless its reaper does."""
+    """Finishes what a killed run left undone, after waiting for its reaper, which may be doing so."""
     try:
         folder.finish_moving()
         if not is_unfinished(folder.originals):
@@ -160,7 +160,7 @@ def _try_lock(file: IO[str]) -> bool:
 
 @contextmanager
 def claimed(path: Path, *, replacing: Sequence[str] = RESULTS) -> Iterator[Folder]:
-    """The folder, for this process alone, with an empty scratch folder that is removed afterwards."""
+    """Locks the folder for this process and yields it, with an empty scratch folder that is removed afterwards."""
     folder = Folder(path.absolute())
     state = folder.path / STATE
     try:

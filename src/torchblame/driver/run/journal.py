@@ -42,9 +42,8 @@ class _Entry(Struct, frozen=True, omit_defaults=True):
 
 def header_for(workload: Workload, torch: str | None, timeout: float | None, checks: CheckOptions) -> Header:
     named = (os.path.join(workload.cwd, word) for word in (workload.target, *workload.args))
-    return Header(
-        workload=workload, torch=torch, timeout=timeout, checks=checks, files=_digests(filter(os.path.isfile, named))
-    )
+    files = _digests(filter(os.path.isfile, named))
+    return Header(workload=workload, torch=torch, timeout=timeout, checks=checks, files=files)
 
 
 class Journal:
@@ -78,7 +77,7 @@ def start(path: Path, header: Header) -> Journal:
 
 
 def resume(path: Path, now: Header) -> Journal:
-    """Refuses if the probes on record could come out differently today."""
+    """Opens the journal to go on with it. Raises UsageError if its probes could come out differently today."""
     if path.exists() and _is_cut_within_header(path):
         return start(path, now)
     header, entries, length = read(path)
@@ -102,14 +101,14 @@ def resume(path: Path, now: Header) -> Journal:
 
 
 def reopen(path: Path) -> tuple[Header, Journal]:
-    """With every entry, and with no check of what may have changed."""
+    """Opens the journal with every entry, void ones too, and does not check what may have changed since."""
     header, entries, length = read(path)
     os.truncate(path, length)
     return header, Journal(path, {entry.request: entry.outcome for entry in entries})
 
 
 def read(path: Path) -> tuple[Header, list[_Entry], int]:
-    """The header, the whole entries, and how many bytes those take. A kill can leave half a line at the end."""
+    """Returns the header, the whole entries, and their length in bytes. A kill can leave half a line at the end."""
     try:
         first, *lines = path.read_bytes().splitlines(keepends=True)
         refuse_newer(first, FORMAT, path, "Upgrade, or run without --resume.")

@@ -6,6 +6,8 @@ from contextlib import suppress
 
 import psutil
 
+from torchblame.debug_log import swallowed
+
 GPU_VARIABLE = "CUDA_VISIBLE_DEVICES"
 MOST_DEFAULT_JOBS = 8
 
@@ -15,16 +17,15 @@ def cores() -> int:
 
 
 def default_jobs(memory: int) -> int:
-    """For probes that each take this many bytes."""
+    """Returns how many probes to run at once, if each takes `memory` bytes."""
     return max(1, min(cores(), _free_memory() // max(2 * memory, 1), MOST_DEFAULT_JOBS))
 
 
 def gpu_shares(jobs: int, each_needs: int) -> list[dict[str, str]]:
-    """For each worker, the variables that give it GPUs of its own. If there are too few, workers take them in turn."""
-    gpus = _visible_gpus() if each_needs and jobs > 1 else []
-    groups = [gpus[start : start + each_needs] for start in range(0, len(gpus) - each_needs + 1, each_needs or 1)]
-    if not each_needs or len(groups) < 2:
+    """Returns for each worker the variables that give it GPUs of its own. If there are too few, workers share."""
+    if not each_needs or jobs < 2 or len(gpus := _visible_gpus()) < 2 * each_needs:
         return [{}] * jobs
+    groups = [gpus[start : start + each_needs] for start in range(0, len(gpus) - each_needs + 1, each_needs)]
     return [{GPU_VARIABLE: ",".join(groups[worker % len(groups)])} for worker in range(jobs)]
 
 
@@ -35,11 +36,12 @@ def _visible_gpus() -> list[str]:
         query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
         return subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout.split()
     except (OSError, subprocess.SubprocessError):
+        swallowed("listing the GPUs")
         return []
 
 
 def _free_memory() -> int:
-    """A container sees the whole machine's memory, and is killed at its own limit."""
+    """Returns the available bytes, capped by the cgroup's limit, since a container sees the whole machine's memory."""
     free = int(psutil.virtual_memory().available)
     for limit in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError), open(f"/sys/fs/cgroup/{limit}") as most:

@@ -16,16 +16,16 @@ _LONGEST_LINE, _LONGEST_FAILURE = 4000, 300
 
 
 class News:
-    """With `echo`, every line of the job is shown, and not only its last."""
+    """Shows the job's last line of output, or every line with `echo`, and reports each new failure once."""
 
     def __init__(self, progress: Progress, *, echo: bool) -> None:
         self._progress, self._echo = progress, echo
-        self._told: list[Failure] = []
+        self._reported: list[Failure] = []
         self._is_muted = False
 
     @contextmanager
     def muted(self) -> Iterator[None]:
-        """For a job that is let fail. Its traceback has nothing new."""
+        """Hides the job's output, as while a held job is left to fail with a traceback that says nothing new."""
         self._is_muted = True
         try:
             yield
@@ -33,7 +33,7 @@ class News:
             self._is_muted = False
 
     def listener(self) -> Listener:
-        """For a start whose failure would be news. Most probes get none, since many of them are meant to fail."""
+        """Returns a listener for one start. Most probes get none, since many of them are meant to fail."""
         unfinished = b""
 
         def printed(chunk: bytes) -> None:
@@ -50,15 +50,15 @@ class News:
         return Listener(printed, self._noticed)
 
     def of_the_end(self, outcome: Outcome) -> None:
-        """Tells of a failure that was not seen coming, such as a signal or the script's own check."""
-        if outcome.failure and not outcome.held and not any(map(outcome.failure.same_as, self._told)):
+        """Reports the run's failure if that was not done as it happened, as for a signal or the script's own check."""
+        if outcome.failure and not outcome.held and not any(map(outcome.failure.same_as, self._reported)):
             self._noticed(Noticed(outcome.failure))
 
     def _noticed(self, event: Noticed) -> None:
         failure = structs.replace(event.failure, ranks=())
-        if any(failure == each or (event.may_be_caught and failure.same_as(each)) for each in self._told):
+        if any(failure == each or (event.may_be_caught and failure.same_as(each)) for each in self._reported):
             return
-        self._told.append(failure)
+        self._reported.append(failure)
         places = "".join(f", at {each.file}:{each.line}" for each in failure.source[-1:])
         opening = "Wrong" if failure.ending is Ending.WRONG else "Failed"
         ending = " The script may catch this, so it is left to go on." if event.may_be_caught else ""
@@ -66,6 +66,6 @@ class News:
 
 
 def _as_shown(line: bytes) -> str:
-    """What a terminal would be left with: a progress bar writes over itself, and may use colours."""
+    """Returns the line as a terminal would leave it, without colours or what a progress bar has overwritten."""
     text = re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", line.decode(errors="replace"))
     return text.rstrip().rpartition("\r")[2]

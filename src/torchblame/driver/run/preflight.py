@@ -50,7 +50,7 @@ def torch_version() -> str:
 
 
 def check_settings(settings: Sequence[Setting]) -> None:
-    """Raises UsageError if torch would refuse one. Only torch can tell, so another process is asked."""
+    """Raises UsageError if torch would refuse a setting. The check imports torch, so it runs in another process."""
     if settings:
         with tempfile.NamedTemporaryFile() as answer:
             command = python_running("torchblame.target.decisions.settings", answer.name, *map(str, settings))
@@ -60,7 +60,7 @@ def check_settings(settings: Sequence[Setting]) -> None:
 
 
 def check_first_run(first: Outcome) -> None:
-    """Whether a C++ compiler is needed, and which torch a command uses, show only when it runs."""
+    """Raises UsageError for an unsupported torch or a missing C++ compiler, which show only once the job has run."""
     if first.torch and (problem := unsupported(first.torch)):
         raise UsageError(problem)
     if first.failure and "InvalidCxxCompiler" in f"{first.failure.what} {first.failure.message}":

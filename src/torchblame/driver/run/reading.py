@@ -30,7 +30,7 @@ _decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
 
 
 def read_events(path: Path) -> list[Event]:
-    """Those of each process in turn: by rank, and otherwise in the order in which they first spoke."""
+    """Returns the events of each process in turn: by rank, and otherwise in the order of their first events."""
     files = sorted(path.parent.glob(f"{path.name}*"))
     processes = [Process(_since_the_last_cure(list(_decoded(file.read_bytes().splitlines())))) for file in files]
     processes.sort(key=lambda process: process.rank or 0)
@@ -43,8 +43,8 @@ class EventTail:
     def __init__(self, path: Path) -> None:
         self._path, self._offsets = path, Counter[Path]()
 
-    def news(self) -> Iterator[Event]:
-        """Those that have been written since the last call."""
+    def new_events(self) -> Iterator[Event]:
+        """Yields the events that have been written since the last call."""
         for file in sorted(self._path.parent.glob(f"{self._path.name}*")):
             if file.stat().st_size > self._offsets[file]:
                 with file.open("rb") as content:
@@ -54,10 +54,10 @@ class EventTail:
                 yield from _decoded(whole_lines.splitlines())
 
 
-def _since_the_last_cure(told: list[Event]) -> list[Event]:
-    """Leaves out the failures that a process has gone on from."""
-    last = max((index for index, event in enumerate(told) if isinstance(event, events.WentOn)), default=0)
-    return [*(event for event in told[:last] if not isinstance(event, _OF_A_FAILURE)), *told[last:]]
+def _since_the_last_cure(run_events: list[Event]) -> list[Event]:
+    """Drops the events of the failures that a process was cured of and went on from."""
+    last = max((index for index, event in enumerate(run_events) if isinstance(event, events.WentOn)), default=0)
+    return [*(event for event in run_events[:last] if not isinstance(event, _OF_A_FAILURE)), *run_events[last:]]
 
 
 def _decoded(lines: Iterable[bytes]) -> Iterator[Event]:
@@ -66,23 +66,23 @@ def _decoded(lines: Iterable[bytes]) -> Iterator[Event]:
             yield _decoder.decode(line)
 
 
-def outcome_of(told: list[Event], end: Exit, *, fresh: bool, ours: Path) -> Outcome:
-    """`ours` is the output folder: files written there are not the script's doing."""
+def outcome_of(run_events: list[Event], end: Exit, *, fresh: bool, ours: Path) -> Outcome:
+    """Returns the outcome of a run. Files in `ours`, which is torchblame's folder, do not count as the script's."""
 
     def each(kind: type[E]) -> list[E]:
-        return list(dict.fromkeys(event for event in told if isinstance(event, kind)))
+        return list(dict.fromkeys(event for event in run_events if isinstance(event, kind)))
 
-    processes = processes_in(told)
+    processes = processes_in(run_events)
     ending = ending_of(processes, end)
     failure = ending if isinstance(ending, Failure) else None
     decisions = {id: decision for process in processes for id, decision in _decisions(process).items()}
     failed = [process for process in processes if failure and process.rank in failure.ranks]
     last = next(filter(None, map(_decisions, failed)), decisions)
 
-    tallies = {event.process: event.tally for event in told if isinstance(event, events.Compared)}
+    tallies = {event.process: event.tally for event in run_events if isinstance(event, events.Compared)}
     tally = sum(tallies.values(), Tally()) if tallies else None
     compile_errors = [event.failure for event in each(events.CompileError)]
-    coverages = [event.coverage for event in told if isinstance(event, events.Crosschecked)]
+    coverages = [event.coverage for event in run_events if isinstance(event, events.Crosschecked)]
     return Outcome(
         failure=failure,
         void=ending if isinstance(ending, str) else None,
@@ -107,7 +107,7 @@ def outcome_of(told: list[Event], end: Exit, *, fresh: bool, ours: Path) -> Outc
         coverage=sum(coverages, Coverage()) if coverages else None,
         tally=tally,
         kernels=tuple(event.kernel for event in each(events.KernelRan)),
-        samples=next((event.samples for event in told if isinstance(event, events.Sampled)), {}),
+        samples=next((event.samples for event in run_events if isinstance(event, events.Sampled)), {}),
         call_seconds=next((event.seconds for event in each(events.Timed)), None),
         footprint=Footprint(
             written=tuple(event.path for event in each(events.Wrote) if _is_the_scripts(Path(event.path), ours)),

@@ -18,7 +18,7 @@ from torchblame.model.workload import Workload
 def traced(
     launcher: Launcher, workload: Workload, plan: Plan, timeout: float | None, captured: Path | None = None
 ) -> tuple[Trace, Outcome]:
-    """However the run ends, even by Ctrl-C, the trace holds all that was recorded until then.
+    """Runs the workload and returns its trace and outcome. Even after Ctrl-C, the trace has all that was recorded.
 
     `captured` is the folder of a capture, whose one call then runs in place of the workload.
     """

@@ -1,1 +1,1 @@
-"""What the comparison with eager and the cross-check of fake kernels are told, and what they find."""
+"""The options and the findings of the comparison with eager and of the cross-check of fake kernels."""

@@ -16,9 +16,9 @@ class Checking(Struct, frozen=True):
     rtol: float | None = None
     """A difference up to this, relative to the tensor's scale, is no fault. The default goes by the dtypes in use."""
     atol: float | None = None
-    """Nor is a difference of at most this in every element."""
+    """A difference of at most this in every element is no fault either."""
     strict: bool = False
-    """Every difference is held against float64, whatever the tolerances."""
+    """Whether every difference is checked against a float64 run, whatever the tolerances."""
     whole_callable: bool = False
     """Whether to compare the user's own function or module as well as the graphs traced from it."""
 
@@ -31,13 +31,11 @@ class Checking(Struct, frozen=True):
     @property
     def flags(self) -> tuple[str, ...]:
         """The options on the command line without which a fault might not show."""
-        limits = [
-            word
-            for name in ("rtol", "atol")
-            if (x := getattr(self, name)) is not None
-            for word in (f"--{name}", f"{x:g}")
-        ]
-        return (*limits, *["--whole-callable"] * self.whole_callable)
+        words: list[str] = []
+        for flag, limit in (("--rtol", self.rtol), ("--atol", self.atol)):
+            if limit is not None:
+                words += [flag, f"{limit:g}"]
+        return (*words, "--whole-callable") if self.whole_callable else tuple(words)
 
     def selects(self, call: int) -> bool:
         return (self.first is None or call <= self.first) and (call - 1) % self.every == 0
@@ -59,7 +57,7 @@ class Value(Struct, frozen=True):
 
 
 class DifferenceKind(Enum):
-    """The value reads well after the name of a Value."""
+    """How a value differs from eager's. Each text reads well after the name of a Value."""
 
     VALUES = "has other values than in eager"
     NON_FINITE = "has NaN or infinity in other places than in eager"
@@ -82,7 +80,7 @@ class Judgement(Enum):
 
 
 class Difference(Struct, frozen=True):
-    """Figures are relative to the tensor's own scale. For integers they are the share of elements that differ."""
+    """One value that differs from eager's. Figures are relative to its scale; for integers, the share that differ."""
 
     function: str
     call: int
@@ -90,15 +88,15 @@ class Difference(Struct, frozen=True):
     aspect: DifferenceKind
     judgement: Judgement
     distance: float | None = None
-    """Between compiled and eager."""
+    """The difference between compiled and eager."""
     compiled_error: float | None = None
-    """Against float64."""
+    """The error of the compiled result against a float64 run."""
     eager_error: float | None = None
     detail: str = ""
 
     @property
     def symptom(self) -> str:
-        """Which value goes wrong first, and how, moves with other switches. This does not."""
+        """A name for the failure that is stable across plans, unlike which value goes wrong first, and how."""
         return "wrong gradient" if self.value.role is ValueRole.GRADIENT else "wrong result"
 
     def __str__(self) -> str:
@@ -170,25 +168,20 @@ class Tally(Struct, frozen=True):
         return {reason for reason, _ in (*self.skipped, *self.backward_skipped)} - BY_CHOICE
 
     def doubts_over(self, failing: "Tally") -> bool:
-        """Whether the fault of the other run could still be here, unseen."""
-        if failing.fault is None:
+        """Whether this run may have missed the fault that the `failing` run showed."""
+        if (fault := failing.fault) is None:
             return False
-        never_reached = self.compared + sum(count for _, count in self.skipped) < failing.fault.call
-        if never_reached or failing.fault.function in set(self.hindered) - set(failing.hindered):
+        never_reached = self.compared + sum(count for _, count in self.skipped) < fault.call
+        if never_reached or fault.function in set(self.hindered) - set(failing.hindered):
             return True
-        in_backward = failing.fault.value.role is ValueRole.GRADIENT
-        judged = self.backward_compared if in_backward else self.compared
+        judged = self.backward_compared if fault.value.role is ValueRole.GRADIENT else self.compared
         doubt = self.first_undecided
-        at_same_place = doubt is not None and (doubt.function, doubt.call) == (
-            failing.fault.function,
-            failing.fault.call,
-        )
+        at_same_place = doubt is not None and (doubt.function, doubt.call) == (fault.function, fault.call)
         return (not judged and bool(self.obstacles)) or (at_same_place and not failing.undecided)
 
     def __str__(self) -> str:
-        text = (
-            f"compiled calls compared with eager: {self.compared:,}, with their gradients: {self.backward_compared:,}"
-        )
+        text = f"compiled calls compared with eager: {self.compared:,}"
+        text += f", with their gradients: {self.backward_compared:,}"
         for what, counts in (("not compared", self.skipped), ("gradients not compared", self.backward_skipped)):
             if counts:
                 text += f"; {what}: " + ", ".join(f"{count:,} {reason.value}" for reason, count in counts)

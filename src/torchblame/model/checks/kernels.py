@@ -8,13 +8,13 @@ from torchblame.model.source import Source
 
 
 class KernelError(Struct, frozen=True):
-    """The kernel is judged on the inputs that it was really given, so an earlier kernel's error is not in this."""
+    """One kernel's error on the inputs that it was really given, so without the errors of earlier kernels."""
 
     kernel: str
     ops: tuple[str, ...]
     sources: tuple[Source, ...]
     error: float
-    """Of its worst output, relative to that output's scale. It is 1 for a misplaced NaN or infinity."""
+    """The error of its worst output, relative to that output's scale. It is 1 for a misplaced NaN or infinity."""
     wrong: bool
     direction: str | None = None
     lowerings: tuple[str, ...] = ()

@@ -12,7 +12,7 @@ OpScope = Literal["all", "custom"]
 
 
 class Aspect(Enum):
-    """What was lied about."""
+    """What a fake kernel or a schema got wrong."""
 
     OUTPUTS = "outputs"
     """How many there are, how they are nested, and which of them are tensors."""
@@ -73,7 +73,7 @@ class Mismatch(Struct, frozen=True):
     inputs: str
     """The arguments of the first call that showed a lie."""
     source: tuple[Source, ...]
-    """Innermost first. For an op that autograd runs, the line of the forward op."""
+    """The call site, innermost line first. For an op that autograd runs, the line of the forward op."""
     backward: bool
     seen: Seen
     fake_kernel: Source | None
@@ -86,7 +86,9 @@ class Mismatch(Struct, frozen=True):
         return site_of(self.op, self.source)
 
     def __str__(self) -> str:
-        notes = ["backward"] * self.backward + ["decomposed graph"] * (self.seen is Seen.DECOMPOSED)
+        notes = ["backward"] if self.backward else []
+        if self.seen is Seen.DECOMPOSED:
+            notes.append("decomposed graph")
         rows = [("lie", str(lie)) for lie in self.lies]
         rows += [("source", f"{place.file}:{place.line}   {place.text}") for place in self.source]
         rows.append(("inputs", self.inputs))
@@ -139,7 +141,7 @@ class CrossrefResult:
     def __str__(self) -> str:
         mismatches, coverage = self.mismatches, self.coverage
         if mismatches:
-            verdict = f"{len(mismatches)} mismatch{'es' * (len(mismatches) > 1)}"
+            verdict = f"{len(mismatches)} mismatches" if len(mismatches) > 1 else "1 mismatch"
         else:
             verdict = "no mismatch" if coverage.checked else "nothing was checked"
         return "\n\n".join([*map(str, mismatches), f"{verdict}; {coverage}"])

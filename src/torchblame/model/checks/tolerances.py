@@ -7,11 +7,11 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Precision:
     tolerance: float
-    """A difference up to this is never wrong. A larger one is held against a float64 run."""
+    """A difference up to this is never wrong. A larger one is checked against a float64 run."""
     without_reference: float
     """Where there is no such run, as for one kernel or in a repro, a difference is wrong if it is larger than this."""
     bits: int
-    """Rounding each result to so many bits is no kinder than compiled code may be."""
+    """The precision to round to when imitating compiled code, which loses no more than that."""
 
     @property
     def narrow(self) -> bool:

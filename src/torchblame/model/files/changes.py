@@ -19,7 +19,7 @@ class ChangeKind(str, Enum):
 
 class FileChange(Struct, frozen=True):
     path: str
-    """Absolute. That of a folder ends with a slash."""
+    """The absolute path, with a trailing slash for a folder."""
     how: ChangeKind
 
 
@@ -36,7 +36,7 @@ def outermost(changes: Iterable[FileChange]) -> tuple[FileChange, ...]:
 
 
 def summary(changes: Iterable[FileChange]) -> str:
-    """One line, such as `created results/ and latest.pt; appended to metrics.csv`. It is empty for no changes."""
+    """Returns one line, such as `created results/ and latest.pt; appended to metrics.csv`, or an empty string."""
     changes, clauses = outermost(changes), []
     for how in ChangeKind:
         if paths := [change.path for change in changes if change.how is how]:
@@ -45,7 +45,7 @@ def summary(changes: Iterable[FileChange]) -> str:
 
 
 def named(paths: Iterable[str]) -> str:
-    """The first few paths in a phrase, relative to the current directory where they are under it."""
+    """Returns a phrase with the first few paths, relative to the current directory where they are under it."""
     paths = list(paths)
     names = [_short(path) for path in paths[:_MOST_NAMED]]
     if len(paths) > _MOST_NAMED:

@@ -149,9 +149,9 @@ class UndoLog:
         self._catch_up()
 
     def _catch_up(self) -> None:
-        news = os.pread(self._descriptor, max(os.fstat(self._descriptor).st_size - self._read, 0), self._read)
-        self._read += len(news)
-        for line in filter(None, news.splitlines()):
+        added = os.pread(self._descriptor, max(os.fstat(self._descriptor).st_size - self._read, 0), self._read)
+        self._read += len(added)
+        for line in filter(None, added.splitlines()):
             try:
                 start, act, path, found, copied, held, lost = json.loads(line)
             except ValueError:
@@ -167,5 +167,5 @@ class UndoLog:
 
 
 def has_room(folder: str, size: int) -> bool:
-    """Whether as much again would be left for the job."""
+    """Whether `size` bytes can be written to the folder and leave as much again free for the job."""
     return 2 * size <= shutil.disk_usage(folder).free

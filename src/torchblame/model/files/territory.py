@@ -5,9 +5,9 @@ import os
 import sys
 from contextlib import suppress
 from functools import lru_cache
-from pathlib import PurePath
 from typing import NamedTuple
 
+from torchblame.model.files.versions import parents
 from torchblame.model.programs import capture
 from torchblame.model.protocol.places import CACHE_VARIABLE
 from torchblame.model.results import EARLIER, GRAPHS, KEPT, RESULTS, STATE
@@ -24,7 +24,7 @@ _real = lru_cache(maxsize=256)(os.path.realpath)
 
 
 class Territory(NamedTuple):
-    """All its paths are real paths, and so must be those that it is asked about."""
+    """Which files count as the user's. Its own paths, and those passed to its methods, must be real paths."""
 
     cwd: str
     out: str = ""
@@ -32,27 +32,27 @@ class Territory(NamedTuple):
     """Where torchblame's own output goes."""
 
     def has(self, path: str) -> bool:
-        """Whether the path is the user's. A cache or an output folder that holds the working directory is."""
+        """Whether the path is the user's. That includes a cache or output folder that holds the working directory."""
         if path in self.streams or path.endswith(".lock"):
             return False
         names = path[len(os.path.commonpath([path, self.cwd])) :].split("/")
         if any(name in _NAMES or name.startswith(_PREFIXES) for name in names):
             return False
-        return not any(is_under(path, root) and not is_under(self.cwd, root) for root in self._others())
+        return not any(is_under(path, root) and not is_under(self.cwd, root) for root in self._excluded_roots())
 
     def is_for_scratch_logs(self, path: str) -> bool:
         """Whether the path is in the temporary folder, away from the job. What is appended there is never cut back.
 
         Such a log is as likely to be shared with other programs, or to be somebody's record of the job's starts.
         """
-        return not is_under(path, self.cwd) and any(map(is_for_temporary_files, map(str, PurePath(path).parents)))
+        return not is_under(path, self.cwd) and any(map(is_for_temporary_files, parents(path)))
 
     @property
     def is_crowded(self) -> bool:
         """Whether the working directory is one in which many programs write."""
         return self.cwd in ("/", _real(os.path.expanduser("~"))) or is_for_temporary_files(self.cwd)
 
-    def _others(self) -> list[str]:
+    def _excluded_roots(self) -> list[str]:
         # The job may choose its caches as it runs.
         caches = [*_CACHES, *filter(None, map(os.environ.get, _CACHE_VARIABLES))]
         roots = [*_SYSTEM, *(_real(os.path.abspath(os.path.expanduser(cache))) for cache in caches)]
@@ -66,13 +66,13 @@ def is_under(path: str, folder: str) -> bool:
 
 
 def is_for_temporary_files(folder: str) -> bool:
-    """Unlike `tempfile.gettempdir`, it does not fix a choice that the job may yet make."""
+    """Whether it is a system temporary folder. `tempfile.gettempdir` would cache a choice the job may yet change."""
     chosen = filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP")))
     return folder in map(_real, (*chosen, "/tmp", "/var/tmp"))
 
 
 def path_of(descriptor: int) -> str:
-    """The real path of an open file or folder, or "" if it has none."""
+    """Returns the real path of an open file or folder, or "" if it has none."""
     with suppress(OSError):
         if sys.platform == "darwin":
             path = os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))

@@ -21,7 +21,7 @@ class Version(NamedTuple):
     mtime: int = 0
     inode: str = ""
     target: str = ""
-    """Of a symbolic link."""
+    """Where it points, if it is a symbolic link."""
     link: str = ""
     """Where the hard link is, if one could be made. The copy is beside it."""
     sample: int = 0
@@ -58,7 +58,7 @@ ABSENT = Version()
 
 
 def look(path: str) -> Version:
-    """What is at the path now. A symbolic link at its end is not followed."""
+    """Returns what is at the path now. A symbolic link at its end is not followed."""
     try:
         status = os.lstat(path)
         target = os.readlink(path) if stat.S_ISLNK(status.st_mode) else ""
@@ -74,7 +74,7 @@ def look_directly(path: str) -> Version:
 
 
 def tree(path: str) -> Iterator[str]:
-    """The path and all that is under it, each folder before its contents."""
+    """Yields the path and all that is under it, each folder before its contents."""
     yield path
     if look(path).is_folder:
         for folder, folders, files in os.walk(path):
@@ -87,7 +87,7 @@ def parents(path: str) -> Iterator[str]:
 
 
 def sample_of(path: str, size: int) -> int:
-    """A checksum of both ends of the first `size` bytes, which tells an append from a rewrite."""
+    """Returns a checksum of both ends of the first `size` bytes, which tells an append from a rewrite."""
     with open(path, "rb") as file:
         head = file.read(min(size, _SAMPLE))
         file.seek(max(size - _SAMPLE, 0))
@@ -95,12 +95,12 @@ def sample_of(path: str, size: int) -> int:
 
 
 def uncopied(version: Version) -> int:
-    """How many bytes, from the start, the copy lacks."""
+    """Returns how many bytes, from the start, the copy lacks."""
     return version.size - look(version.copy).size
 
 
 def holder_of(version: Version, path: str) -> str | None:
-    """A name of the very file of which this is a version, if it still has one."""
+    """Returns a path to the file that this is a version of: its hard link, or `path`. None if it has none left."""
     if look(version.link).exists:
         return version.link
     now = look_directly(path)
@@ -125,7 +125,7 @@ def is_kept(version: Version, path: str) -> bool:
 
 
 def content(version: Version, path: str, start: int = 0) -> Iterator[bytes]:
-    """The bytes of a version that is kept, from `start` on."""
+    """Yields the bytes of a kept version, from `start` on."""
     if start < (needed := uncopied(version)):
         yield from _read(holder_of(version, path) or path, start, needed)
     if needed < version.size:

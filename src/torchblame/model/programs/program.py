@@ -6,7 +6,7 @@ from torchblame.model.source import Source
 
 
 class TensorForm(Struct, frozen=True, omit_defaults=True):
-    """All that there is to a tensor but its numbers."""
+    """A tensor's metadata: everything but its values."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -26,14 +26,14 @@ class Input(Struct, frozen=True, omit_defaults=True):
     text: str = ""
     """An expression that makes it. The word SHAPE in it stands for a shape."""
     cropped: bool = False
-    """Only the first corner of the stored tensor is wanted."""
+    """Whether only the leading slice of the stored tensor is used, in each dimension."""
     base: str = ""
     """The earlier input whose memory it shares."""
     conjugate: bool = False
     negative: bool = False
     requires_grad: bool = False
     computed: bool = False
-    """It requires grad and is no leaf, so the call may write to it."""
+    """Whether it requires grad and is not a leaf, so that the call may write to it."""
     parameter: bool = False
     symbolic: tuple[int, ...] = ()
     """The dimensions that the compiler did not take as constants. A symbolic number has (0,)."""
@@ -41,7 +41,7 @@ class Input(Struct, frozen=True, omit_defaults=True):
 
 class Step(Struct, frozen=True, omit_defaults=True):
     name: str
-    """That of the node in Dynamo's graph, and of the variable that holds its result."""
+    """The name of the node in Dynamo's graph, and of the variable that holds its result."""
     op: str
     text: str
     uses: tuple[str, ...] = ()
@@ -49,7 +49,7 @@ class Step(Struct, frozen=True, omit_defaults=True):
     """The context managers around it, outermost first."""
     source: tuple[Source, ...] = ()
     symbolic: tuple[int, ...] = ()
-    """Of its result, as for an input."""
+    """The dimensions of its result that the compiler did not take as constants."""
 
 
 class Statement(Struct, frozen=True, omit_defaults=True):
@@ -57,7 +57,7 @@ class Statement(Struct, frozen=True, omit_defaults=True):
 
     text: str
     source: Source | None = None
-    """Of its first line."""
+    """Where its first line is in the user's program."""
 
 
 class Identity(Struct, frozen=True):
@@ -85,7 +85,7 @@ class Program(Struct, frozen=True, omit_defaults=True):
     within: tuple[str, ...] = ()
     """The context managers around the call."""
     keywords: tuple[str, ...] = ()
-    """For torch.compile, each as `name=value`."""
+    """The keyword arguments of torch.compile, each as `name=value`."""
     setup: tuple[Statement, ...] = ()
     settings: tuple[str, ...] = ()
     """Statements that assign to torch's settings."""
@@ -118,7 +118,7 @@ class Sample(Struct, frozen=True):
     """What a value of a program was like in an eager run."""
 
     inputs: tuple[Input, ...]
-    """The last stands for the value. One before it would be the memory that it is a view of."""
+    """The value, preceded by its base if it is a view."""
     low: float = 0.0
     high: float = 0.0
     spread: float = 0.0

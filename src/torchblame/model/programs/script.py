@@ -48,7 +48,7 @@ def replay_variant(program: Program, tensors: Sequence[str]) -> Variant:
 
 
 def replay_script(program: Program, tensors: Sequence[str]) -> Script:
-    """Makes the compiled call and checks nothing. `tensors` are the paths of the files that hold the stored ones."""
+    """Returns a script that makes the compiled call and checks nothing. `tensors` are the files that it loads."""
     script = Script()
     script.add(f'"""Makes one compiled call of {in_docstring(program.identity.name)} again."""')
     run = write_definitions(script, program, [repr(path) for path in tensors])
@@ -85,7 +85,7 @@ def write_definitions(
     _write_inputs(script, program, tensors)
     if loop:
         script.add(loop, 1)
-    _write_call(script, program, 1 + bool(loop))
+    _write_call(script, program, 2 if loop else 1)
     if result:
         script.add(result, 1)
     script.gap()
@@ -101,11 +101,9 @@ def write_body(script: Script, steps: Sequence[Step], outputs: Sequence[str]) ->
     used = {name for step in steps for name in step.uses} | identifiers(*outputs)
     within: tuple[str, ...] = ()
     for step in steps:
-        kept = next(
-            (i for i, pair in enumerate(zip(within, step.within, strict=False)) if len(set(pair)) > 1), len(within)
-        )
-        for level, context in list(enumerate(step.within))[kept:]:
-            script.add(f"with {context}:", 1 + level, step.source)
+        for depth, context in enumerate(step.within, 1):
+            if step.within[:depth] != within[:depth]:
+                script.add(f"with {context}:", depth, step.source)
         within = step.within
         script.add(f"{step.name} = {step.text}" if step.name in used else step.text, 1 + len(within), step.source)
         script.steps[len(script.lines)] = step.name, step.op
@@ -131,16 +129,17 @@ def is_stored(each: Input) -> bool:
 
 
 def leaf_of(each: Input) -> str:
-    """The variable that gets the gradient."""
+    """Returns the name of the variable that gets the input's gradient."""
     return f"{each.name}_leaf" if each.computed else each.name
 
 
 def draws(program: Program) -> bool:
+    """Whether the program may draw random numbers."""
     return any(_RANDOM.search(text) for text in (*(step.op for step in program.steps), *program.helpers))
 
 
 def memory_order(form: TensorForm) -> list[int]:
-    """The dimensions from the outermost to the innermost. One of size 1 stays where it is."""
+    """Returns the dimensions from the outermost to the innermost. One of size 1 stays where it is."""
     long = iter(sorted((d for d, size in enumerate(form.shape) if size > 1), key=lambda dim: -form.strides[dim]))
     return [next(long) if size > 1 else dim for dim, size in enumerate(form.shape)]
 
@@ -190,7 +189,7 @@ def _write_inputs(script: Script, program: Program, tensors: Sequence[str]) -> N
         script.add(f"{leaf_of(each)} = {_expression(each, by_name.get(each.base))}", 1)
         if each.computed:
             script.add(f"{each.name} = {leaf_of(each)}.clone()", 1)
-    for statement in _marks(program, [by_name[name] for name in program.arguments]):
+    for statement in _dynamic_shape_marks(program, [by_name[name] for name in program.arguments]):
         script.add(statement, 1)
     for device in program.generators:
         state = f"stored['random:{device}']"
@@ -202,7 +201,7 @@ def _write_call(script: Script, program: Program, depth: int) -> None:
     if program.within:
         script.add(f"with {', '.join(program.within)}:", depth)
     caller = program.identity.caller
-    script.add(f"outputs = function({', '.join(program.arguments)})", depth + bool(program.within), caller)
+    script.add(f"outputs = function({', '.join(program.arguments)})", depth + 1 if program.within else depth, caller)
     if program.gradients:
         roots = [f"outputs[{program.outputs.index(n)}]" if n in program.outputs else n for n, _ in program.gradients]
         given = [name or f"torch.ones_like({root})" for root, (_, name) in zip(roots, program.gradients, strict=True)]
@@ -210,23 +209,21 @@ def _write_call(script: Script, program: Program, depth: int) -> None:
         script.add(many if len(roots) > 1 else f"{roots[0]}.backward({given[0]})", depth, caller)
 
 
-def _own_memory(each: Input, form: TensorForm) -> str:
+def _standalone_tensor(each: Input, form: TensorForm) -> str:
     if not each.text:
         corner = f"[{', '.join(f':{size}' for size in form.shape)}].clone()" if each.cropped and form.shape else ""
         return f'stored["{each.name}"]{corner}'
     order = memory_order(form) if SHAPE in each.text else []
-    sizes = [str(form.shape[dim]) for dim in order]
-    shape = f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
-    text = re.sub(rf"(rand|randn|zeros|ones)\({SHAPE}", rf"\1({', '.join(sizes) or shape}", each.text).replace(
-        SHAPE, shape
-    )
+    shape = tuple(form.shape[dim] for dim in order)
+    sizes = ", ".join(map(str, shape)) or "()"
+    text = re.sub(rf"(rand|randn|zeros|ones)\({SHAPE}", rf"\1({sizes}", each.text).replace(SHAPE, str(shape))
     if order == sorted(order):
         return text
-    return f"{_atom(text)}.permute({', '.join(str(order.index(dim)) for dim in range(len(order)))})"
+    return f"{_parenthesized(text)}.permute({', '.join(str(order.index(dim)) for dim in range(len(order)))})"
 
 
-def _atom(text: str) -> str:
-    """Fit to call a method on."""
+def _parenthesized(text: str) -> str:
+    """Returns the expression, in parentheses if it needs them before a method call."""
     return f"({text})" if re.search(r"\) [-+*>] ", text) and not text.endswith(")") else text
 
 
@@ -234,18 +231,22 @@ def _expression(each: Input, base: Input | None) -> str:
     form = each.form
     if form is None:
         return each.text
-    text = f"{base.name}.as_strided({form.shape}, {form.strides}, {form.offset})" if base else _own_memory(each, form)
-    text = f"{_atom(text)}.conj()" if each.conjugate else text
+    text = (
+        f"{base.name}.as_strided({form.shape}, {form.strides}, {form.offset})"
+        if base
+        else _standalone_tensor(each, form)
+    )
+    text = f"{_parenthesized(text)}.conj()" if each.conjugate else text
     text = f"torch._neg_view({text})" if each.negative else text
     if base and base.requires_grad:
         return text if each.requires_grad else f"{text}.detach()"
     if each.parameter:
         return f"torch.nn.Parameter({text}{'' if each.requires_grad else ', requires_grad=False'})"
-    return f"{_atom(text)}.requires_grad_()" if each.requires_grad else text
+    return f"{_parenthesized(text)}.requires_grad_()" if each.requires_grad else text
 
 
 def _free_dimensions(each: Input) -> list[int]:
-    """Those that `dynamic=True` makes symbolic."""
+    """Returns the dimensions that `dynamic=True` makes symbolic."""
     return [dim for dim, size in enumerate(each.form.shape) if size > 1] if each.form and not each.parameter else []
 
 
@@ -257,7 +258,7 @@ def _symbolic_by_default(program: Program) -> bool:
     return everywhere and any(each.symbolic for each in arguments)
 
 
-def _marks(program: Program, arguments: Sequence[Input]) -> Iterable[str]:
+def _dynamic_shape_marks(program: Program, arguments: Sequence[Input]) -> Iterable[str]:
     by_default = _symbolic_by_default(program)
     for each in arguments:
         static = [dim for dim in _free_dimensions(each) if dim not in each.symbolic]

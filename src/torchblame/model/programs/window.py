@@ -9,11 +9,8 @@ from torchblame.model.programs.script import Script, compiled, identifiers, unus
 
 
 def window_script(program: Program, tensors: Sequence[str], window: range) -> Script:
-    before, inside, after = (
-        program.steps[: window.start],
-        program.steps[window.start : window.stop],
-        program.steps[window.stop :],
-    )
+    before, after = program.steps[: window.start], program.steps[window.stop :]
+    inside = program.steps[window.start : window.stop]
     made = [step.name for step in inside]
     given = tuple(dict.fromkeys(name for step in inside for name in step.uses if name not in made))
     wanted = {name for step in after for name in step.uses} | identifiers(*program.outputs)

@@ -31,7 +31,7 @@ def keep_ahead(listing: Listing, territory: Territory, folder: str) -> None:
 
 
 def kept_ahead(version: Version, folder: str) -> Version:
-    """A version from a listing, with the place where its content is if it was kept."""
+    """Returns the listed version, with its `link` set to where `keep_ahead` puts its content."""
     if version.link or not version.is_file:
         return version
     return version._replace(link=os.path.join(folder, f"{version.inode}-{version.size}-{version.mtime}"))

@@ -1,4 +1,4 @@
-"""Works out what a start changed, from its undo log and from listings, and what speaks for another author."""
+"""Works out what a start changed, from its undo log and from listings, and what another program may have changed."""
 
 import os
 from collections import defaultdict
@@ -29,14 +29,14 @@ class Effect(NamedTuple):
 
     @property
     def is_real(self) -> bool:
-        """Whether it is more than a folder's time."""
+        """Whether more changed than a folder's modification time."""
         return not (self.found.is_folder and self.found.looks_like(self.left))
 
 
 def effects_of(
     log: UndoLog, starts: Collection[int] | None, before: Listing, territory: Territory
 ) -> dict[str, Effect]:
-    """The paths that differ from what the starts found, less those that another program has evidently changed."""
+    """Returns the paths that differ from what the starts found, except those that another program evidently changed."""
     acts: dict[str, set[Act]] = defaultdict(set)
     for entry in log.entries:
         if entry.path in log.found and (starts is None or entry.start in starts):
@@ -95,13 +95,12 @@ def _change(path: str, effect: Effect) -> FileChange:
     name = path.encode(errors="replace").decode() + ("/" if (left if left.exists else found).is_folder else "")
     if not (found.exists and left.exists):
         return FileChange(name, ChangeKind.CREATED if left.exists else ChangeKind.REMOVED)
-    return FileChange(
-        name, ChangeKind.APPENDED if effect.is_appended and left.size > found.size else ChangeKind.CHANGED
-    )
+    has_grown = effect.is_appended and left.size > found.size
+    return FileChange(name, ChangeKind.APPENDED if has_grown else ChangeKind.CHANGED)
 
 
 def _open_in_other_programs() -> set[str]:
-    """The files that processes other than the job's have open for writing."""
+    """Returns the files that processes other than the job's have open for writing."""
     import psutil  # The job's process imports this module too, and must not wait for it.
 
     from torchblame.driver.run.processes.reaper import MARK_VARIABLE

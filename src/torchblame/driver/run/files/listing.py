@@ -23,7 +23,7 @@ class Listing(NamedTuple):
     """The folders that belong to other tools."""
 
     def version_of(self, path: str) -> Version | None:
-        """What was at the path, or None if the listing did not reach it."""
+        """Returns what was at the path, or None if the listing did not reach it."""
         if path in self.versions:
             return self.versions[path]
         nearest = next((up for up in parents(path) if up in self.versions), None)
@@ -31,7 +31,7 @@ class Listing(NamedTuple):
 
 
 def listing_of(territory: Territory) -> Listing:
-    """Goes level by level, so that a large data set uses up the limits last."""
+    """Lists the working directory breadth first, so that a large data set uses up the limits last."""
     listing = Listing({territory.cwd: look(territory.cwd)}, set(), set())
     waiting, deadline = deque([territory.cwd]), time.monotonic() + _SECONDS
     while waiting and len(listing.versions) < _MOST_ENTRIES and time.monotonic() < deadline:

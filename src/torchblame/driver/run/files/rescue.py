@@ -1,4 +1,4 @@
-"""Saves content that can have no place among the user's files, and is not known to be worthless."""
+"""Saves in `kept/` the content that cannot stay among the user's files, but may be of value."""
 
 import filecmp
 import os
@@ -25,12 +25,12 @@ def rescue(version: Version, path: str, territory: Territory) -> str:
             break
     place.parent.mkdir(parents=True, exist_ok=True)
     write_out(version, path, str(place))
-    for twin in earlier:
-        if version.is_file and look(str(twin)).is_file and filecmp.cmp(twin, place, shallow=False):
+    for copy in earlier:
+        if version.is_file and look(str(copy)).is_file and filecmp.cmp(copy, place, shallow=False):
             place.unlink()
             with suppress(OSError):  # They go only if they are empty.
                 os.removedirs(place.parent)
-            return str(twin)
+            return str(copy)
     return str(place)
 
 

@@ -5,6 +5,7 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+from torchblame.debug_log import swallowed
 from torchblame.model.files.log import Act, UndoLog, has_room
 from torchblame.model.files.territory import is_for_temporary_files
 from torchblame.model.files.versions import (
@@ -21,17 +22,18 @@ from torchblame.model.files.versions import (
     uncopied,
 )
 
-Displacing = Callable[[str], None]
-"""Is told of each file and link before it is destroyed. By raising OSError it prevents that."""
+OnDestroy = Callable[[str], None]
+"""Is called with each file and link before it is destroyed, and prevents that by raising OSError."""
 
 
-def restore(versions: dict[str, Version], displacing: Displacing = lambda _: None) -> list[str]:
-    """Returns the paths for which it failed."""
+def restore(versions: dict[str, Version], before_destroying: OnDestroy = lambda _: None) -> list[str]:
+    """Gives each path its version, and returns the paths for which that failed."""
     failed = []
     for path, version in sorted(versions.items()):  # A folder comes before its contents.
         try:
-            _put(path, version, displacing)
+            _put(path, version, before_destroying)
         except OSError:
+            swallowed("restoring a file")
             failed.append(path)
     for path, version in sorted(versions.items(), reverse=True):
         if version.is_folder and look_directly(path).is_folder:
@@ -58,12 +60,13 @@ def keep_before_restoring(versions: dict[str, Version], log: UndoLog) -> list[st
             if not all(log.keep(*step) for step in _steps(path, version)):
                 failed.append(path)
         except OSError:
+            swallowed("keeping a file before restoring it")
             failed.append(path)
     return failed
 
 
 def too_large_to_keep(versions: dict[str, Version], folder: str) -> list[str]:
-    """The paths for which `keep_before_restoring` would find no room in `folder`."""
+    """Returns the paths for which `keep_before_restoring` would find no room in `folder`."""
     device, total, paths = os.stat(folder).st_dev, 0, []
     for path, version in sorted(versions.items()):
         size = 0
@@ -79,7 +82,7 @@ def too_large_to_keep(versions: dict[str, Version], folder: str) -> list[str]:
 
 
 def _steps(path: str, version: Version) -> Iterator[tuple[str, Act, int]]:
-    """What restoring the path does, as arguments for `UndoLog.keep`."""
+    """Yields the changes that restoring the path makes, as arguments for `UndoLog.keep`."""
     now = look_directly(path)
     holder = holder_of(version, path) if version.is_file else None
     if version.is_folder and now.is_folder:
@@ -95,7 +98,7 @@ def _steps(path: str, version: Version) -> Iterator[tuple[str, Act, int]]:
         yield holder, Act.STAMP if has_content(holder, version) else Act.WRITE, uncopied(version)
 
 
-def _put(path: str, version: Version, displacing: Displacing) -> None:
+def _put(path: str, version: Version, before_destroying: OnDestroy) -> None:
     now = look_directly(path)
     if version.is_folder and now.is_folder:
         with suppress(OSError):
@@ -108,13 +111,13 @@ def _put(path: str, version: Version, displacing: Displacing) -> None:
     holder = holder_of(version, path) if version.is_file else None
     stays = holder is not None and look(holder).inode == now.inode
     if not stays:
-        _remove(path, displacing)
+        _remove(path, before_destroying)
     if version.is_folder:
         os.mkdir(path)
     elif holder:
         if not has_content(holder, version):
             if stays:
-                displacing(path)
+                before_destroying(path)
             _rewrite(holder, version)
         _stamp(holder, version)
         if not stays:
@@ -124,21 +127,21 @@ def _put(path: str, version: Version, displacing: Displacing) -> None:
 
 
 def _rewrite(file: str, version: Version) -> None:
-    """Writes in place, so that the file keeps its owner, its attributes and its other names."""
+    """Restores the content in place, so that the file keeps its owner, its attributes and its other names."""
     _allow(file, stat.S_IRUSR | stat.S_IWUSR)
     os.truncate(file, start := uncopied(version))
     with open(file, "ab") as opened:
         opened.writelines(content(version, file, start))
 
 
-def _remove(path: str, displacing: Displacing) -> None:
+def _remove(path: str, before_destroying: OnDestroy) -> None:
     if (now := look(path)).is_folder:
         _allow(path, stat.S_IRWXU)
         for name in os.listdir(path):
-            _remove(os.path.join(path, name), displacing)
+            _remove(os.path.join(path, name), before_destroying)
         os.rmdir(path)
     elif now.exists:
-        displacing(path)
+        before_destroying(path)
         with suppress(FileNotFoundError):
             os.unlink(path)
 

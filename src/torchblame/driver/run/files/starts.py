@@ -30,17 +30,17 @@ class OutputFolder(Protocol):
 @dataclass(eq=False)
 class Start:
     log: str
-    """What `keep_originals` needs, in each of its processes."""
+    """The path that each process of this start passes to `keep_originals`."""
     number: int
     """0 for the first start."""
     refused: tuple[str, ...] = ()
-    """Once it has ended: the paths that it was not let change, for lack of room. Its outcome then says nothing."""
+    """Once it has ended: the paths that it was kept from changing, for lack of room. They void its outcome."""
     changes: tuple[FileChange, ...] | None = None
-    """Once it has ended."""
+    """What it changed, or None until it has ended."""
 
 
 class UsersFiles:
-    """Call `begin` and `end` around each start, and `close` at the end. Any thread may call them.
+    """Guards the user's files. Call `begin` and `end` around each start, and `close` at the end, from any thread.
 
     With `resume`, the first start is that of the last search in this folder, which has ended. With
     `allow_writes`, a later start may make a change that cannot be undone.
@@ -53,7 +53,7 @@ class UsersFiles:
         self._allow_writes, self._lock = allow_writes, threading.Lock()
         self._first: tuple[UndoLog, Listing] | None = None
         self._later: UndoLog | None = None
-        """Starts that overlap share a log, since only then does it show what none of them had changed yet."""
+        """The log that overlapping later starts share, so that it holds the files from before any of them."""
         self._alive: set[int] = set()
         self._to_undo: set[int] = set()
         self._refused: set[str] = set()
@@ -81,24 +81,24 @@ class UsersFiles:
                     undoing.rewind()
                 log = self._later = self._later or self._new_log(number)
             may_lose = number == 0 or self._allow_writes or sorted(self._refused)
-            orders = Path(log.folder, f"start-{number}")
-            store.save(orders, [number, self._territory, None if number else FIRST_BUDGET, may_lose])
+            settings = Path(log.folder, f"start-{number}")
+            store.save(settings, [number, self._territory, None if number else FIRST_BUDGET, may_lose])
             self._count += 1
             self._alive.add(number)
-            return Start(str(orders), number)
+            return Start(str(settings), number)
 
     def changes(self, start: Start) -> tuple[FileChange, ...]:
-        """What the start has changed so far."""
+        """Returns what the start has changed so far."""
         with self._lock:
             return changes_in(self._effects(start.number)) if start.changes is None else start.changes
 
     def first_changes(self) -> tuple[FileChange, ...]:
-        """What the first start changed, even if that was before resuming."""
+        """Returns what the first start changed, even if that was before resuming."""
         with self._lock:
             return changes_in(self._effects(0) if 0 in self._alive else self._undoing.first_effects())
 
     def scratch_logs(self, written: Iterable[str]) -> tuple[FileChange, ...]:
-        """Those of the files that the first start wrote to which every later start adds as well."""
+        """Returns the shared logs among the `written` files: every later start appends to them, and none is undone."""
         undone = {change.path for change in self.first_changes()}
         others = (path for path in map(os.path.realpath, written) if not any(map(path.startswith, undone)))
         is_log = self._territory.is_for_scratch_logs
@@ -116,7 +116,7 @@ class UsersFiles:
             return start.changes
 
     def obstacles(self) -> tuple[str, ...]:
-        """The paths that a start made now would not find as the first did, or could not change without harm."""
+        """Returns the paths that a start made now would not find as the first did, or could not change without harm."""
         with self._lock:
             paths = self._undoing.unlike_found | self._refused
             if 0 in self._alive:
@@ -126,7 +126,7 @@ class UsersFiles:
             return _printable(paths)
 
     def notes(self) -> tuple[str, ...]:
-        """Sentences on the changes whose author is in doubt, and on where their content is."""
+        """Returns sentences on the changes whose author is in doubt, and on where their content is saved."""
         with self._lock:
             return self._undoing.notes()
 
@@ -193,10 +193,9 @@ def recover(originals: Path, *, is_stale: bool) -> list[str]:
     user may have worked on the files meanwhile.
     """
     originals = Path(os.path.realpath(originals))
-    notes, saved = store.load(originals / "notes") or [], store.load(originals / "territory")
-    if saved and is_unfinished(originals):
-        territory, out = Territory(*saved), str(originals.parents[1])
-        was_changed = (originals / "rewound").exists()
+    notes = store.load(originals / "notes", list[str]) or []
+    if (territory := store.load(originals / "territory", Territory)) and is_unfinished(originals):
+        out, was_changed = str(originals.parents[1]), (originals / "rewound").exists()
         if territory.out != out:
             place = rescue_folder(str(originals), territory._replace(out=out))
             return [f"A search was killed when this folder was {territory.out}. The files that it kept are in {place}."]

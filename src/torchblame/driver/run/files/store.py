@@ -11,11 +11,11 @@ import json
 import os
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-from torchblame.driver.run.files.effects import Effect
-from torchblame.driver.run.files.listing import Listing
-from torchblame.model.files.versions import Version
+import msgspec
+
+T = TypeVar("T")
 
 
 def save(path: Path, value: object) -> None:
@@ -25,28 +25,17 @@ def save(path: Path, value: object) -> None:
     draft.replace(path)
 
 
-def load(path: Path) -> Any:
-    """What was saved, or None."""
+def load(path: Path, kind: type[T]) -> T | None:
+    """Returns what `save` wrote, or None if the file is missing or is not JSON."""
     try:
-        return json.loads(path.read_text())
+        saved = json.loads(path.read_text())
     except (FileNotFoundError, ValueError):
         return None
-
-
-def versions_from(saved: dict[str, list[Any]]) -> dict[str, Version]:
-    return {path: Version(*fields) for path, fields in saved.items()}
-
-
-def listing_from(saved: list[Any]) -> Listing:
-    return Listing(versions_from(saved[0]), set(saved[1]), set(saved[2]))
-
-
-def effects_from(saved: dict[str, list[Any]]) -> dict[str, Effect]:
-    return {path: Effect(Version(*found), Version(*left), *rest) for path, (found, left, *rest) in saved.items()}
+    return msgspec.convert(saved, kind)
 
 
 def discard(folder: Path) -> None:
-    """Removes a log. It stops counting in one step, since half a log would mislead."""
+    """Removes a log's folder. It is renamed first, since a kill could otherwise leave a misleading half."""
     trash = folder.with_name("trash")
     shutil.rmtree(trash, ignore_errors=True)
     if folder.exists():

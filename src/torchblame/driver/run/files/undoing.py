@@ -3,12 +3,13 @@
 import os
 import re
 from collections.abc import Collection
-from contextlib import suppress
 from pathlib import Path
 
+from torchblame.debug_log import swallowed
 from torchblame.driver.run.files import store
 from torchblame.driver.run.files.ahead import kept_ahead
 from torchblame.driver.run.files.effects import Effect, effects_of, without
+from torchblame.driver.run.files.listing import Listing
 from torchblame.driver.run.files.rescue import rescue, rescue_folder
 from torchblame.driver.run.files.restoring import keep_before_restoring, outside, restore, too_large_to_keep
 from torchblame.model.files.changes import named
@@ -37,21 +38,20 @@ class Undoing:
         unknown = "changed while the job ran, perhaps by another program"
         notes = []
         if self._set_aside:
-            notes.append(
-                f"Set aside while the job was started again, and put back: {_top(self._set_aside)} ({unknown})."
-            )
+            names = _name_outermost(self._set_aside)
+            notes.append(f"Set aside while the job was started again, and put back: {names} ({unknown}).")
         if self._left_alone:
-            notes.append(f"Left as it is: {_top(self._left_alone)} ({unknown}).")
+            notes.append(f"Left as it is: {_name_outermost(self._left_alone)} ({unknown}).")
         if self._rescued:
             where = named([os.path.commonpath(list(self._rescued.values()))])
-            notes.append(f"Other content of {_top(self._rescued)} has been saved in {where}.")
+            notes.append(f"Other content of {_name_outermost(self._rescued)} has been saved in {where}.")
         return tuple(notes)
 
     def first_effects(self) -> dict[str, Effect]:
-        return store.effects_from(store.load(self.first / "effects") or {})
+        return store.load(self.first / "effects", dict[str, Effect]) or {}
 
     def plan_rewind(self) -> tuple[dict[str, Version], set[str]]:
-        """The versions that the first start found, and the paths that cannot be given theirs."""
+        """Returns the versions that the first start found, and the paths that cannot be restored to theirs."""
         effects = self.first_effects()
         edited = {path for path, effect in effects.items() if not effect.left.looks_like(look_directly(path))}
         effects = without(effects, edited)
@@ -79,25 +79,26 @@ class Undoing:
         self._set_aside = _unexplained(effects) & versions.keys()
 
     def effects(self, log: UndoLog, starts: Collection[int] | None) -> dict[str, Effect]:
-        """What later starts have changed. An unlogged change counts only where something speaks for the job."""
+        """Returns what later starts changed. An unlogged change counts only with some evidence that the job made it."""
         return self._attributed(log, starts)[0]
 
     def _attributed(self, log: UndoLog, starts: Collection[int] | None) -> tuple[dict[str, Effect], dict[str, Effect]]:
-        listing = store.load(Path(log.folder, "listing"))
-        effects = effects_of(log, starts, store.listing_from(listing), self.territory) if listing else {}
+        """Splits the changes into those that count as the job's, and those whose author is in doubt."""
+        listing = store.load(Path(log.folder, "listing"), Listing)
+        effects = effects_of(log, starts, listing, self.territory) if listing else {}
         effects = {path: each._replace(found=kept_ahead(each.found, str(self.ahead))) for path, each in effects.items()}
         ran_programs = any(entry.act is Act.PROGRAM for entry in log.entries) and not self.territory.is_crowded
         made = _made_folders(effects)
-        known = {_shape(path) for path, first in self.first_effects().items() if first.is_real and not first.is_logged}
-        if self.territory.is_crowded:
-            known.clear()
-        made |= {path for path, effect in effects.items() if not effect.found.exists and _shape(path) in known}
+        first = {} if self.territory.is_crowded else self.first_effects()
+        patterns = {_without_numbers(path) for path, each in first.items() if each.is_real and not each.is_logged}
+        familiar = {path for path in effects if _without_numbers(path) in patterns}
+        made |= {path for path in familiar if not effects[path].found.exists}
         logged = {entry.path for entry in log.entries}
         doubtful = {
             path: effect
             for path, effect in effects.items()
             if effect.is_shared
-            or not (effect.is_logged or not effect.is_real or ran_programs or path in logged or _shape(path) in known)
+            or not (effect.is_logged or not effect.is_real or ran_programs or path in logged or path in familiar)
             if made.isdisjoint(parents(path))
         }
         return {path: effect for path, effect in effects.items() if path not in doubtful}, doubtful
@@ -111,21 +112,23 @@ class Undoing:
             self._left_alone.add(path)
             if effect.found.exists:
                 self.unlike_found.add(path)
-                with suppress(OSError):
+                try:
                     self._rescue(effect.found, path)
-        made, placed = _made_folders(effects), store.load(self.rewound / "placed")
+                except OSError:
+                    swallowed("saving the old content of a file")
+        made, placed = _made_folders(effects), store.load(self.rewound / "placed", dict[str, Version]) or {}
 
-        def displacing(path: str) -> None:
+        def before_destroying(path: str) -> None:
             if path in effects and effects[path].is_logged:
                 is_the_jobs = True
             else:  # Native code fills the job's own folders alike in every start.
-                is_the_jobs = not self.territory.has(path) or (path in (placed or ()) and bool(made & {*parents(path)}))
+                is_the_jobs = not self.territory.has(path) or (path in placed and bool(made & {*parents(path)}))
             if is_stale or not is_the_jobs:
                 self._rescue(look(path), path)
 
-        failed = restore(_versions(effects), displacing)
+        failed = restore(_versions(effects), before_destroying)
         self.unlike_found.update(failed)
-        self.unlike_left.update(path for path in failed if path not in (placed or ()))
+        self.unlike_left.update(path for path in failed if path not in placed)
         if placed and failed:
             store.save(self.rewound / "placed", placed | {path: look_directly(path) for path in failed})
         self._rescue_all({path: effects[path].found for path in failed}, Path(log.folder))
@@ -143,9 +146,10 @@ class Undoing:
         self._shrink_first()
 
     def _wind_forward(self) -> None:
+        """Undoes `rewind`, but leaves alone the files that were edited since."""
         with UndoLog(str(self.rewound)).locked() as log:
             versions = log.found
-        placed = store.versions_from(store.load(self.rewound / "placed") or {})
+        placed = store.load(self.rewound / "placed", dict[str, Version]) or {}
         found = {path: effect.found for path, effect in self.first_effects().items()}
         # A file that is not as it was placed has been edited. Once winding is under way, it may be half written.
         edited = {
@@ -157,14 +161,14 @@ class Undoing:
         (self.rewound / "placed").unlink(missing_ok=True)
         expected = {path for path, version in (placed or found).items() if version.looks_like(look_directly(path))}
 
-        def displacing(path: str) -> None:
+        def before_destroying(path: str) -> None:
             if path not in expected and self.territory.has(path):
                 self._rescue(look(path), path)
 
         # A file that was edited in place shares its content with the version that it is to be spared from.
         spared = {look(path).inode for path in edited}
         wanted = {path: version for path, version in outside(versions, edited).items() if version.inode not in spared}
-        missed = {*restore(wanted, displacing), *(versions.keys() - wanted.keys())}
+        missed = {*restore(wanted, before_destroying), *(versions.keys() - wanted.keys())}
         missed = {path for path in missed if not is_under(path, str(self.folder))}
         self._left_alone |= edited
         self.unlike_left |= missed
@@ -193,11 +197,12 @@ class Undoing:
             for path, version in versions.items():
                 self._rescue(version, path)
         except OSError:
+            swallowed("saving files that could not be put back")
             self._rescued |= dict.fromkeys(versions, rescue_folder(str(log), self.territory))
 
 
 def _versions(effects: dict[str, Effect]) -> dict[str, Version]:
-    """What undoes the effects. A folder gets its time back only if the job is why it changed."""
+    """Returns the versions that undo the effects. A folder gets its time back only if the job changed it."""
     holding = {os.path.dirname(path) for path, effect in effects.items() if effect.is_real}
     return {path: each.found for path, each in effects.items() if each.is_real or each.is_logged or path in holding}
 
@@ -207,17 +212,17 @@ def _made_folders(effects: dict[str, Effect]) -> set[str]:
 
 
 def _unexplained(effects: dict[str, Effect]) -> set[str]:
-    """The unlogged changes, other than those in a folder that the job made."""
+    """Returns the paths of the unlogged changes, other than those in a folder that the job made."""
     made = _made_folders(effects)
     return {
         path for path, each in effects.items() if each.is_real and not each.is_logged and not made & {*parents(path)}
     }
 
 
-def _shape(path: str) -> str:
-    """The path without its numbers, which may be a time, a step or a process."""
+def _without_numbers(path: str) -> str:
+    """Returns the path with each number made 0, since it may be a time, a step or a process id."""
     return re.sub(r"\d+", "0", path)
 
 
-def _top(paths: Collection[str]) -> str:
+def _name_outermost(paths: Collection[str]) -> str:
     return named(sorted(path for path in paths if not any(up in paths for up in parents(path))))

@@ -6,11 +6,11 @@ from pathlib import Path
 
 
 def python_running(module: str, *args: str) -> list[str]:
-    """A command that calls a module's `main`. Unlike `-m`, it cannot pick up a namesake in the working directory."""
+    """Returns a command that calls a module's `main`. Unlike `-m`, it ignores namesakes in the working directory."""
     code = f"import sys; sys.path[:] = filter(None, sys.path); from {module} import main; main(*sys.argv[1:])"
     return [sys.executable, "-c", code, *args]
 
 
 def is_plain(path: Path) -> bool:
-    """Inductor puts the path of its cache folder into command lines and into code, unquoted."""
+    """Whether the path needs no quoting. Inductor puts its cache folder into command lines and code unquoted."""
     return bool(re.fullmatch(r"[\w/.+@=,-]+", str(path), re.ASCII))

@@ -28,17 +28,17 @@ class ForkFailedError(Exception):
 
 
 class HeldJob:
-    """`cleanup` ends the job's processes and clears up after them. Probes may be sent from several threads.
+    """A job that is paused at a failing call and runs probes for any thread. `cleanup` ends its processes.
 
     A fork serves one probe after another, as the held process does, and is replaced if one brings it down.
     """
 
     def __init__(self, running: Running, cleanup: ExitStack, seconds: float) -> None:
         self._running, self.cleanup = running, cleanup
-        self._patience = _FORK_GRACE + 10 * seconds
+        self._fork_timeout = _FORK_GRACE + 10 * seconds
         self._mailboxes: dict[str, Mailbox] = {}
         self._idle_forks: defaultdict[str, list[Mailbox]] = defaultdict(list)
-        self._lock, self._turn = threading.RLock(), threading.Lock()
+        self._lock, self._in_place_lock = threading.RLock(), threading.Lock()
         self._loss: str | None = None
         self._warm: set[str] = set()
         """The calls that have been probed in place."""
@@ -54,19 +54,19 @@ class HeldJob:
         call, plan = probe.subject.id, probe.spec.plan
         is_for_real = probe.subject.part is HeldPart.FRAME and plan.rung is Rung.NONE
         if in_place := is_for_real or not fork or _is_near_the_jobs_own(probe):
-            with self._turn:
+            with self._in_place_lock:
                 if fork and not self._idle_forks[call]:  # None can be made while this process is busy.
-                    self._idle_forks[call].append(self._a_fork(call))
+                    self._idle_forks[call].append(self._take_fork(call))
                 end = self._run(self._mailbox(call), probe, limit, cancelled, with_all_ranks=is_for_real)
                 self._warm.add(call)
         else:
-            end = self._run(server := self._a_fork(call), probe, limit, cancelled)
+            end = self._run(server := self._take_fork(call), probe, limit, cancelled)
             self._idle_forks[call].append(server)
         events = Path(probe.spec.events)
         return outcome_of(read_events(events), end, fresh=in_place, ours=events.parent)
 
     def go_on(self, call: str, cure: Plan, limit: float, cancelled: threading.Event) -> Outcome:
-        """Returns when the job has ended, or is held again."""
+        """Lets the job continue under the cure, and returns when it has ended or is held again."""
         self._let_go(call, GoOn(cure))
         return self._running.wait(lambda _: limit, cancelled)
 
@@ -97,8 +97,8 @@ class HeldJob:
         assert self._running.spec.hold
         return self._mailboxes.setdefault(name, Mailbox(self._running.spec.hold, name))
 
-    def _a_fork(self, call: str) -> Mailbox:
-        """An idle fork, or else a new one. One that was made before the first compile in place lacks its tables."""
+    def _take_fork(self, call: str) -> Mailbox:
+        """Returns an idle fork, or a new one. A cold fork, from before the first compile in place, is replaced."""
         with self._lock:
             while self._idle_forks[call]:
                 server = self._idle_forks[call].pop()
@@ -120,14 +120,14 @@ class HeldJob:
     def _run(
         self, server: Mailbox, probe: Probe, limit: float, cancelled: threading.Event, *, with_all_ranks: bool = False
     ) -> Exit:
-        """A function that really runs may communicate, so then every rank that is held at one runs it too."""
+        """Runs the probe in `server`. `with_all_ranks` runs it in every held rank, as a real call may communicate."""
         holder, started = self._mailbox(probe.subject.id), time.monotonic()
         status, asked = probe.file(server.name, "status"), {holder.name}
         self._send(server, probe)
         while not (ending := next(filter(Path.exists, (status, server.status)), None)):
             if cancelled.is_set():
                 raise CancelledError
-            if time.monotonic() > started + (limit if server is holder else min(limit, self._patience)):
+            if time.monotonic() > started + (limit if server is holder else min(limit, self._fork_timeout)):
                 self._give_up(server, holder, limit)
             with self._lock:
                 if not holder.is_attended() and not status.exists():
@@ -139,7 +139,8 @@ class HeldJob:
             time.sleep(TICK)
         if not ending.read_bytes():
             raise ForkFailedError
-        output = _tail_of(probe.file(server.name, "output"))
+        printed = probe.file(server.name, "output")
+        output = printed.read_bytes()[-KEPT_OUTPUT:].decode(errors="replace") if printed.exists() else ""
         return Exit(int(ending.read_bytes()), seconds=time.monotonic() - started, output=output)
 
     def _give_up(self, server: Mailbox, holder: Mailbox, limit: float) -> NoReturn:
@@ -155,10 +156,6 @@ class HeldJob:
 
 
 def _is_near_the_jobs_own(probe: Probe) -> bool:
-    """Whether it compiles as the job did, less a few decisions. The job survived that, so it needs no fork."""
+    """Whether the probe compiles as the job did, less a few decisions. The job survived that, so no fork is needed."""
     plan = probe.spec.plan
     return plan.rung is Rung.FULL and not (plan.closed or probe.subject.window or plan.touches([Kind.SETTING]))
-
-
-def _tail_of(path: Path) -> str:
-    return path.read_bytes()[-KEPT_OUTPUT:].decode(errors="replace") if path.exists() else ""

@@ -1,7 +1,7 @@
 """Ends every process of a run when the run ends, even by SIGKILL.
 
 Each process that a run starts has the run's mark in its environment. The reaper is a small process that waits for
-the other end of its input to close, and then kills whatever bears that mark. If the run has left the user's files
+the other end of its input to close, and then kills whatever has that mark. If the run has left the user's files
 in an earlier state, it then puts them back.
 """
 
@@ -55,11 +55,12 @@ def _plain_temporary_folder() -> str:
 
 
 def main(mark: str, link: str, originals: str) -> None:
+    """Waits for standard input to close, kills the marked processes, and puts the user's files back."""
     sys.stdin.buffer.read()
     with suppress(OSError):
         os.unlink(link)
     # A process may fork between being found and being killed, so go on until none is found.
-    while marked := [process for process in psutil.process_iter() if _bears(process, mark)]:
+    while marked := [process for process in psutil.process_iter() if _has_mark(process, mark)]:
         for process in marked:
             with suppress(psutil.Error, OSError):
                 if os.getpgid(process.pid) == process.pid:
@@ -70,7 +71,7 @@ def main(mark: str, link: str, originals: str) -> None:
         recover(Path(originals), is_stale=False)
 
 
-def _bears(process: psutil.Process, mark: str) -> bool:
+def _has_mark(process: psutil.Process, mark: str) -> bool:
     try:
         return process.environ().get(MARK_VARIABLE) == mark
     except (psutil.Error, OSError):

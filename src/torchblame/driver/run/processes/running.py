@@ -20,7 +20,7 @@ _TIME_TO_SAVE = 120.0
 
 @dataclass(frozen=True)
 class Listener:
-    """Is told of things as they happen."""
+    """Callbacks for a run's output and failures, as they happen."""
 
     printed: Callable[[bytes], None] = lambda chunk: None
     noticed: Callable[[events.Noticed], None] = lambda event: None
@@ -31,13 +31,13 @@ class Running:
         self, child: Child, output: int, spec: ProbeSpec, listener: Listener, *, fresh: bool, scratch: Path
     ) -> None:
         self.spec, self._listener, self._fresh, self._scratch = spec, listener, fresh, scratch
-        self.supervision = Supervision(child, output, listener.printed, closely=spec.watch_footprint)
+        self.supervision = Supervision(child, output, listener.printed, measure=spec.watch_footprint)
         self._tail = EventTail(Path(spec.events))
         self._waiting: list[HeldCall] = []
 
     def waiting(self) -> list[HeldCall]:
-        """The calls at which its processes are held. Whoever lets one go takes it off this list."""
-        for event in self._tail.news() if self.spec.hold or self.spec.watch_footprint else ():
+        """Returns the live list of the calls at which the run is held. Whoever releases a call removes it."""
+        for event in self._tail.new_events() if self.spec.hold or self.spec.watch_footprint else ():
             if isinstance(event, events.Noticed):
                 self._listener.noticed(event)
             elif isinstance(event, events.Holding):
@@ -52,11 +52,11 @@ class Running:
             if self.spec.goes_on:  # It is the user's real run, and may want to save its work.
                 self.supervision.interrupt(_TIME_TO_SAVE)
             raise
-        waiting, told = self.waiting(), read_events(Path(self.spec.events))
-        outcome = outcome_of(told, end or self.supervision.so_far(1), fresh=self._fresh, ours=self._scratch)
+        waiting, run_events = self.waiting(), read_events(Path(self.spec.events))
+        outcome = outcome_of(run_events, end or self.supervision.so_far(1), fresh=self._fresh, ours=self._scratch)
         if end:
             return outcome
-        holder = next(each for each in processes_in(told) if events.Holding(waiting[0]) in each.told)
+        holder = next(each for each in processes_in(run_events) if events.Holding(waiting[0]) in each.told)
         failure = structs.replace(waiting[0].failure, ranks=() if holder.rank is None else (holder.rank,))
         faulty = [event.tally for event in holder.each(events.Compared) if event.tally.fault]
         tally = structs.replace(outcome.tally, fault=faulty[-1].fault) if outcome.tally and faulty else outcome.tally

@@ -11,7 +11,7 @@ _CHUNK = 1 << 16
 
 
 class RepeatedStdin:
-    """Our own input may never end, so it is read only a little ahead of the probes. A file keeps its position."""
+    """Spools our input for every probe, only a little ahead of them since it may never end. A file keeps its offset."""
 
     def __init__(self, source: int | None, spool: Path) -> None:
         self._source, self._spool = source, spool
@@ -20,7 +20,7 @@ class RepeatedStdin:
 
     @contextmanager
     def input(self) -> Iterator[int]:
-        """A descriptor for one probe to read from."""
+        """Yields a descriptor for one probe to read from."""
         done = threading.Event()
         if self._source is None or (self._ended and not self._size):
             reading = os.open(os.devnull, os.O_RDONLY)
@@ -59,7 +59,7 @@ class RepeatedStdin:
 
 
 def repeatable_input() -> int | None:
-    """Our standard input, unless it is closed or a terminal, where a person would have to type it for each probe."""
+    """Returns our standard input, unless it is closed or a terminal, where a person would type it for each probe."""
     try:
         os.fstat(0)
     except OSError:

@@ -14,11 +14,10 @@ from typing import Any, Protocol
 import psutil
 
 KEPT_OUTPUT = 4000
-_TICK, _SURVEY, _HEAD_COUNT = 0.02, 0.5, 2.0
-
+_TICK, _MEASURE_EVERY, _LIST_EVERY = 0.02, 0.5, 2.0
 
 Limit = Callable[[float], float]
-"""Is given the seconds that a probe has run, and returns how many it may run in all."""
+"""A function from the seconds that a probe has run to the seconds that it may run in all."""
 
 
 class Child(Protocol):
@@ -57,19 +56,19 @@ def spawn(argv: Sequence[str], environment: Mapping[str, str], cwd: str, input: 
 
 
 class Supervision:
-    """Watches a child, in one spell or in several. `output` is the reading end of its output, whose tail is kept.
+    """Watches a child, over one call of `wait` or several. `output` is the read end of its output, whose tail is kept.
 
-    Ports, memory and CPU time are noted only when it is watched `closely`.
+    Ports, memory and CPU time are noted only with `measure`.
     """
 
-    def __init__(self, child: Child, output: int, hear: Callable[[bytes], None], *, closely: bool) -> None:
-        self._child, self._output, self._hear, self._closely = child, output, hear, closely
-        self._family = _Family(child.pid)
+    def __init__(self, child: Child, output: int, on_output: Callable[[bytes], None], *, measure: bool) -> None:
+        self._child, self._output, self._on_output, self._measures = child, output, on_output, measure
+        self._tree = _ProcessTree(child.pid)
         self._tail, self._is_open = b"", True
-        self._seconds = self._surveyed = 0.0
+        self._seconds = self._sampled_at = 0.0
 
-    def wait(self, limit: Limit, cancelled: threading.Event, pauses: Callable[[], bool]) -> Exit | None:
-        """Returns how the child ended, or None as soon as `pauses` is true. The time between spells does not count."""
+    def wait(self, limit: Limit, cancelled: threading.Event, should_pause: Callable[[], bool]) -> Exit | None:
+        """Returns how the child ended, or None as soon as `should_pause` is true. Time between calls does not count."""
         started = time.monotonic() - self._seconds
         try:
             while (status := self._child.poll()) is None:
@@ -77,34 +76,34 @@ class Supervision:
                     raise CancelledError
                 self._read(_TICK if self._is_open else _TICK / 5)
                 self._seconds = time.monotonic() - started
-                if pauses():
+                if should_pause():
                     return None
-                if self._seconds - self._surveyed > (_SURVEY if self._closely else _HEAD_COUNT):
-                    self._survey()
+                if self._seconds - self._sampled_at > (_MEASURE_EVERY if self._measures else _LIST_EVERY):
+                    self._sample()
                 if self._seconds > limit(self._seconds):
                     return self._ended(None, timed_out=True, limit=limit(self._seconds))
         except LostError:
             status = None
         return self._ended(status)
 
-    def interrupt(self, patience: float) -> None:
-        """Gives its processes a Ctrl-C, and waits this many seconds for them to end by themselves."""
+    def interrupt(self, timeout: float) -> None:
+        """Sends its processes a Ctrl-C, and waits up to `timeout` seconds for them to end by themselves."""
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._child.pid, signal.SIGINT)
-        limit = self._seconds + patience
+        limit = self._seconds + timeout
         self.wait(lambda _: limit, threading.Event(), lambda: False)
 
     def so_far(self, status: int | None) -> Exit:
-        """What is known of the child, as if it ended now with this status."""
-        self._survey()
+        """Returns what is known of the child, as if it ended now with this status."""
+        self._sample()
         self._read(0)
-        family, seconds = self._family, max(self._seconds, _TICK)
-        ports, cores = frozenset(family.ports), round(sum(family.cpu_seconds.values()) / seconds, 1)
-        return Exit(status, False, 0.0, seconds, self._tail.decode(errors="replace"), ports, family.memory, cores)
+        tree, seconds = self._tree, max(self._seconds, _TICK)
+        ports, cores = frozenset(tree.ports), round(sum(tree.cpu_seconds.values()) / seconds, 1)
+        return Exit(status, False, 0.0, seconds, self._tail.decode(errors="replace"), ports, tree.memory, cores)
 
     def close(self) -> None:
-        """Leaves none of its processes behind."""
-        self._family.kill()
+        """Kills all of its processes."""
+        self._tree.kill()
         if isinstance(self._child, subprocess.Popen):
             self._child.wait()
 
@@ -112,20 +111,20 @@ class Supervision:
         self.close()
         return replace(self.so_far(status), **more)
 
-    def _read(self, patience: float) -> None:
-        if select.select([self._output] if self._is_open else [], [], [], patience)[0]:
+    def _read(self, timeout: float) -> None:
+        if select.select([self._output] if self._is_open else [], [], [], timeout)[0]:
             chunk = os.read(self._output, 1 << 20)
             self._tail, self._is_open = (self._tail + chunk[-KEPT_OUTPUT:])[-KEPT_OUTPUT:], bool(chunk)
-            self._hear(chunk)
+            self._on_output(chunk)
 
-    def _survey(self) -> None:
-        self._family.find_members()
-        if self._closely:
-            self._family.survey()
-        self._surveyed = self._seconds
+    def _sample(self) -> None:
+        self._tree.find_members()
+        if self._measures:
+            self._tree.measure()
+        self._sampled_at = self._seconds
 
 
-class _Family:
+class _ProcessTree:
     """A process and its descendants, including those that have left its process group."""
 
     def __init__(self, pid: int) -> None:
@@ -137,7 +136,7 @@ class _Family:
         with suppress(psutil.Error):
             self.members.add(psutil.Process(pid))
 
-    def survey(self) -> None:
+    def measure(self) -> None:
         memory = 0
         for process in self.members:
             with suppress(psutil.Error):

@@ -1,4 +1,4 @@
-"""Our end of the fork server."""
+"""The driver's end of the fork server."""
 
 import os
 import select
@@ -30,7 +30,7 @@ class WarmParent:
 
     @classmethod
     def started(cls, places: Places, mark: Mapping[str, str], log: Path) -> "WarmParent":
-        """It warms up while the first run goes on."""
+        """Starts the fork server and returns at once, so that it warms up while the first run goes on."""
         ours, theirs = socket.socketpair()
         with theirs, log.open("wb") as output:
             process = subprocess.Popen(
@@ -57,7 +57,7 @@ class WarmParent:
     def fork(
         self, workload: Workload, environment: Mapping[str, str], input: int, output: int, cancelled: threading.Event
     ) -> "_Forked | None":
-        """None if there is no warm process to fork from."""
+        """Starts the workload in a fork of the server. Returns None if the server is not available."""
         ours, theirs = socket.socketpair()
         job = Job(workload, {os.fsencode(name): os.fsencode(value) for name, value in environment.items()})
         try:
@@ -68,6 +68,7 @@ class WarmParent:
             ours.sendall(msgspec.json.encode(job) + b"\n")
             return _Forked(ours)
         except (OSError, LostError):
+            debug_log.swallowed("forking from the warm parent")
             ours.close()
             return None
 
@@ -100,8 +101,7 @@ class _Forked:
     def _read_number(self) -> int:
         line = b""
         while not line.endswith(b"\n"):
-            byte = self._channel.recv(1)
-            if not byte:
+            if not (byte := self._channel.recv(1)):
                 raise LostError
             line += byte
         return int(line)

@@ -1,4 +1,4 @@
-"""Our end of the cluster: hires workers, sends them the user's files, and gives a lost worker's probe to another."""
+"""The driver's end of the cluster: starts workers, sends them the user's files, and retries a lost worker's probe."""
 
 import logging
 import os
@@ -14,11 +14,12 @@ import psutil
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from torchblame.debug_log import swallowed
 from torchblame.driver.run import machine
 from torchblame.driver.run.allowance import Allowance
 from torchblame.driver.run.bisector import BACKEND_VARIABLE
 from torchblame.driver.run.hosts.ray.mirror import import_root
-from torchblame.driver.run.hosts.ray.worker import Kit, Worker
+from torchblame.driver.run.hosts.ray.worker import Worker, WorkerSetup
 from torchblame.driver.run.processes.supervision import CancelledError
 from torchblame.model.checks.options import CheckOptions
 from torchblame.model.environment import steering_variables
@@ -36,7 +37,7 @@ _TICK = 0.05
 
 
 class RayCluster:
-    """`tensors` are the files of the capture, which need not exist until the first probe is sent."""
+    """Runs probes on Ray. `tensors` are the capture's files, which need not exist until the first probe is sent."""
 
     def __init__(
         self,
@@ -51,9 +52,9 @@ class RayCluster:
         self._workload, self._checks, self._torch, self._allowance = workload, checks, torch, allowance
         self._tensors, self._progress, self._cancelled = tensors, progress, cancelled
         self._lock = threading.Lock()
-        self._width = self._refusals = 0
+        self._width = self._failed_setups = 0
         self._starting: dict[Any, Any] = {}
-        """By the reference that tells when each is ready."""
+        """The workers that are being set up, by the reference that resolves when each is ready."""
         self._idle: list[Any] = []
         self._busy: list[Any] = []
 
@@ -70,7 +71,7 @@ class RayCluster:
             needs = {name: min(amount, max(node.get(name, 0) for node in nodes)) for name, amount in wanted.items()}
             needs |= {"CPU": needs["CPU"] or wanted["CPU"], "GPU": self._allowance.gpus_for(subject)}
             room = sum(min(node.get(name, 0) // amount for name, amount in needs.items() if amount) for node in nodes)
-            self._needs, self._kit = needs, self._pack(footprint)
+            self._needs, self._setup = needs, self._pack(footprint)
             self._width = self._allowance.limits.jobs or max(1, int(room))
             self._progress.tell(
                 f"Workers on the cluster: {self._width}, each with {needs['CPU']:g} CPU and {needs['GPU']:g} GPU."
@@ -102,10 +103,11 @@ class RayCluster:
                 ray.wait(closing, num_returns=len(self._idle) + len(self._busy) or 1, timeout=10)
 
     def _take(self) -> Any:
+        """Waits for an idle worker, marks it busy and returns it."""
         alone_since = time.monotonic()
         while not self._cancelled.is_set():
             with self._lock:
-                self._hire()
+                self._start_workers()
                 if self._idle:
                     self._busy.append(self._idle.pop())
                     return self._busy[-1]
@@ -115,7 +117,8 @@ class RayCluster:
             time.sleep(_TICK)
         raise CancelledError
 
-    def _hire(self) -> None:
+    def _start_workers(self) -> None:
+        """Marks the workers that have become ready as idle, and starts as many as are missing."""
         ready = ray.wait(list(self._starting), num_returns=len(self._starting), timeout=0)[0] if self._starting else []
         for reference in ready:
             worker = self._starting.pop(reference)
@@ -123,18 +126,17 @@ class RayCluster:
                 ray.get(reference)
                 self._idle.append(worker)
             except RayError as error:
-                self._refusals += 1
-                if self._refusals >= MOST_LOSSES and not self._idle and not self._busy:
+                swallowed("setting up a worker")
+                self._failed_setups += 1
+                if self._failed_setups >= MOST_LOSSES and not self._idle and not self._busy:
                     raise StoppedError(f"no worker could be set up on the cluster: {_reason(error)}") from error
         needs = self._needs
         missing = self._width - len(self._starting) - len(self._idle) - len(self._busy)
         # A node that refuses one worker would refuse them without end.
-        for _ in range(missing if self._refusals < MOST_LOSSES or missing == self._width else 0):
-            hiring = ray.remote(Worker).options(
-                num_cpus=needs["CPU"], num_gpus=needs["GPU"], memory=int(needs["memory"]) or None, max_concurrency=2
-            )
-            worker = hiring.remote()
-            self._starting[worker.unpack.remote(self._kit)] = worker
+        for _ in range(missing if self._failed_setups < MOST_LOSSES or missing == self._width else 0):
+            resources = {"num_cpus": needs["CPU"], "num_gpus": needs["GPU"], "memory": int(needs["memory"]) or None}
+            worker = ray.remote(Worker).options(**resources, max_concurrency=2).remote()
+            self._starting[worker.unpack.remote(self._setup)] = worker
 
     def _release(self, worker: Any, *, is_lost: bool) -> None:
         with self._lock:
@@ -144,7 +146,8 @@ class RayCluster:
             else:
                 self._idle.append(worker)
 
-    def _pack(self, footprint: Footprint) -> Kit:
+    def _pack(self, footprint: Footprint) -> WorkerSetup:
+        """Returns what a worker needs to run the workload: its files, its import paths and its variables."""
         workload, room = self._workload, _MOST_DATA
         named = [os.path.abspath(os.path.join(workload.cwd, word)) for word in (workload.target, *workload.args)]
         if workload.form is Form.COMMAND and not _is_script(named[0]):
@@ -153,13 +156,15 @@ class RayCluster:
         data = {path for path in (*named, *footprint.read) if os.path.isfile(path)} - set(paths)
         for path in sorted(data, key=os.path.getsize):
             room -= os.path.getsize(path)
-            paths += [path] * (room >= 0)
+            if room >= 0:
+                paths.append(path)
         # Inductor generates other code for another number of threads.
         threads = str(min(psutil.cpu_count(logical=False) or 1, machine.cores()))
         variables = steering_variables() | {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", threads)}
         variables |= {name: os.environ[name] for name in (BACKEND_VARIABLE,) if name in os.environ}
         roots = tuple(sorted(set(map(import_root, footprint.imported))))
-        return Kit(workload, self._checks, self._torch, variables, roots, {path: _sent(path) for path in paths})
+        files = {path: _upload(path) for path in paths}
+        return WorkerSetup(workload, self._checks, self._torch, variables, roots, files)
 
 
 @contextmanager
@@ -184,7 +189,8 @@ def _is_script(path: str) -> bool:
     return False
 
 
-def _sent(path: str) -> list[Any]:
+def _upload(path: str) -> list[Any]:
+    """Puts the file into Ray's object store, and returns references to its pieces."""
     with open(path, "rb") as file:
         return [ray.put(piece) for piece in iter(lambda: file.read(_PIECE), b"")]
 

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Mirror:
-    """Each file lies under `root` at its own absolute path. `folders` are those that paths are translated for."""
+    """Holds each file under `root` at its own absolute path. Only paths in `folders` are translated."""
 
     def __init__(self, root: Path, folders: Collection[str]) -> None:
         self._root, self._folders = os.path.realpath(root), set(folders) - {os.sep}
@@ -21,14 +21,15 @@ class Mirror:
         self._start = re.compile(rf"(?<![\w.-])(?=(?:{choices})(?![\w.-]))")
 
     def fill(self, files: dict[str, Iterable[bytes]]) -> None:
-        """What was not sent, such as a data set, is linked to if this machine has it at the same path."""
+        """Writes the files, and links to whatever else this machine has beside them, such as a data set."""
         for path, chunks in files.items():
-            self._copy_of(path).parent.mkdir(parents=True, exist_ok=True)
-            with self._copy_of(path).open("wb") as file:
+            copy = Path(self._root + path)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            with copy.open("wb") as file:
                 file.writelines(chunks)
-            self._copy_of(path).chmod(0o700)  # It may be the command itself.
+            copy.chmod(0o700)  # It may be the command itself.
         for folder in self._folders:
-            self._copy_of(folder).mkdir(parents=True, exist_ok=True)
+            Path(self._root + folder).mkdir(parents=True, exist_ok=True)
         for ours, _, _ in list(os.walk(self._root)):
             real = ours.removeprefix(self._root) or os.sep
             with suppress(OSError):
@@ -36,17 +37,15 @@ class Mirror:
                     os.symlink(os.path.join(real, name), os.path.join(ours, name))
 
     def inward(self, value: T) -> T:
+        """Returns the value with the user's paths turned into paths in the mirror."""
         return _rewritten(value, lambda text: self._start.sub(lambda _: self._root, text))
 
     def outward(self, value: T) -> T:
         return _rewritten(value, lambda text: text.replace(self._root, ""))
 
-    def _copy_of(self, path: str) -> Path:
-        return Path(self._root + path)
-
 
 def import_root(file: str) -> str:
-    """The folder that must be on `sys.path` for this file to be imported."""
+    """Returns the folder that must be on `sys.path` for this file to be imported."""
     folder = Path(file).parent
     while (folder / "__init__.py").exists() and folder != folder.parent:
         folder = folder.parent

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from torchblame.model.protocol.probing import Request, Variant
 from torchblame.model.workload import Workload
 
 
-class Kit(Struct, frozen=True):
+class WorkerSetup(Struct, frozen=True):
     workload: Workload
     checks: CheckOptions
     torch: str
@@ -33,17 +32,17 @@ class Worker:
     def __init__(self) -> None:
         self._lifetime = ExitStack()
 
-    def unpack(self, kit: Kit) -> None:
-        if (found := torch_version()) != kit.torch:
-            raise RuntimeError(f"the node has torch {found}, and not {kit.torch}")
+    def unpack(self, setup: WorkerSetup) -> None:
+        if (found := torch_version()) != setup.torch:
+            raise RuntimeError(f"the node has torch {found}, and not {setup.torch}")
         home = Path(self._lifetime.enter_context(tempfile.TemporaryDirectory(prefix="torchblame-")))
-        folders = {kit.workload.cwd, *kit.import_roots, *map(os.path.dirname, kit.files)}
+        folders = {setup.workload.cwd, *setup.import_roots, *map(os.path.dirname, setup.files)}
         self._mirror = mirror = Mirror(home / "files", folders)
-        mirror.fill({path: _fetched(pieces) for path, pieces in kit.files.items()})
-        search_path = [*map(mirror.inward, kit.import_roots), os.environ.get("PYTHONPATH", "")]
-        os.environ.update(kit.variables, PYTHONPATH=os.pathsep.join(filter(None, search_path)))
+        mirror.fill({path: map(ray.get, pieces) for path, pieces in setup.files.items()})
+        search_path = [*map(mirror.inward, setup.import_roots), os.environ.get("PYTHONPATH", "")]
+        os.environ.update(setup.variables, PYTHONPATH=os.pathsep.join(filter(None, search_path)))
         (scratch := home / "scratch").mkdir()
-        self._launcher = self._lifetime.enter_context(launching(mirror.inward(kit.workload), scratch, kit.checks))
+        self._launcher = self._lifetime.enter_context(launching(mirror.inward(setup.workload), scratch, setup.checks))
 
     def launch(self, request: Request, variant: Variant, limit: float, watch_footprint: bool) -> Outcome:
         name = self._launcher.add(self._mirror.inward(variant)) if request.variant else ""
@@ -55,7 +54,3 @@ class Worker:
         if hasattr(self, "_launcher"):
             self._launcher.cancelled.set()
         self._lifetime.close()
-
-
-def _fetched(pieces: Sequence[Any]) -> Iterator[bytes]:
-    return (ray.get(piece) for piece in pieces)
