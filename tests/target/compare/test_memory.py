@@ -28,13 +28,13 @@ def small_is_large(monkeypatch):
 @pytest.fixture
 def copied(monkeypatch):
     """The sizes of the copies of weights that have been made."""
-    sizes, room_for = [], blocks.room_for
+    sizes, allocate_bytes = [], blocks.allocate_bytes
 
     def counting(size, device):
         sizes.extend([size] * (size >= 4 * SIZE * SIZE))
-        return room_for(size, device)
+        return allocate_bytes(size, device)
 
-    monkeypatch.setattr(blocks, "room_for", counting)
+    monkeypatch.setattr(blocks, "allocate_bytes", counting)
     return sizes
 
 

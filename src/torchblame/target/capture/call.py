@@ -31,7 +31,7 @@ _RESERVED = {"torch", "F", "math", "operator", "stored", "function", "outputs", 
 @dataclass(frozen=True)
 class Transcript:
     program: Program
-    """It lacks the user's set-up, which must define the names in `from_script`."""
+    """The program without the user's set-up, which must define the names in `from_script`."""
     stored: dict[str, Any]
     from_script: set[str]
     left_behind: list[str]
@@ -40,7 +40,10 @@ class Transcript:
 def transcribe(
     graph: Graph, gm: Any, args: Sequence[Any], ambient: Ambient, incoming: Mapping[int, Any] | None
 ) -> Transcript:
-    """`incoming` has gradients by their place among the outputs and then the tensor arguments. None stands for ones."""
+    """Turns one call of a graph into a program.
+
+    `incoming` has gradients by their index among the outputs and then the tensor arguments. None stands for ones.
+    """
     for value in (*args, *(incoming or {}).values()):
         if isinstance(value, torch.Tensor) and not is_plain(value):
             raise UnspellableError(f"a tensor of type {type_name(value)}")
@@ -104,7 +107,7 @@ def _example(node: Any) -> Any:
 
 
 def _sizes(given: Mapping[Any, Any], names: Mapping[Any, str]) -> Iterator[Step]:
-    """Dynamo passes each symbolic size as an input of its own. In a script it is read from its tensor."""
+    """Yields steps that read symbolic sizes from their tensors. Dynamo passes each as an input of its own."""
     known: dict[Any, tuple[str, str]] = {}
     for node in given:
         if isinstance(tensor := _example(node), torch.Tensor):
@@ -116,9 +119,8 @@ def _sizes(given: Mapping[Any, Any], names: Mapping[Any, str]) -> Iterator[Step]
     for node in given:
         if isinstance(size := _example(node), torch.SymInt) and size.node.expr in known:
             tensor, method = known[size.node.expr]
-            yield Step(
-                names[node], f"Tensor.{method.partition('(')[0]}", f"{tensor}.{method}", (tensor,), symbolic=(0,)
-            )
+            op = f"Tensor.{method.partition('(')[0]}"
+            yield Step(names[node], op, f"{tensor}.{method}", (tensor,), symbolic=(0,))
 
 
 def _arguments(

@@ -10,25 +10,25 @@ from torchblame.model.programs.program import Disguise, Identity
 from torchblame.model.source import STANDING_FOR
 from torchblame.target.origins import frames_in, op_name
 
-_worn: list[Disguise] = []
+_applied: list[Disguise] = []
 
 
 def wear(disguise: Disguise) -> None:
-    """For the rest of this process's life."""
-    _worn.append(disguise)
+    """Applies the disguise for the rest of this process's life."""
+    _applied.append(disguise)
     STANDING_FOR.update({(disguise.file, line): sources for line, sources in disguise.sources.items()})
 
 
 def identity_of(code: CodeType) -> Identity | None:
-    return next((d.identity for d in _worn if (code.co_filename, code.co_name) == (d.file, d.function)), None)
+    return next((d.identity for d in _applied if (code.co_filename, code.co_name) == (d.file, d.function)), None)
 
 
 def label_of(name: str) -> str:
-    return next((disguise.labels.get(name, name) for disguise in _worn), name)
+    return next((disguise.labels.get(name, name) for disguise in _applied), name)
 
 
 def rename_nodes(gm: Any) -> None:
-    disguise = _worn[-1]
+    disguise = _applied[-1]
     originals = {name for name, _ in disguise.steps.values()}
     unclaimed = dict(disguise.steps)
     for node in gm.graph.nodes:

@@ -18,7 +18,7 @@ _at_import: set[str] = set()
 
 
 def note_defaults() -> None:
-    """To be called as soon as torch has been imported."""
+    """Records the values that `changed_flags` compares with. Call it as soon as torch has been imported."""
     _at_import.update(_statements())
 
 
@@ -34,7 +34,7 @@ def _statements() -> Iterator[str]:
     yield f"torch.set_num_threads({torch.get_num_threads()})"
     yield f"torch.set_default_dtype({torch.get_default_dtype()})"
     mode = torch.get_deterministic_debug_mode()
-    yield f"torch.use_deterministic_algorithms({mode > 0}{', warn_only=True' * (mode == 1)})"
+    yield f"torch.use_deterministic_algorithms({mode > 0}{', warn_only=True' if mode == 1 else ''})"
     # torch has two ways to allow TF32, and refuses to be read in the older one once they disagree.
     with suppress(RuntimeError):
         yield f"torch.set_float32_matmul_precision({torch.get_float32_matmul_precision()!r})"

@@ -15,7 +15,7 @@ _MOST_LITERAL = 24
 
 
 def sample_of(name: str, value: Any, stored: dict[str, Any]) -> Sample | None:
-    """None for what cannot stand as an input, such as a tuple of tensors."""
+    """Describes the value, or returns None if it cannot be an input, as with a tuple of tensors."""
     if isinstance(value, (int, float, torch.Size)):
         return Sample((Input(name, text=Speller().value(value)),))
     if not isinstance(value, torch.Tensor) or not is_plain(value):

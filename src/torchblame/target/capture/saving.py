@@ -24,17 +24,17 @@ _MIB = 1 << 20
 _HEADROOM = 64 * _MIB
 
 
-class _RefusedError(Exception):
+class _NotCapturedError(Exception):
     pass
 
 
 def write(wanted: Capturing, evidence: Evidence, failure: Failure, emit: Callable[[Event], None]) -> None:
-    """The folder appears whole or not at all. If it does not, a note says why."""
+    """Saves the call to a folder, atomically. If that fails, it emits a note that says why."""
     try:
         _write(wanted, evidence, failure)
     except UnspellableError as error:
         emit(Note(f"The call was not captured, because it holds {error}."))
-    except _RefusedError as error:
+    except _NotCapturedError as error:
         emit(Note(f"The call was not captured: {error}."))
     except Exception as error:
         swallowed("capturing a call")
@@ -44,7 +44,7 @@ def write(wanted: Capturing, evidence: Evidence, failure: Failure, emit: Callabl
 def _write(wanted: Capturing, evidence: Evidence, failure: Failure) -> None:
     traced, folder = evidence.traced, Path(wanted.folder)
     if evidence.snapshot.changed():
-        raise _RefusedError("a large input, of which no copy was kept, has been overwritten since")
+        raise _NotCapturedError("a large input, of which no copy was kept, has been overwritten since")
     with evidence.again():
         args = traced.arguments(evidence.snapshot.copies(lend=True)[0])
         transcript = transcribe(traced.graph, traced.gm, args, evidence.ambient, evidence.incoming)
@@ -73,6 +73,6 @@ def _write(wanted: Capturing, evidence: Evidence, failure: Failure) -> None:
 
 def _check_room(size: int, wanted: Capturing) -> None:
     if size > wanted.limit:
-        raise _RefusedError(f"it takes {size / _MIB:,.1f} MiB, and --capture-limit is {wanted.limit / _MIB:,g}")
+        raise _NotCapturedError(f"it takes {size / _MIB:,.1f} MiB, and --capture-limit is {wanted.limit / _MIB:,g}")
     if size + _HEADROOM > (free := shutil.disk_usage(Path(wanted.folder).parent).free):
-        raise _RefusedError(f"it takes {size / _MIB:,.1f} MiB, and the disk has {free / _MIB:,.0f} MiB free")
+        raise _NotCapturedError(f"it takes {size / _MIB:,.1f} MiB, and the disk has {free / _MIB:,.0f} MiB free")

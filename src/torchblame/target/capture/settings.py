@@ -13,7 +13,7 @@ _NOT_THE_SCRIPTS = ("assume_static_by_default", "automatic_dynamic_shapes", "com
 
 
 def changed_settings() -> Iterator[tuple[str, str, Any]]:
-    """The module, the name and the value of each. Those that a plan or the environment forces are left out."""
+    """Yields the module, name and value of each changed setting, except those that a plan or the environment forces."""
     unset = resolve("torch.utils._config_module:_UNSET_SENTINEL")
     for path in NAMESPACES.values():
         module = resolve(path)

@@ -17,7 +17,7 @@ from torchblame.target.ranks import rank_and_size
 
 
 def setup_of(stack: tuple[Frame, ...], wanted: set[str], imports: Iterable[str] = ()) -> list[Statement]:
-    """Imports of the user's modules that change torch, and then those statements of the script itself that do.
+    """Returns imports of the user's modules that change torch, and then the script's own statements that do.
 
     `wanted` are names of the script's that must be defined, and `imports` modules that must be importable.
     """
@@ -55,7 +55,7 @@ def _sliced(file: str, stack: tuple[Frame, ...], wanted: set[str]) -> list[State
 
 
 def _as_this_rank(text: str) -> str:
-    """A replay is one process with no group, and must still make the changes that this rank made."""
+    """Replaces reads of the rank and world size by their values, since a replay has no process group."""
     if (place := rank_and_size()) is None:
         return text
     for function, value in zip(("get_rank", "get_world_size"), place, strict=True):
@@ -67,7 +67,7 @@ def _as_this_rank(text: str) -> str:
 
 
 def _cells() -> list[str]:
-    """What IPython has run so far, as Python. The last is still running."""
+    """Returns the cells that IPython has run so far, as Python. The last is still running."""
     history = vars(sys.modules["__main__"]).get("_ih") if "IPython" in sys.modules else None
     return [cell for cell in history or () if _is_python(cell)]
 
@@ -88,6 +88,8 @@ def _of_notebook(cells: list[str], stack: tuple[Frame, ...], wanted: set[str]) -
 
 
 def _root(module: str, file: str) -> str:
-    """The folder from which the module is imported."""
+    """Returns the folder from which the module is imported."""
     path = Path(file)
-    return str(path.parents[module.count(".") + (path.name == "__init__.py")])
+    if path.name == "__init__.py":
+        path = path.parent
+    return str(path.parents[module.count(".")])

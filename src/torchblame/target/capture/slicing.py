@@ -41,7 +41,7 @@ class _Piece:
 
 
 def slice_setup(file: str, text: str, running: Collection[int], wanted: Collection[str] = ()) -> list[Statement]:
-    """`running` are the lines of this file that are on the stack, and `wanted` names that must be defined."""
+    """Returns the statements that change torch or define `wanted`. `running` are the file's lines on the stack."""
     pieces = list(_executed(ast.parse(text), text.split("\n"), running))
     reader = _NameReader(pieces)
     kept = {index for index, piece in enumerate(pieces) if reader.changes_torch(piece) and reader.is_contained(piece)}
@@ -55,7 +55,7 @@ def slice_setup(file: str, text: str, running: Collection[int], wanted: Collecti
             if found is not None and not reader.runs_the_model(pieces[found]) and reader.is_contained(pieces[found]):
                 kept.add(found)
                 needs += _needs(pieces, found)
-    while stranded := _stranded(pieces, kept):
+    while stranded := _unresolved(pieces, kept):
         kept -= stranded
     statements = [Statement(pieces[i].text, Source(file, pieces[i].line)) for i in sorted(kept)]
     if any(statement.text.startswith(f"{_PATCHES}.enter_context(") for statement in statements):
@@ -63,20 +63,20 @@ def slice_setup(file: str, text: str, running: Collection[int], wanted: Collecti
     return statements
 
 
-def _stranded(pieces: Sequence[_Piece], kept: set[int]) -> set[int]:
-    """The statements that name something which was left behind."""
+def _unresolved(pieces: Sequence[_Piece], kept: set[int]) -> set[int]:
+    """Returns the kept statements that read a name whose definition was left out."""
     bound = {*dir(builtins), "__file__", *(name for index in kept for name in pieces[index].binds)}
     return {i for i in kept if not isinstance(pieces[i].node, _DEFINITIONS) and not pieces[i].reads <= bound}
 
 
 def _needs(pieces: Sequence[_Piece], index: int) -> list[tuple[str, int]]:
-    """A function may name what is defined after it."""
+    """Returns each name that a statement reads, with the index to look before. A function may read later names."""
     before = len(pieces) if isinstance(pieces[index].node, _DEFINITIONS) else index
     return [(name, limit) for name in pieces[index].reads for limit in {index, before}]
 
 
 def _executed(module: ast.Module, lines: list[str], running: Collection[int]) -> Iterator[_Piece]:
-    """The statements that have run, as if they all stood at the top level."""
+    """Yields the statements that have run, as if they all stood at the top level."""
     entered = [node for node in module.body if isinstance(node, _DEFINITIONS) and _holds(node, running)]
     yield from _before(module.body, lines, running)
     for definition in entered:
@@ -130,7 +130,7 @@ def _modules(node: ast.Import | ast.ImportFrom) -> list[str]:
 
 
 def _reads(node: ast.AST) -> frozenset[str]:
-    """The names that it takes from outside itself."""
+    """Returns the free names of the node."""
     if isinstance(node, ast.Name):
         return frozenset([node.id] if isinstance(node.ctx, ast.Load) else [])
     names = frozenset[str]().union(*map(_reads, ast.iter_child_nodes(node)))
@@ -144,7 +144,7 @@ def _reads(node: ast.AST) -> frozenset[str]:
 
 
 class _NameReader:
-    """Knows which names of a script lead into torch's insides."""
+    """Resolves a script's names to paths in torch, to tell what each statement does."""
 
     def __init__(self, pieces: Sequence[_Piece]) -> None:
         self._paths: dict[str, str] = {}
@@ -164,7 +164,7 @@ class _NameReader:
         return not self.runs_the_model(piece) and (self._acts(piece.node, set()) or bool(_VARIABLE.search(piece.text)))
 
     def is_contained(self, piece: _Piece) -> bool:
-        """Another library may be called only for a decorator, or for a value that goes straight into torch."""
+        """Whether it stays in the process. It may call other libraries only for a decorator or a value for torch."""
         node = piece.node
         goes_into_torch = isinstance(node, (ast.Assign, ast.Expr)) and self._acts(node, set(self._functions))
         spared = set(ast.walk(node)) if goes_into_torch or isinstance(node, ast.FunctionDef) else set()
@@ -185,15 +185,12 @@ class _NameReader:
         node = piece.node
         values = [node.value] if isinstance(node, ast.Assign) else getattr(node, "decorator_list", [])
         for path in map(self._path, values):
-            if (
-                _INTERNAL.match(path)
-                or _ABOUT_THE_RUN.match(path)
-                or (path.startswith("torch.ops") and "(" not in path)
-            ):
+            is_op = path.startswith("torch.ops") and "(" not in path
+            if is_op or _INTERNAL.match(path) or _ABOUT_THE_RUN.match(path):
                 self._paths |= dict.fromkeys(piece.binds, path)
 
     def _path(self, node: ast.AST) -> str:
-        """Such as `torch.library.custom_op().register_fake`, whatever short names the script has for the parts."""
+        """Returns the full path, such as `torch.library.custom_op().register_fake`, with aliases resolved."""
         if isinstance(node, ast.Name):
             return self._paths.get(node.id, node.id)
         if isinstance(node, ast.Attribute):
@@ -203,7 +200,7 @@ class _NameReader:
         return f"{self._path(node.value)}[]" if isinstance(node, ast.Subscript) else ""
 
     def _run_by(self, node: ast.AST, seen: set[str]) -> Iterator[ast.AST]:
-        """What is evaluated when this is, which takes in the script's own functions that it calls."""
+        """Yields the nodes that are evaluated with this one, including the script's own functions that it calls."""
         yield node
         is_deferred = isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda))
         for child in getattr(node, "decorator_list", ()) if is_deferred else ast.iter_child_nodes(node):
@@ -225,7 +222,7 @@ class _NameReader:
                 patches = re.search(r"(setattr|patch|patch\.object|patch\.dict)$", self._path(node.func))
                 if patches and node.args and _INTERNAL.match(str(getattr(node.args[0], "value", ""))):
                     return True
-                changed = [node.func, *node.args[: bool(patches)]]
+                changed = [node.func, *node.args[:1]] if patches else [node.func]
             for path in map(self._path, changed):
                 # A plain setting is carried by its value, which does not depend on how the script arrived at it.
                 by_value = _SETTING.match(path) and self._functions.keys().isdisjoint(_reads(statement))
@@ -234,5 +231,5 @@ class _NameReader:
         return False
 
     def _is_own_op(self, node: ast.AST) -> bool:
-        """Calling a custom op changes nothing."""
+        """Whether this calls a function of the script's, such as a custom op. That call itself changes nothing."""
         return isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in self._functions

@@ -26,11 +26,11 @@ _OWN_NAMESPACES = ("aten", "prims", "prim", "higher_order")
 
 
 class UnspellableError(Exception):
-    """There is no text for something. The message says what it is."""
+    """Something cannot be written as Python source. The message says what it is."""
 
 
 class Speller:
-    """Remembers what the text that it gave relies on."""
+    """Writes values as Python source, and collects the imports and names that the source needs."""
 
     def __init__(self) -> None:
         self.imports: set[str] = set()
@@ -52,7 +52,7 @@ class Speller:
         if isinstance(value, torch.device):
             return f'torch.device("{value}")'
         if isinstance(value, tuple):
-            return f"({', '.join(map(spell, value))}{',' * (len(value) == 1)})"
+            return f"({', '.join(map(spell, value))}{',' if len(value) == 1 else ''})"
         if isinstance(value, list):
             return f"[{', '.join(map(spell, value))}]"
         if isinstance(value, dict):
@@ -62,10 +62,10 @@ class Speller:
         return "..." if value is ... else self.function(value)
 
     def index(self, index: Any, names: Mapping[Any, str]) -> str:
-        """As it stands between square brackets."""
+        """Returns the source of an index, as it stands between square brackets."""
         if isinstance(index, tuple) and index:
             parts = [self.value(part, names) if isinstance(part, tuple) else self.index(part, names) for part in index]
-            return ", ".join(parts) + "," * (len(parts) == 1)
+            return f"{parts[0]}," if len(parts) == 1 else ", ".join(parts)
         if not isinstance(index, slice):
             return self.value(index, names)
         parts = ["" if part is None else self.value(part, names) for part in (index.start, index.stop, index.step)]
@@ -94,7 +94,8 @@ class Speller:
                 if module == "__main__":
                     self.from_script.add(path.partition(".")[0])
                     return str(path)
-                self.imports |= set() if module == "torch" or module.startswith("torch._C") else {module}
+                if module != "torch" and not module.startswith("torch._C"):
+                    self.imports.add(module)
                 return f"{module}.{path}"
         for name, value in vars(sys.modules["__main__"]).items():
             if value is target and callable(target):
@@ -103,7 +104,7 @@ class Speller:
         raise UnspellableError(f"{getattr(target, '__qualname__', None) or f'a {type(target).__name__}'}")
 
     def _import_op(self, namespace: str) -> None:
-        """A library's ops exist once it is imported, and most libraries name them after themselves."""
+        """Adds the import that defines the ops of a namespace. Most libraries name theirs after themselves."""
         if namespace in _OWN_NAMESPACES:
             return
         defined = torch._library.custom_ops.OPDEFS.items()

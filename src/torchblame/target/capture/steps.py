@@ -44,7 +44,7 @@ class Transcriber:
         self.helpers: list[str] = []
 
     def steps(self, gm: Any, names: dict[Any, str], *, grad: bool | None) -> Iterator[Step]:
-        """`names` has the text for each placeholder, and gets that of the other nodes."""
+        """Yields a step for each op. `names` has the text for each placeholder, and gets that of the other nodes."""
         blocks: list[str] = []
         mode: list[str] = []
         for node in gm.graph.nodes:
@@ -54,7 +54,7 @@ class Transcriber:
             if op == "_set_grad_enabled":
                 mode = [] if node.args[0] == grad else ["torch.enable_grad()" if node.args[0] else "torch.no_grad()"]
             elif op in _ENTERING:
-                blocks.append(f"{_ENTERING[op]}({_block_arguments(self.speller, node)})")
+                blocks.append(f"{_ENTERING[op]}({', '.join(map(self.speller.value, node.args))})")
             elif op in _LEAVING:
                 del blocks[-1:]
             elif op != "_log_api_usage_once":
@@ -130,11 +130,7 @@ _FUNCTION = """class {title}(torch.autograd.Function):
 
 
 def symbolic_dimensions(node: Any) -> tuple[int, ...]:
-    """As they were first made. The backend may have gone on to fix them, and that may be the fault."""
+    """Returns the dimensions that were traced as symbolic. The backend may have fixed them since, even wrongly."""
     value = node.meta.get("example_value")
     sizes = value.shape if isinstance(value, torch.Tensor) else [value]
     return tuple(dim for dim, n in enumerate(sizes) if isinstance(n, torch.SymInt) and not n.node._expr.is_number)
-
-
-def _block_arguments(speller: Speller, node: Any) -> str:
-    return ", ".join(speller.value(arg) for arg in node.args)

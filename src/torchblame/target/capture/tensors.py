@@ -14,7 +14,7 @@ _ALIGNMENT = 64
 
 
 def as_inputs(tensors: Mapping[str, Any], stored: dict[str, Any], *, whole_storage: bool = False) -> Iterator[Input]:
-    """Each comes after the one whose memory it shares. What must be saved is added to `stored`."""
+    """Yields an input for each tensor, after the one whose memory it shares. Adds what must be saved to `stored`."""
     groups: dict[object, dict[str, Any]] = {}
     for name, tensor in tensors.items():
         memory = memory_of(tensor)

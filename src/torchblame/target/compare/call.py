@@ -1,8 +1,8 @@
-"""One compiled call: copies taken before it, the comparison after it, and that of its gradients later still."""
+"""Compares one compiled call with eager: its results when it returns, and its gradients when its backward runs."""
 
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -20,21 +20,21 @@ from torchblame.target.compare.judging.judge import shape_can_vary
 from torchblame.target.compare.judging.slope import contradiction
 from torchblame.target.compare.judging.structure import mismatches
 from torchblame.target.compare.judging.values import compare_values
-from torchblame.target.compare.ledger import Ledger
+from torchblame.target.compare.ledger import CallResult, Ledger, differences_in, has_fault
 from torchblame.target.compare.reference.ambient import Ambient
-from torchblame.target.compare.reference.backward import Boundary, Gradients, Tap
+from torchblame.target.compare.reference.backward import BackwardHooks, Boundary, Gradients
 from torchblame.target.compare.reference.collectives import CommunicationError, Simulation
-from torchblame.target.compare.reference.interception import Dtypes
-from torchblame.target.compare.state import ComparedCall, Computed, has_fault
+from torchblame.target.compare.reference.interception import DtypeRecorder
+from torchblame.target.compare.state import ComparedCall
 from torchblame.target.compare.subject import Flat, Inputs, Run, Subject
-from torchblame.target.compare.tampering import Tampering
+from torchblame.target.compare.untracked_writes import UntrackedWrites
 
 _MOST_WAITING = 32
 """Calls of one graph that may wait for their backward. Each holds an eager run."""
 
 
 def begin(ledger: Ledger, subject: Subject, number: int, inputs: Inputs) -> "Comparison | None":
-    """To be called just before the compiled code. None if the call cannot be compared."""
+    """Copies the inputs just before the compiled code runs. Returns None if the call cannot be compared."""
     try:
         call = ComparedCall(ledger, subject, number, inputs)
         boundary = None if torch.is_inference_mode_enabled() else Boundary(inputs.tensors)
@@ -42,16 +42,16 @@ def begin(ledger: Ledger, subject: Subject, number: int, inputs: Inputs) -> "Com
         swallowed("copying the inputs of a call")
         if isinstance(error, UncopyableError):
             ledger.unsupported(str(error))
-        ledger.forward(
-            NotCompared.UNCOPYABLE if isinstance(error, UncopyableError) else NotCompared.FAILED, subject.name
-        )
+            ledger.forward(NotCompared.UNCOPYABLE, subject.name)
+        else:
+            ledger.forward(NotCompared.FAILED, subject.name)
         return None
     ledger.keep(call.evidence({}))
     return Comparison(call, inputs.tensors, boundary)
 
 
 class Comparison:
-    """A context for the compiled code to run in, after which `finish` is to be given the leaves of its output."""
+    """A context to run the compiled code in. Afterwards, pass the leaves of its output to `finish`."""
 
     def __init__(self, call: ComparedCall, tensors: list[Any], boundary: Boundary | None) -> None:
         self._call, self._tensors, self._boundary = call, tensors, boundary
@@ -69,13 +69,13 @@ class Comparison:
     def finish(self, outputs: list[Any]) -> None:
         call = self._call
         outcome = _guarded(_compare, call, Run(outputs, self._tensors), self._boundary)
-        call.tidy(outcome)
+        call.trim_heap(outcome)
         call.ledger.forward(outcome, call.subject.name)
         call.ledger.keep(call.evidence(None) if call.awaits_backward else None)
 
 
-def _guarded(compare: Callable[..., Computed], *args: Any) -> Computed:
-    """Whatever goes wrong on our side, the program carries on."""
+def _guarded(compare: Callable[..., CallResult], *args: Any) -> CallResult:
+    """Runs a comparison, and turns any error of ours into a reason, so that the program carries on."""
     try:
         return compare(*args)
     except CommunicationError:
@@ -85,33 +85,35 @@ def _guarded(compare: Callable[..., Computed], *args: Any) -> Computed:
         return NotCompared.FAILED
 
 
-def _compare(call: ComparedCall, program: Run, boundary: Boundary | None) -> Computed:
+def _compare(call: ComparedCall, program: Run, boundary: Boundary | None) -> CallResult:
     if call.log:
         call.log.wait()
     call.snapshot.settle()
-    call.subject.proven = True
+    call.subject.may_borrow = True
     if changed := call.snapshot.changed():
         return _blame_write(call, changed)
     with call.ambient.again():
         copies = call.snapshot.copies(lend=True)
-        with nullcontext() if call.subject.dtypes else Dtypes(call.subject.dtypes):
+        with nullcontext() if call.subject.dtypes else DtypeRecorder(call.subject.dtypes):
             eager = Run.on_copies(call.inputs.eager, copies, call.ranks())
         call.drew = call.ambient.random.has_moved()
     twin = call.run(call.inputs.twin) if call.inputs.twin else None
-    outcome = _if_matched(_compare_results(call, twin or program, eager), [run.ranks for run in (eager, twin) if run])
+    outcome = _doubt_if_unpaired(
+        _compare_results(call, twin or program, eager), [run.ranks for run in (eager, twin) if run]
+    )
     if has_fault(outcome):
         return outcome
-    if call.drew and not call.subject.sampled and (twin or outcome is NotCompared.RANDOM):
-        call.subject.sampled = True
+    if call.drew and not call.subject.distributions_compared and (twin or outcome is NotCompared.RANDOM):
+        call.subject.distributions_compared = True
         if unlike := _compare_distributions(call, eager):
-            return [*([] if isinstance(outcome, NotCompared) else outcome), unlike]
+            return [*differences_in(outcome), unlike]
     if boundary and not isinstance(outcome, NotCompared) and len(program.outputs) == len(eager.outputs):
         _await_backward(call, program, boundary, eager, twin)
     return outcome
 
 
-def _blame_write(call: ComparedCall, changed: list[int]) -> Computed:
-    """Borrowed inputs have changed during the compiled call. That is its fault if eager leaves them alone."""
+def _blame_write(call: ComparedCall, changed: list[int]) -> CallResult:
+    """Judges a call that wrote to borrowed inputs. That is a fault if eager leaves them alone."""
     call.subject.read_only -= set(changed)
     with call.ambient.again():
         now, after = call.snapshot.copies(lend=True)[0], call.snapshot.copies()
@@ -128,7 +130,7 @@ def _values(call: ComparedCall, run: Run) -> list[Value]:
 
 
 def _compare_distributions(call: ComparedCall, eager: Run) -> Difference | None:
-    """The twin draws as eager does, so a fault in the compiler's own way of drawing does not show in it."""
+    """Compares the compiled code's own random draws with eager's over many seeds. The twin hides faults in them."""
     if call.inputs.compiled is None:
         return None
 
@@ -142,12 +144,11 @@ def _compare_distributions(call: ComparedCall, eager: Run) -> Difference | None:
     mine, theirs = partial(sample, call.inputs.compiled), partial(sample, call.inputs.eager)
     if (found := first_unlike(mine, theirs, call.precision.tolerance)) is None:
         return None
-    return call.difference(
-        _values(call, eager)[found[0]], DifferenceKind.DISTRIBUTION, Judgement.FAULT, detail=found[1]
-    )
+    index, detail = found
+    return call.difference(_values(call, eager)[index], DifferenceKind.DISTRIBUTION, Judgement.FAULT, detail=detail)
 
 
-def _compare_results(call: ComparedCall, compiled: Run, eager: Run) -> Computed:
+def _compare_results(call: ComparedCall, compiled: Run, eager: Run) -> CallResult:
     values, found = _values(call, eager), []
     for mismatch in mismatches(compiled, eager, values):
         doubtful = mismatch.lost_alias and call.subject.may_view_or_copy
@@ -155,7 +156,7 @@ def _compare_results(call: ComparedCall, compiled: Run, eager: Run) -> Computed:
             if call.drew and not call.same_draws():
                 return NotCompared.RANDOM
             evaluate = partial(call.results_of, call.inputs.eager, places=[mismatch.index])
-            doubtful = shape_can_vary(0, evaluate, call.ambient.devices)
+            doubtful = shape_can_vary(evaluate, call.ambient.devices)
         judgement = Judgement.UNDECIDED if doubtful else Judgement.FAULT
         found.append(call.difference(mismatch.value, mismatch.aspect, judgement, detail=mismatch.detail))
         if not doubtful:
@@ -165,28 +166,29 @@ def _compare_results(call: ComparedCall, compiled: Run, eager: Run) -> Computed:
 
 
 def _await_backward(call: ComparedCall, program: Run, boundary: Boundary, eager: Run, twin: Run | None) -> None:
-    tampering = Tampering(program.inputs, eager.inputs)
+    """Hooks the program's autograd graph, so that the gradients are compared when its backward runs."""
+    untracked_writes = UntrackedWrites(program.inputs, eager.inputs)
 
     def listener(incoming: Gradients, left: Gradients) -> None:
         if not call.ledger.fault:
             call.ledger.keep(call.evidence(incoming))
             outcome = _guarded(_compare_gradients, call, incoming, left)
             call.waiting.clear()
-            call.tidy(outcome)
-            call.ledger.backward(NotCompared.CHANGED if tampering.happened and has_fault(outcome) else outcome)
+            call.trim_heap(outcome)
+            call.ledger.backward(NotCompared.CHANGED if untracked_writes.happened and has_fault(outcome) else outcome)
             call.ledger.keep(None)
 
-    tap = Tap(listener, call.ledger.backward, tampering.look, call.log)
-    tap.attach(boundary, program.results)
-    if tap.waiting:
+    hooks = BackwardHooks(listener, call.ledger.backward, untracked_writes.look, call.log)
+    hooks.attach(boundary, program.results)
+    if hooks.waiting:
         call.awaits_backward, call.waiting = True, [twin, eager] if twin else [eager]
         waiting = call.subject.waiting
-        waiting.append(weakref.ref(tap))
+        waiting.append(weakref.ref(hooks))
         if len(waiting) > _MOST_WAITING and (oldest := waiting.popleft()()) and oldest.waiting:
             oldest.close(NotCompared.BACKLOG)
 
 
-def _compare_gradients(call: ComparedCall, incoming: Gradients, left: Gradients) -> Computed:
+def _compare_gradients(call: ComparedCall, incoming: Gradients, left: Gradients) -> CallResult:
     if changed := call.snapshot.changed():
         call.subject.read_only -= set(changed)
         return NotCompared.CHANGED
@@ -212,19 +214,19 @@ def _compare_gradients(call: ComparedCall, incoming: Gradients, left: Gradients)
         return [found[wanted[place]] for place in places]
 
     values = [Value(ValueRole.GRADIENT, call.inputs.names[index]) for index in wanted]
-    outcome = _if_matched(compare_values(call, values, actual, expected, gradients_of), ranks)
+    outcome = _doubt_if_unpaired(compare_values(call, values, actual, expected, gradients_of), ranks)
     # A step would move this rank alone, whereas the gradients tell of all ranks.
     steppable = not (call.subject.communicates or call.snapshot.has_parts)
-    if call.inputs.twin and values and steppable and not (call.subject.sloped or has_fault(outcome)):
-        call.subject.sloped = True
+    if call.inputs.twin and values and steppable and not (call.subject.slopes_compared or has_fault(outcome)):
+        call.subject.slopes_compared = True
         if detail := _compare_slopes(call, incoming, wanted, ambient):
             found = call.difference(values[0], DifferenceKind.SLOPE, Judgement.FAULT, detail=detail)
-            return [*([] if isinstance(outcome, NotCompared) else outcome), found]
+            return [*differences_in(outcome), found]
     return outcome
 
 
 def _compare_slopes(call: ComparedCall, incoming: Gradients, wanted: list[int], ambient: Ambient) -> str | None:
-    """The program's backward has been compiled by now, so running another changes nothing about it."""
+    """Checks gradients by finite differences. The program's backward is compiled by now, so this cannot affect it."""
 
     def shifted(function: Flat, seed: int, shifts: dict[int, tuple[Any, float]]) -> Run:
         if call.snapshot.is_large:
@@ -239,21 +241,18 @@ def _compare_slopes(call: ComparedCall, incoming: Gradients, wanted: list[int], 
     if call.inputs.compiled is None:
         return None
     mine, theirs = partial(shifted, call.inputs.compiled), partial(shifted, call.inputs.eager)
-    with ambient.again(), suppress(RuntimeError):  # An expanded input cannot be shifted.
-        return contradiction(mine, theirs, incoming, wanted, 2e-2 if call.precision.narrow else 1e-3)
-    return None
+    with ambient.again():
+        try:
+            return contradiction(mine, theirs, incoming, wanted, 2e-2 if call.precision.narrow else 1e-3)
+        except RuntimeError:  # An expanded input cannot be shifted.
+            swallowed("checking gradients by finite differences")
+            return None
 
 
-def _if_matched(outcome: Computed, simulations: list[Simulation | None]) -> Computed:
-    """A fault stands only if the collectives of these runs paired off with the program's beyond doubt."""
-    if isinstance(outcome, NotCompared) or not has_fault(outcome):
-        return outcome
-    if not any(simulation.matching.is_doubtful for simulation in simulations if simulation):
+def _doubt_if_unpaired(outcome: CallResult, simulations: list[Simulation | None]) -> CallResult:
+    """Turns faults into undecided differences if our collectives may have been paired wrongly with the program's."""
+    if not (has_fault(outcome) and any(each.matching.is_doubtful for each in simulations if each)):
         return outcome
     detail = "its collectives could not be paired with eager's"
-    return [
-        structs.replace(each, judgement=Judgement.UNDECIDED, detail=detail)
-        if each.judgement is Judgement.FAULT
-        else each
-        for each in outcome
-    ]
+    undecided = partial(structs.replace, judgement=Judgement.UNDECIDED, detail=detail)
+    return [undecided(each) if each.judgement is Judgement.FAULT else each for each in differences_in(outcome)]

@@ -1,4 +1,4 @@
-"""The way in: wraps backends and compiled callables, and keeps one tally for them all."""
+"""The entry point: wraps backends and compiled callables, and keeps one tally for them all."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ from torchblame.target.origins import Graph
 
 
 class EagerChecker:
-    """`on_fault` is called once, from the faulty call or from the end of its backward. Later calls run unchecked."""
+    """Compares compiled calls with eager until the first fault. That call, or its backward, calls `on_fault`."""
 
     def __init__(self, options: Checking, on_fault: Callable[[Difference], None]) -> None:
         self._ledger = Ledger(options, on_fault)
@@ -24,11 +24,11 @@ class EagerChecker:
 
     @property
     def evidence(self) -> Evidence | None:
-        """Of the faulty call, or else of one that raised or awaits its backward. It needs a graph's origin."""
+        """The faulty call, or else one that raised or awaits its backward. Kept only for graphs with an `origin`."""
         return self._ledger.evidence
 
     def recall(self, fault: Difference | None) -> None:
-        """For one call that is made again: a difference just like this fault need not be held against float64 anew."""
+        """Notes the known fault of a call that is repeated, so that an equal difference needs no float64 run."""
         self._ledger.known_fault = fault
 
     def forgive(self) -> None:
@@ -39,7 +39,7 @@ class EagerChecker:
         return self._ledger.calls(name)
 
     def backend(self, inner: Backend, name: str, origin: Graph | None = None) -> Backend:
-        """A Dynamo backend that compiles with `inner`. Graphs of one `name` share a count of calls.
+        """Returns a Dynamo backend that compiles with `inner`. Graphs of one `name` share a count of calls.
 
         `inner` is called a second time, on a copy, for a graph that draws random numbers.
         """
@@ -50,5 +50,5 @@ class EagerChecker:
         return checked
 
     def callable(self, original: Callable[..., Any], compiled: Callable[..., Any], name: str) -> Callable[..., Any]:
-        """A function that calls `compiled`, and `original` too on copies."""
+        """Returns a function that calls `compiled`, and compares it with `original` run on copies."""
         return check_whole(self._ledger, name, original, compiled)

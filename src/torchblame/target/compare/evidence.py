@@ -8,7 +8,7 @@ from typing import Any
 from torchblame.target.compare.copies.snapshots import Snapshot
 from torchblame.target.compare.reference.ambient import Ambient
 from torchblame.target.compare.reference.backward import Gradients
-from torchblame.target.compare.reference.collectives import Log, Simulation
+from torchblame.target.compare.reference.collectives import CollectiveLog, Simulation
 from torchblame.target.origins import Graph
 
 
@@ -27,20 +27,20 @@ class Evidence:
     snapshot: Snapshot
     ambient: Ambient
     incoming: Gradients | None
-    """Empty for a call that went wrong before its backward pass. None if that pass is still to come."""
-    collectives: Log | None = None
-    """None for a graph that does not communicate."""
+    """The gradients of its results. Empty if it went wrong before its backward, None if that is still to come."""
+    collectives: CollectiveLog | None = None
+    """What the call sent and received. None for a graph that does not communicate."""
 
     @contextmanager
     def again(self) -> Iterator[None]:
-        """Brings back the state around the call. The program sees nothing of what runs inside, backward included.
+        """Restores the state around the call for a block, unseen by the program. That includes any backward in it.
 
-        Nor do the other ranks: on this thread, collectives are answered from what the call got, or else made up.
+        The other ranks see nothing either: on this thread, collectives get the recorded results, or made-up ones.
         """
         alone = Simulation(self.collectives, improvise=True).running() if self.collectives else nullcontext()
         with self.ambient.again(), alone:
             yield
 
     def copies(self) -> tuple[list[Any], list[Any]]:
-        """The call's tensors in memory of their own, and for each the leaf that gets its gradient, or None."""
+        """Returns copies of the call's tensors, and for each the leaf that gets its gradient, or None."""
         return self.snapshot.copies()

@@ -10,7 +10,7 @@ from torchblame.debug_log import swallowed, swallowing
 from torchblame.model.checks.comparison import NotCompared
 from torchblame.target.compare.call import begin
 from torchblame.target.compare.copies.blocks import UncopyableError
-from torchblame.target.compare.copies.snapshots import Snapshot, holds_the_same, lie_in_much_memory
+from torchblame.target.compare.copies.snapshots import Snapshot, are_large, holds_the_same
 from torchblame.target.compare.copies.wrappers import type_name
 from torchblame.target.compare.evidence import TracedModule
 from torchblame.target.compare.ledger import Ledger
@@ -26,23 +26,28 @@ from torchblame.target.origins import Graph
 _CONSTANT = (int, float, complex, str, type(None), torch.dtype, torch.device, torch.SymInt)
 _DISTRIBUTED_CONSTANT = ("DeviceMesh", "Placement", "ProcessGroup")
 _TENSOR = object()
+_VIEW_OR_COPY = ("dropout", "contiguous", "reshape", "flatten", "ravel", "resolve_")
+_MULTIPLYING = ("mm", "matmul", "linear", "einsum", "attention", "tensordot", "cdist", "conv", "lstm", "gru", "rnn")
+_MADE_OF_AS_STRIDED = ("unfold", "diag", "trace")
 
 
 def compile_checked(
     ledger: Ledger, name: str, origin: Graph | None, inner: Backend, gm: Any, example_inputs: list[Any]
 ) -> Any:
+    """Compiles the graph with `inner`, and returns a function that compares its calls with eager."""
     pristine, examples = graphs.copy_graph(gm), [list(x) if isinstance(x, list) else x for x in example_inputs]
     try:
         compiled = inner(gm, example_inputs)
     except Exception:
         with swallowing("keeping a call that did not compile"):
-            _CheckedGraph(ledger, name, origin, pristine, pristine.forward).keep_unmade_call(examples)
+            _CheckedGraph(ledger, name, origin, pristine, pristine.forward).keep_uncompiled_call(examples)
         raise
     graph = _CheckedGraph(ledger, name, origin, pristine, compiled)
-    if not graph.obstacle and graph.rehearse(examples) and not (graphs.draws_like_eager() or graph.held):
+    if not graph.obstacle and graph.trial_run(examples) and not (torch._inductor.config.fallback_random or graph.held):
         # Without a twin, calls are still compared if the backend happens to draw what eager draws.
-        with swallowing("compiling a twin that draws like eager"), graph.alone():
-            graph.twin = graphs.compile_drawing_like_eager(inner, pristine, examples)
+        eager_random = torch._inductor.config.patch(fallback_random=True)
+        with swallowing("compiling a twin that draws like eager"), graph.alone(), eager_random:
+            graph.twin = inner(pristine, examples)
     return graph.run
 
 
@@ -51,47 +56,47 @@ class _CheckedGraph:
         self.ledger, self.origin, self.compiled = ledger, origin, compiled
         self.twin: Callable[..., Any] | None = None
         self.eager = graphs.copy_graph(gm)
-        graphs.mend_powers(self.eager)
+        graphs.fix_negative_powers(self.eager)
         self.held = graphs.lift_tensors(self.eager)
         self.names = graphs.input_names(self.eager)
-        self.obstacle = effects.why_not_twice(gm)
+        self.obstacle = effects.rerun_obstacle(gm)
         self.subject = Subject(
             name,
-            graphs.dtypes_in(gm),
-            graphs.reads_whole_storage(gm),
-            graphs.may_view_or_copy(gm),
-            graphs.multiplies(gm),
-            graphs.convolves(gm),
-            effects.may_communicate(gm),
-            graphs.may_use_offsets(gm),
+            dtypes=graphs.dtypes_in(gm),
+            whole_storage=graphs.reads_whole_storage(gm),
+            may_view_or_copy=graphs.calls_any(gm, _VIEW_OR_COPY),
+            multiplies=graphs.calls_any(gm, _MULTIPLYING),
+            convolves=graphs.calls_any(gm, ("conv",)),
+            communicates=effects.may_communicate(gm),
+            true_offsets=graphs.calls_any(gm, _MADE_OF_AS_STRIDED),
         )
-        self.seeks_writes = not self.subject.whole_storage
+        self.writes_unknown = not self.subject.whole_storage
         """Whether it is still to be found which inputs the graph writes to. That is only worth it for large ones."""
 
     def alone(self) -> AbstractContextManager[None]:
         """Keeps what runs inside from the other ranks, with made-up results for its collectives."""
         return Simulation(None, improvise=True).running() if self.subject.communicates else nullcontext()
 
-    def keep_unmade_call(self, example_inputs: list[Any]) -> None:
-        """Leaves the evidence of a call for which the compiler raised."""
+    def keep_uncompiled_call(self, example_inputs: list[Any]) -> None:
+        """Keeps the example inputs as evidence when the compiler raised, so that the call was never made."""
         if not self.obstacle:
             inputs = self._inputs(graphs.with_made_up_tensors(example_inputs))
             begin(self.ledger, self.subject, self.ledger.calls(self.subject.name) + 1, inputs)
 
-    def rehearse(self, example_inputs: list[Any]) -> bool:
+    def trial_run(self, example_inputs: list[Any]) -> bool:
         """Runs the graph once on copies, and says whether it draws random numbers."""
-        mute = effects.MuteOps() if effects.has_mute_ops(self.eager) else None
+        outputless = effects.OutputlessOps() if effects.has_outputless_ops(self.eager) else None
         try:
             inputs = self._inputs(graphs.concrete(example_inputs))
             ambient = Ambient.now(accelerators_of(inputs.tensors))
-            with ambient.again(), self.alone(), mute or nullcontext():
+            with ambient.again(), self.alone(), outputless or nullcontext():
                 if not self._find_writes(inputs):
                     inputs.eager(self._copies(inputs))
                 drew = ambient.random.has_moved()
         except Exception:  # The calls will meet the same trouble, and be counted.
             swallowed("rehearsing a graph")
             drew = False
-        if mute and mute.acts_elsewhere:
+        if outputless and outputless.has_side_effect:
             self.obstacle = NotCompared.SIDE_EFFECT
         return drew and not self.obstacle
 
@@ -101,10 +106,10 @@ class _CheckedGraph:
 
     def _find_writes(self, inputs: Inputs) -> bool:
         """Runs the graph on copies to find the inputs that it only reads, if that is due. Says whether it has run."""
-        if not (self.seeks_writes and inputs.arguments and lie_in_much_memory(inputs.tensors)):
+        if not (self.writes_unknown and inputs.arguments and are_large(inputs.tensors)):
             return False
         copies, finder = self._copies(inputs), WriteFinder(self.eager)
-        self.seeks_writes = False
+        self.writes_unknown = False
         storages = [storages_of([copy]) for copy in copies]
         try:
             finder.run(*inputs.arguments(copies), enable_io_processing=False)
@@ -131,7 +136,7 @@ class _CheckedGraph:
             self.ledger.forward(NotCompared.UNCOPYABLE, self.subject.name)
             comparison = None
         else:
-            if self.seeks_writes:
+            if self.writes_unknown:
                 self._find_writes_late(inputs)
             comparison = begin(self.ledger, self.subject, number, inputs)
         if comparison is None:
@@ -142,14 +147,14 @@ class _CheckedGraph:
         return result
 
     def _find_writes_late(self, inputs: Inputs) -> None:
-        """For a graph whose example inputs were small, or fake as those of a DDP bucket are."""
+        """Finds the read-only inputs at call time, if the example inputs were small, or fake as in a DDP bucket."""
         with swallowing("finding the inputs that a graph writes"):
-            if lie_in_much_memory(inputs.tensors):
+            if are_large(inputs.tensors):
                 with Ambient.now(accelerators_of(inputs.tensors)).again(), self.alone():
                     self._find_writes(inputs)
 
     def _inputs(self, args: Sequence[Any]) -> Inputs:
-        """Reads list arguments now, because the graphs of compiled autograd empty them."""
+        """Flattens the arguments. Lists are read now, because the graphs of compiled autograd empty them."""
         args = [*args, *self.held]
         named = [leaf for name, arg in zip(self.names, args, strict=True) for leaf in leaves(arg, name)]
         for _, leaf in named:

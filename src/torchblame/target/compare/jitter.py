@@ -1,4 +1,4 @@
-"""Imitates rounding on code that has none of the compiler's, to see whether the script's own check can bear it."""
+"""Adds noise like rounding to a backend's results, to see whether the script's own check tolerates it."""
 
 from typing import Any
 
@@ -31,9 +31,7 @@ def jittered(backend: Backend, size: float) -> Backend:
             for tensor in (*written, *made):
                 tensor.data.copy_(noisy(tensor.data))
                 if tensor.grad_fn is not None:
-                    tensor.register_hook(
-                        never_traced(lambda gradient: gradient if gradient is None else noisy(gradient))
-                    )
+                    tensor.register_hook(never_traced(lambda grad: None if grad is None else noisy(grad)))
             return result
 
         return run

@@ -58,7 +58,7 @@ def hook(board: Switchboard) -> Iterator[None]:
                 result = call(args)
             with swallowing("comparing kernels"), torch.no_grad(), torch.random.fork_rng(devices=[]):
                 known = {nodes[name]: copy for name, copy in copies.items() if name in nodes}
-                for kernel in _Comparison(gm, known, graph, direction).kernels(inputs):
+                for kernel in _KernelInterpreter(gm, known, graph, direction).kernels(inputs):
                     board.emit(KernelRan(kernel))
             return result
 
@@ -74,7 +74,7 @@ def _copied(tensor: Any) -> Any:
 
 
 def _nodes_by_buffer(lowerer: Any) -> dict[str, Any]:
-    """A buffer that a later op writes to holds no one node's value."""
+    """Returns the FX node of each buffer. Mutated buffers are left out, since they hold no single node's value."""
     origins = {buffer.get_name(): buffer.get_origin_node() for buffer in lowerer.buffers}
     return {name: node for name, node in origins.items() if node is not None and name not in lowerer.mutated_buffers}
 
@@ -100,7 +100,7 @@ def _copying(file: str) -> Iterator[dict[str, _Copy]]:
         sys.settrace(before)
 
 
-class _Comparison(torch.fx.Interpreter):
+class _KernelInterpreter(torch.fx.Interpreter):
     def __init__(self, gm: Any, copies: dict[Any, _Copy], graph: Graph, direction: str | None) -> None:
         super().__init__(gm)
         self.copies, self.origin, self.direction = copies, graph, direction
@@ -150,8 +150,7 @@ class _Comparison(torch.fx.Interpreter):
 
 
 def _is_arbitrary(node: Any) -> bool:
-    """Whether eager has no reason to give the same numbers."""
+    """Whether the node is random or uninitialised, so that eager need not give the same numbers."""
     seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return (seeded and "attention" not in str(node.target)) or any(
-        w in str(node.target) for w in ("empty", "rand", "seed")
-    )
+    name = str(node.target)
+    return (seeded and "attention" not in name) or any(word in name for word in ("empty", "rand", "seed"))

@@ -1,4 +1,4 @@
-"""Counts the calls, and keeps the differences that are worth telling."""
+"""Counts compared and skipped calls, and keeps the differences that are worth reporting."""
 
 import threading
 from collections import Counter
@@ -6,6 +6,17 @@ from collections.abc import Callable
 
 from torchblame.model.checks.comparison import BY_CHOICE, Checking, Difference, Judgement, NotCompared, Tally
 from torchblame.target.compare.evidence import Evidence
+
+CallResult = NotCompared | list[Difference]
+"""The differences that a comparison found, or why there was no comparison."""
+
+
+def differences_in(outcome: CallResult) -> list[Difference]:
+    return [] if isinstance(outcome, NotCompared) else outcome
+
+
+def has_fault(outcome: CallResult) -> bool:
+    return any(each.judgement is Judgement.FAULT for each in differences_in(outcome))
 
 
 class Ledger:
@@ -15,7 +26,7 @@ class Ledger:
         self.known_fault: Difference | None = None
         """If every call is one call made again: a fault that it has already been judged to have."""
         self.evidence: Evidence | None = None
-        """Of the faulty call. Until there is one, of the latest call, for as long as it may still raise."""
+        """The faulty call. Until there is one, the latest call, for as long as it may still raise."""
         self._on_fault = on_fault
         self._lock = threading.RLock()
         self._calls: Counter[tuple[str, bool]] = Counter()
@@ -55,23 +66,21 @@ class Ledger:
             self.evidence = evidence
 
     def admit(self, function: str, obstacle: NotCompared | None = None, *, whole: bool = False) -> int | None:
-        """Counts a call of the function, and gives its number if it is to be compared."""
+        """Counts a call of the function, and returns its number if it is to be compared."""
         with self._lock:
             self._calls[function, whole] += 1
             number = self._calls[function, whole]
         self.keep(None)
-        reason = (
-            NotCompared.AFTER_FAULT
-            if self.fault
-            else obstacle
-            if self.options.selects(number)
-            else NotCompared.NOT_SELECTED
-        )
-        if reason:
-            self.forward(reason, function)
-        return None if reason else number
+        if self.fault:
+            obstacle = NotCompared.AFTER_FAULT
+        elif not self.options.selects(number):
+            obstacle = NotCompared.NOT_SELECTED
+        if obstacle:
+            self.forward(obstacle, function)
+            return None
+        return number
 
-    def forward(self, outcome: NotCompared | list[Difference], function: str) -> None:
+    def forward(self, outcome: CallResult, function: str) -> None:
         if isinstance(outcome, NotCompared) and outcome not in BY_CHOICE:
             with self._lock:
                 self._hindered[function] = None
@@ -81,14 +90,14 @@ class Ledger:
         with self._lock:
             self._unsupported[type_name] = None
 
-    def backward(self, outcome: NotCompared | list[Difference]) -> None:
+    def backward(self, outcome: CallResult) -> None:
         self._enter(self._backward, outcome)
 
-    def _enter(self, counts: Counter[NotCompared | None], outcome: NotCompared | list[Difference]) -> None:
+    def _enter(self, counts: Counter[NotCompared | None], outcome: CallResult) -> None:
         with self._lock:
             counts[outcome if isinstance(outcome, NotCompared) else None] += 1
             known = self.fault
-            for difference in () if isinstance(outcome, NotCompared) else outcome:
+            for difference in differences_in(outcome):
                 if difference.judgement is Judgement.FAULT:
                     self.fault = self.fault or difference
                 elif difference.judgement is Judgement.UNDECIDED:

@@ -7,30 +7,24 @@ from typing import Any
 
 import torch
 
-from torchblame.model.checks.comparison import Difference, DifferenceKind, Judgement, NotCompared, Value
+from torchblame.model.checks.comparison import Difference, DifferenceKind, Judgement, Value
 from torchblame.model.checks.tolerances import Precision
 from torchblame.target.compare.copies.heap import release_free_memory
 from torchblame.target.compare.copies.snapshots import Snapshot
 from torchblame.target.compare.evidence import Evidence
 from torchblame.target.compare.judging.distance import precision_of
-from torchblame.target.compare.ledger import Ledger
+from torchblame.target.compare.ledger import CallResult, Ledger, has_fault
 from torchblame.target.compare.reference.ambient import Ambient, accelerators_of
 from torchblame.target.compare.reference.backward import Gradients
-from torchblame.target.compare.reference.collectives import Log, Simulation
+from torchblame.target.compare.reference.collectives import CollectiveLog, Simulation
 from torchblame.target.compare.reference.float64 import Float64
-from torchblame.target.compare.reference.recording import Draws
+from torchblame.target.compare.reference.recording import RandomDraws
 from torchblame.target.compare.reference.reduced import reduced_dtypes
 from torchblame.target.compare.subject import Flat, Inputs, Run, Subject
 
-Computed = NotCompared | list[Difference]
-
-
-def has_fault(outcome: Computed) -> bool:
-    return not isinstance(outcome, NotCompared) and any(each.judgement is Judgement.FAULT for each in outcome)
-
 
 class ComparedCall:
-    """It holds none of the program's tensors, since the program's autograd graph holds it."""
+    """The saved state of one call. The program's autograd graph holds it, so it must hold no program tensor."""
 
     def __init__(self, ledger: Ledger, subject: Subject, number: int, inputs: Inputs) -> None:
         self.ledger, self.subject, self.number = ledger, subject, number
@@ -39,12 +33,12 @@ class ComparedCall:
             whole_storage=subject.whole_storage,
             true_offsets=subject.true_offsets,
             read_only=subject.read_only,
-            cautious=not subject.proven,
+            cautious=not subject.may_borrow,
         )
         self.ambient = Ambient.now(accelerators_of(inputs.tensors))
         self.inputs = replace(inputs, tensors=[])
         self.dtypes = self.ambient.autocast_dtypes | self.snapshot.dtypes
-        self.log = Log() if subject.communicates else None
+        self.log = CollectiveLog() if subject.communicates else None
         devices = {tensor.device.type for tensor in inputs.tensors if tensor.dtype is torch.float32}
         self.dtypes |= reduced_dtypes(devices, multiplies=subject.multiplies, convolves=subject.convolves)
         self.drew = self.awaits_backward = False
@@ -55,8 +49,8 @@ class ComparedCall:
         traced = self.inputs.traced
         return Evidence(traced, self.number, self.snapshot, self.ambient, incoming, self.log) if traced else None
 
-    def tidy(self, outcome: Computed) -> None:
-        """Leaves as much memory as it can to whoever is about to be told of a fault."""
+    def trim_heap(self, outcome: CallResult) -> None:
+        """Returns freed memory to the system before a fault is reported, since handling the fault may need it."""
         if self.snapshot.is_large and has_fault(outcome):
             release_free_memory()
 
@@ -65,11 +59,11 @@ class ComparedCall:
         return precision_of(self.dtypes | self.subject.dtypes)
 
     def same_draws(self) -> bool:
-        """Equal seeds are not enough: compiled code may fill a mask in another order, or drop an unused draw."""
+        """Whether compiled and eager draw the same numbers. Even from one seed, the order may differ or a draw go."""
         compiled = self.inputs.twin or self.inputs.compiled
         if compiled is None:
             return False
-        mine, theirs = Draws(self.ambient.devices), Draws(self.ambient.devices)
+        mine, theirs = RandomDraws(self.ambient.devices), RandomDraws(self.ambient.devices)
         self.run(compiled, mine)
         self.run(self.inputs.eager, theirs)
         self.subject.streams_differ = not (theirs.draws and mine.same_as(theirs))

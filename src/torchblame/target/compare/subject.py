@@ -19,31 +19,33 @@ Flat = Callable[[list[Any]], list[Any]]
 
 @dataclass
 class Subject:
-    """A graph or a callable: what holds for all its calls."""
+    """What is known about a graph or a callable across all its calls."""
 
     name: str
     dtypes: set[Any] = field(default_factory=set)
-    """Those that it computes in. If they are not known, the first eager run is watched for them."""
+    """The dtypes that it computes in. If they are not known, the first eager run is watched for them."""
     whole_storage: bool = True
     may_view_or_copy: bool = True
+    """Whether some op is free to return either its input's memory or a copy."""
     multiplies: bool = True
     convolves: bool = True
     communicates: bool = False
     """Whether its runs need the other ranks simulated."""
     true_offsets: bool = False
+    """Whether a decomposition may write the storage offset of an input into the graph."""
     read_only: set[int] = field(default_factory=set)
-    """The places of the tensors that eager is known not to write to, nor the program before their backward."""
-    proven: bool = False
-    """Set once a call of the compiled code has been seen through with all its inputs copied."""
+    """The indices of the tensors that eager is known not to write to, nor the program before their backward."""
+    may_borrow: bool = False
+    """Set once a call of the compiled code has finished with all its inputs copied, so later ones may borrow."""
     streams_differ: bool = False
     """Set once the compiled code has been seen to draw other random numbers than eager."""
-    sampled: bool = False
+    distributions_compared: bool = False
     """Set once its own random numbers have been compared with eager's over many seeds."""
-    sloped: bool = False
-    """Set once its own gradients have been held against its own forward pass."""
+    slopes_compared: bool = False
+    """Set once its own gradients have been checked by finite differences."""
     noise: UsualNoise = field(default_factory=UsualNoise)
     waiting: deque[Any] = field(default_factory=deque)
-    """Weak references to the taps of calls whose backward has not run."""
+    """Weak references to the hooks of calls whose backward has not run."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Inputs:
     eager: Flat
     compiled: Flat | None = None
     twin: Flat | None = None
-    """Compiled to draw eager's random numbers. If there is one, it is compared in place of the program's own call."""
+    """The graph compiled with `fallback_random`. If there is one, it is compared in place of the program's own call."""
     traced: TracedModule | None = None
     arguments: Callable[[list[Any]], list[Any]] | None = None
     """For a graph: puts tensors in their places among its other arguments."""
@@ -65,7 +67,7 @@ class Inputs:
 class Run:
     outputs: list[Any]
     inputs: list[Any]
-    """As the call left them."""
+    """The input tensors as the call left them."""
     leaves: Sequence[Any] = ()
     ranks: Simulation | None = None
 
@@ -80,7 +82,7 @@ class Run:
         return [*self.outputs, *self.inputs]
 
     def gradients(self, incoming: dict[int, Any], wanted: Sequence[int]) -> list[Any]:
-        """Of the wanted inputs, given those of the results. None for an input that gets none."""
+        """Returns the gradients of the wanted inputs, given those of the results. None for an input that gets none."""
         results = self.results
         roots = [index for index in incoming if results[index].requires_grad]
         if not roots or not wanted:
@@ -92,7 +94,7 @@ class Run:
 
 
 def leaves_of(value: Any) -> list[Any]:
-    """What lies in nested lists and tuples."""
+    """Flattens nested lists and tuples."""
     if not isinstance(value, (list, tuple)):
         return [value]
     return [leaf for item in value for leaf in leaves_of(item)]

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_structure, tree_unflatten
 
 from torchblame.debug_log import swallowed
 from torchblame.model.checks.comparison import NotCompared
 from torchblame.target.compare.call import Comparison, begin
-from torchblame.target.compare.copies.trees import named_leaves, rebuilder
+from torchblame.target.compare.copies.trees import named_leaves
 from torchblame.target.compare.ledger import Ledger
 from torchblame.target.compare.reference.ambient import never_traced
 from torchblame.target.compare.reference.collectives import has_process_group
@@ -60,14 +61,14 @@ def _inputs(original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inp
     if isinstance(module, torch.nn.Module):
         state = {**dict(module.named_parameters()), **dict(module.named_buffers())}
     given = {"args": args, "kwargs": kwargs, "self": state}
-    leaves, rebuild = named_leaves(given), rebuilder(given)
+    leaves, structure = named_leaves(given), tree_structure(given)
     tensors = {name: leaf for name, leaf in leaves if isinstance(leaf, torch.Tensor)}
     others = copy.deepcopy({name: leaf for name, leaf in leaves if name not in tensors})
     order, tensor_names, python_random = [name for name, _ in leaves], list(tensors), random.getstate()
 
     def eager(copies: list[Any]) -> list[Any]:
         values = copy.deepcopy(others) | dict(zip(tensor_names, copies, strict=True))
-        call = rebuild([values[name] for name in order])
+        call = tree_unflatten([values[name] for name in order], structure)
         programs_random = random.getstate()
         random.setstate(python_random)
         try:

@@ -1,4 +1,4 @@
-"""What to change, for each kind of lie."""
+"""What to change, for each way in which a fake kernel can differ from the real one."""
 
 from collections.abc import Iterable
 

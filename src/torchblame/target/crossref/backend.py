@@ -6,8 +6,8 @@ from typing import Any
 
 from torchblame.model.checks.mismatch import Coverage, Mismatch, MismatchWarning, OpScope, Seen
 from torchblame.target.crossref.checker import CrossChecker
-from torchblame.target.crossref.fakes.graphs import compile_decomposed
-from torchblame.target.crossref.fakes.interception import OpInterceptor
+from torchblame.target.crossref.graphs import compile_decomposed
+from torchblame.target.crossref.interception import OpInterceptor
 from torchblame.target.crossref.selection import Selection
 
 
@@ -30,7 +30,7 @@ class CheckingBackend:
         return compile_decomposed(graph, example_inputs, self._interceptor, rescue_dropped=False)
 
     def as_traced(self, graph: Any, example_inputs: list[Any]) -> Callable[..., Any]:
-        """A backend that checks the ops as Dynamo traced them, which works even where AOTAutograd raises."""
+        """Compiles nothing, and checks the ops as Dynamo traced them, which works even where AOTAutograd raises."""
         return lambda *inputs: self._interceptor.run_graph(graph, Seen.EAGER, list(inputs))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from torchblame.model.checks.mismatch import Aspect, Coverage, Lie, Mismatch, Skip, site_of
+from torchblame.target.compare.copies.checksum import state_of
 from torchblame.target.crossref.advice import advice_for
 from torchblame.target.crossref.comparison import compare, undeclared_aliases
 from torchblame.target.crossref.fakes import operators
@@ -16,8 +17,8 @@ from torchblame.target.crossref.fakes.kernels import called_under_autocast
 from torchblame.target.crossref.fakes.operators import Operator
 from torchblame.target.crossref.fakes.origins import Origins
 from torchblame.target.crossref.fakes.promises import FakeRaised, Outputs, outputs_of, promise_of
-from torchblame.target.crossref.fakes.writes import ReturnedMemory, read_only_tensors, state_of
-from torchblame.target.crossref.history import History, Record, is_sampled
+from torchblame.target.crossref.fakes.writes import ReturnedMemory, read_only_tensors
+from torchblame.target.crossref.history import CallRecord, History, is_sampled
 from torchblame.target.crossref.selection import Selection
 
 _AGREED = Outputs(None, {})
@@ -53,6 +54,7 @@ class CrossChecker:
         self._skipped[reason] += 1
 
     def observe(self, call: OpCall, run: Callable[[], Any]) -> Any:
+        """Calls `run` exactly once, checks the call, and returns its result."""
         if reason := self._selection.excludes(call.operator) or call.obstacle:
             self.skip(reason)
             return run()
@@ -60,14 +62,14 @@ class CrossChecker:
         return (self._observe_custom if call.operator.custom else self._observe_built_in)(call, run, record)
 
     def report_missing_fakes(self) -> None:
-        """Call when the program is done. Until then it may try an op out first and register its fake afterwards."""
+        """Reports the ops that still have no fake kernel. Call it last: a program may register one after first use."""
         while self._without_fake:
             operator, mismatch = self._without_fake.pop(next(iter(self._without_fake)))
             if not operators.can_be_traced(operator):
                 self._publish(mismatch)
 
-    def _observe_built_in(self, call: OpCall, run: Callable[[], Any], record: Record | None) -> Any:
-        """A built-in op gives the same metadata for the same arguments, so one comparison stands for all."""
+    def _observe_built_in(self, call: OpCall, run: Callable[[], Any], record: CallRecord | None) -> Any:
+        """Checks a built-in op once for each set of arguments, since its metadata depends on nothing else."""
         if record is None or (record.promise is not None and not record.lies):
             self._count(record)
             return run()
@@ -81,8 +83,8 @@ class CrossChecker:
         self._report(call.operator, inputs, record.lies)
         return result
 
-    def _observe_custom(self, call: OpCall, run: Callable[[], Any], record: Record | None) -> Any:
-        """What a custom kernel does may depend on the data, so every call is held against the remembered promise."""
+    def _observe_custom(self, call: OpCall, run: Callable[[], Any], record: CallRecord | None) -> Any:
+        """Checks every call of a custom op against the cached fake result, since its kernel may depend on the data."""
         operator, inputs = call.operator, call.inputs()
         if record:
             record.calls += 1
@@ -117,7 +119,9 @@ class CrossChecker:
         self._report(operator, inputs, lies)
         return result
 
-    def _compare_custom(self, operator: Operator, inputs: NamedInputs, real: Outputs, record: Record) -> Sequence[Lie]:
+    def _compare_custom(
+        self, operator: Operator, inputs: NamedInputs, real: Outputs, record: CallRecord
+    ) -> Sequence[Lie]:
         promise = record.promise
         # Only a new fake run may accuse: the old promise could rest on a global setting that has changed since.
         if (
@@ -127,14 +131,14 @@ class CrossChecker:
             self._ask_fake(operator, inputs, real, record)
         return record.lies
 
-    def _ask_fake(self, operator: Operator, inputs: NamedInputs, real: Outputs, record: Record) -> None:
+    def _ask_fake(self, operator: Operator, inputs: NamedInputs, real: Outputs, record: CallRecord) -> None:
         promise = promise_of(operator, inputs)
         if not isinstance(promise, Skip):
             self._fake_runs += 1
             record.lies = tuple(compare(operator, inputs, promise, real))
         record.promise = promise
 
-    def _count(self, record: Record | None) -> None:
+    def _count(self, record: CallRecord | None) -> None:
         if record is None:
             self.skip(Skip.ONLY_NUMBERS_DIFFER)
         elif isinstance(record.promise, Skip):

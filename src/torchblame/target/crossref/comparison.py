@@ -48,7 +48,7 @@ def undeclared_aliases(operator: Operator, real: Outputs) -> Iterator[Lie]:
 
 
 def aliases(run: Outputs) -> dict[str, list[str]]:
-    """For each output that has elements, the inputs and earlier outputs whose memory it shares."""
+    """Returns, for each output that has elements, the inputs and earlier outputs whose memory it shares."""
     earlier = {f"argument {name}": tensor.memory for name, tensor in run.inputs.items() if tensor.memory}
     shared = {}
     for path, output in leaves(run.value, "output"):
@@ -109,11 +109,13 @@ def _agree(promised: Extent, real: Extent) -> bool:
 
 
 def _sizes(sizes: tuple[Extent, ...]) -> str:
-    return f"({', '.join('?' if size is None else str(size) for size in sizes)}{',' * (len(sizes) == 1)})"
+    return str(tuple(sizes)).replace("None", "?")
 
 
 def _layout(tensor: Metadata) -> str:
-    return tensor.layout + " with the conjugate bit" * tensor.conjugate + " with the negative bit" * tensor.negative
+    conjugate = " with the conjugate bit" if tensor.conjugate else ""
+    negative = " with the negative bit" if tensor.negative else ""
+    return tensor.layout + conjugate + negative
 
 
 def _sharing(names: list[str]) -> str:

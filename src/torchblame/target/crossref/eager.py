@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from torchblame.model.checks.mismatch import CrossrefResult, Mismatch, OpScope
 from torchblame.target.crossref.backend import is_checking_backend
 from torchblame.target.crossref.checker import CrossChecker
-from torchblame.target.crossref.fakes.interception import OpInterceptor
 from torchblame.target.crossref.fakes.stance import compiling_only
+from torchblame.target.crossref.interception import OpInterceptor
 from torchblame.target.crossref.selection import Selection
 
 

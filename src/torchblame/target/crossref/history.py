@@ -13,7 +13,7 @@ MAX_RECORDS = 1 << 14
 
 
 @dataclass
-class Record:
+class CallRecord:
     """What is known about one op with one set of arguments."""
 
     calls: int = 0
@@ -23,12 +23,12 @@ class Record:
 
 @dataclass
 class _CallFamily:
-    records: dict[Hashable, Record] = field(default_factory=dict)
+    records: dict[Hashable, CallRecord] = field(default_factory=dict)
     overflow: int = 0
 
 
 def is_sampled(count: int) -> bool:
-    """True for the first four of a series, then for each power of two."""
+    """Whether to check this call of a series: the first four, and then each power of two."""
     return count <= 4 or count.bit_count() == 1
 
 
@@ -37,15 +37,15 @@ class History:
         self._families: OrderedDict[Hashable, _CallFamily] = OrderedDict()
         self._records = 0
 
-    def record_for(self, family_key: Hashable, numbers: Hashable) -> Record | None:
-        """None for a call to pass over: its family has met many numbers, as with a step count or a learning rate."""
+    def record_for(self, family_key: Hashable, numbers: Hashable) -> CallRecord | None:
+        """Returns the call's record, or None to skip a call whose scalars keep changing, as a learning rate does."""
         family = self._families.get(family_key) or self._families.setdefault(family_key, _CallFamily())
         if record := family.records.get(numbers):
             return record
         if len(family.records) >= MAX_VARIANTS:
             family.overflow += 1
-            return Record() if is_sampled(family.overflow) else None
-        record = family.records[numbers] = Record()
+            return CallRecord() if is_sampled(family.overflow) else None
+        record = family.records[numbers] = CallRecord()
         self._records += 1
         while self._records > MAX_RECORDS and self._families:
             self._records -= len(self._families.popitem(last=False)[1].records)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from torchblame.target.compare.copies.heap import room_for, same_memory
+from torchblame.target.compare.copies.heap import allocate_bytes, same_memory
 
 _ALIGNMENT = 512
 _FAR = 64 << 10
@@ -12,11 +12,11 @@ _ROW = 8 * 509
 
 
 class UncopyableError(Exception):
-    """Its text names the kind of input."""
+    """An input cannot be copied. The message names its kind."""
 
 
 class StorageBlock:
-    """It starts out as a reference to the program's memory. `keep` or `borrow` fixes what the bytes are."""
+    """A byte range of one storage. It only refers to the program's memory until `keep` or `borrow` is called."""
 
     def __init__(self, storage: Any, start: int, end: int, *, true_offset: bool) -> None:
         self.start, self.size = start, end - start
@@ -34,7 +34,7 @@ class StorageBlock:
 
     def keep(self, *, for_now: bool = False) -> None:
         """Copies the bytes. A copy made `for_now` is given up by `settle`, unless it is needed."""
-        self._data = room_for(self.size, self._device).copy_(self._bytes())
+        self._data = allocate_bytes(self.size, self._device).copy_(self._bytes())
         if not for_now:
             self._source = None
 
@@ -56,11 +56,11 @@ class StorageBlock:
         return not (self._is_there() and torch.equal(self._fingerprint, _fingerprint(self._bytes())))
 
     def lend(self) -> Any:
-        """The storage that holds borrowed bytes."""
+        """Returns the storage that holds the borrowed bytes."""
         return self._bytes().untyped_storage()
 
     def private(self) -> "StorageBlock":
-        """A block that borrows from a copy of its own."""
+        """Returns a block that borrows from a copy of its own, and not from the program."""
         if not self.is_borrowed:
             return self
         block = StorageBlock(self.copy(torch.uint8, torch.uint8), 0, self.size, true_offset=True)
@@ -68,14 +68,14 @@ class StorageBlock:
         return block
 
     def copy(self, dtype: Any, wanted: Any) -> Any:
-        """A new storage with these numbers, converted to `wanted`."""
+        """Returns a new storage with these numbers, converted from `dtype` to `wanted`."""
         start, size = self.start - self.shift, self.size
         if wanted is dtype:
-            room = room_for(start + size, self._device)
+            room = allocate_bytes(start + size, self._device)
             room[start:].copy_(self._bytes())
         else:
             start, size = (each // dtype.itemsize * wanted.itemsize for each in (start, size))
-            room = room_for(start + size, self._device)
+            room = allocate_bytes(start + size, self._device)
             room[start:].view(wanted).copy_(self._bytes().view(dtype))
         return room.untyped_storage()
 
@@ -101,7 +101,7 @@ class StorageBlock:
 
 
 def _fingerprint(raw: Any) -> Any:
-    """Sums of the bytes as rows of words, in one pass, and the bytes left over at both ends.
+    """Returns the column sums of the bytes, read as rows of words, and the bytes left over at both ends.
 
     The rows have a prime length, so moved numbers show, and an odd count, so flipped signs do not cancel.
     """

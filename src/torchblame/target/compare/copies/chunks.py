@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 CHUNK = 1 << 18
-"""Elements."""
+"""The most elements in one chunk."""
 
 
 def chunks(*tensors: Any) -> Iterator[tuple[Any, ...]]:
-    """Matching views of tensors of one shape, which between them cover each element once."""
+    """Yields matching views of tensors of one shape, which between them cover each element once."""
     first = tensors[0]
     if first.numel() <= CHUNK:
         yield tensors

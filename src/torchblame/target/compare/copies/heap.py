@@ -1,4 +1,4 @@
-"""What the C library does faster than torch, or instead of it: getting, comparing and giving back host memory."""
+"""Allocates, compares and releases host memory through the C library, where torch is slower or cannot."""
 
 import ctypes
 import mmap
@@ -12,8 +12,8 @@ _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctyp
 _HUGE_PAGES_FROM = 4 << 20
 
 
-def room_for(size: int, device: Any) -> Any:
-    """Uninitialised bytes. Most of the time of a large copy would go on small pages, so this asks for huge ones."""
+def allocate_bytes(size: int, device: Any) -> Any:
+    """Returns uninitialised bytes. It asks for huge pages, since page faults would dominate a large copy."""
     room = torch.empty(size, dtype=torch.uint8, device=device)
     if size >= _HUGE_PAGES_FROM and room.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -room.data_ptr() % mmap.PAGESIZE

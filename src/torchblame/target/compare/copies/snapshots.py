@@ -11,7 +11,6 @@ from torchblame.target.compare.copies import wrappers
 from torchblame.target.compare.copies.blocks import StorageBlock, UncopyableError
 from torchblame.target.compare.copies.heap import same_memory
 from torchblame.target.compare.copies.widening import Widened
-from torchblame.target.compare.copies.wrappers import widened
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _LARGE_CALL = 8 << 20
@@ -30,15 +29,15 @@ def is_plain(tensor: Any) -> bool:
 
 
 def plain_parts(tensor: Any) -> list[Any]:
-    """The plain tensors that this one consists of."""
+    """Returns the plain tensors that this one consists of."""
     if is_plain(tensor):
         return [] if tensor._is_zerotensor() else [tensor]
     apart = wrappers.take_apart(tensor)
     return [part for inner in apart[0].values() for part in plain_parts(inner)] if apart else []
 
 
-def lie_in_much_memory(tensors: Iterable[Any]) -> bool:
-    """Whether a snapshot of these would gain from knowing which of them are written to."""
+def are_large(tensors: Iterable[Any]) -> bool:
+    """Whether these take so much memory that a snapshot should borrow those that are not written to."""
     return sum(part.untyped_storage().nbytes() for tensor in tensors for part in plain_parts(tensor)) > _LARGE_CALL
 
 
@@ -49,7 +48,7 @@ def _is_freed(tensor: Any) -> bool:
 
 
 def memory_of(tensor: Any) -> tuple[int, int, int] | None:
-    """The tensor's storage, and the bytes in it from its first element to the end of its last."""
+    """Returns the identity of the tensor's storage, and the start and end of its bytes there. None if it has none."""
     if tensor.numel() == 0 or tensor._is_zerotensor():
         return None
     if tensor.is_contiguous():
@@ -61,7 +60,7 @@ def memory_of(tensor: Any) -> tuple[int, int, int] | None:
 
 
 def same_bits(a: Any, b: Any) -> bool:
-    """A quick test for the many inputs that a call leaves alone. It may say no to tensors that are equal."""
+    """Whether two plain tensors are equal, by a quick test that may say no to equal ones."""
     if not (is_plain(a) and is_plain(b)):
         return False
     if a._is_zerotensor() or b._is_zerotensor():
@@ -73,24 +72,24 @@ def same_bits(a: Any, b: Any) -> bool:
 
 
 def holds_the_same(a: Any, b: Any) -> bool:
-    """`same_bits` for tensors of any kind, whose memory may have been freed."""
+    """Whether `same_bits` holds for all parts of two tensors of any kind. False if their memory was freed."""
     pairs = zip(plain_parts(a), plain_parts(b), strict=False)
     return all(not (_is_freed(one) or _is_freed(other)) and same_bits(one, other) for one, other in pairs)
 
 
 def version_of(tensor: Any) -> int | None:
-    """It moves with every write. Tensors made in inference mode keep no such count."""
+    """Returns the version counter, or None for an inference tensor, which has none."""
     return None if tensor.is_inference() else int(tensor._version)
 
 
 def is_tracked(tensor: Any) -> bool:
-    """`requires_grad`, except for a view taken under no_grad, which claims it although no gradient passes."""
+    """Whether gradients flow to the tensor. A view taken under no_grad has `requires_grad`, although none do."""
     untracked_view = tensor.grad_fn is None and tensor._is_view() and tensor._base.requires_grad
     return bool(tensor.requires_grad and not untracked_view)
 
 
-class _Form:
-    """All that there is to a tensor but its numbers."""
+class _PlainMeta:
+    """The metadata of a plain tensor."""
 
     def __init__(self, tensor: Any) -> None:
         self.block: int | None = None
@@ -101,7 +100,7 @@ class _Form:
         self.ragged_size = wrappers.ragged_size(tensor)
 
     def over(self, storage: Any, dtype: Any, shift: int = 0) -> Any:
-        """`shift` is how many of the program's bytes the storage leaves out at its start."""
+        """Builds the tensor on `storage`, which leaves out the first `shift` bytes of the program's."""
         offset, shape, strides = self.geometry
         if self.zero:
             return torch._efficientzerotensor(shape, dtype=dtype, device=self.device)
@@ -116,15 +115,18 @@ class _Form:
         return tensor
 
 
-class _Composite:
-    """A wrapper subclass or a sparse tensor: the forms of the tensors inside it, and how to put them together."""
+class _CompositeMeta:
+    """The metadata of a wrapper subclass or a sparse tensor: that of its inner tensors, and how to assemble them."""
 
-    def __init__(self, tensor: Any, inner: list["_Form | _Composite"], build: wrappers.Build) -> None:
+    def __init__(self, tensor: Any, inner: list["_Meta"], build: wrappers.Build) -> None:
         self.inner, self.build = inner, build
         self.requires_grad, self.leaf = tensor.requires_grad, tensor.is_leaf
 
 
-class _Computed(torch.autograd.Function):
+_Meta = _PlainMeta | _CompositeMeta
+
+
+class _NonLeaf(torch.autograd.Function):
     """Gives a leaf's memory a history, so that it may be written to like the computed tensor that it stands for."""
 
     @staticmethod
@@ -147,16 +149,16 @@ class Snapshot:
         read_only: Collection[int] = (),
         cautious: bool = False,
     ) -> None:
-        """Unless `whole_storage`, memory that no input covers is left out: a batch may be a view of a data set.
+        """Saves the tensors. Unless `whole_storage`, only the bytes that they cover: a batch may view a data set.
 
         Large inputs whose places are in `read_only` are borrowed. If `cautious`, they are copied until `settle`.
         """
         if torch.autograd.forward_ad._current_level >= 0:
             raise UncopyableError("dual Tensor")
-        seen: dict[int, tuple[Any, _Form | _Composite]] = {}
+        seen: dict[int, tuple[Any, _Meta]] = {}
         self._forms = [_form_of(tensor, seen) for tensor in tensors]
         self.dtypes = {tensor.dtype for tensor, _ in seen.values()}
-        self.has_parts = any(isinstance(form, _Composite) for form in self._forms)
+        self.has_parts = any(isinstance(form, _CompositeMeta) for form in self._forms)
         written = {each for i, form in enumerate(self._forms) if i not in read_only for each in _plain_forms(form)}
         self._blocks: list[StorageBlock] = []
         unwritten = set()
@@ -186,27 +188,27 @@ class Snapshot:
             block.settle()
 
     def changed(self) -> list[int]:
-        """The places of the borrowed inputs that are no longer as they were. Their old numbers are lost."""
+        """Returns the indices of the borrowed inputs that have been overwritten. Their old numbers are lost."""
         blocks = {index for index, block in enumerate(self._blocks) if block.has_changed()}
         if not blocks:
             return []
         return [i for i, form in enumerate(self._forms) if any(each.block in blocks for each in _plain_forms(form))]
 
     def private(self) -> "Snapshot":
-        """The same inputs, borrowed from one copy of their own, which can be lent to compiled code many times."""
+        """Returns a snapshot that borrows from one copy of its own, which is safe to lend to compiled code."""
         other = copy.copy(self)
         other._blocks = [block.private() for block in self._blocks]
         return other
 
     def copies(self, *, wide: bool = False, lend: bool = False) -> tuple[list[Any], list[Any]]:
-        """The copies, in float64 if `wide`, and for each the leaf that gets its gradient, or None.
+        """Returns copies, in float64 if `wide`, and for each the leaf that gets its gradient, or None.
 
         With `lend`, borrowed inputs lie in the program's own memory. That is only for code known not to write to them.
         """
         storages: dict[int, tuple[Any, Any]] = {}
 
-        def plain(form: _Form) -> Any:
-            dtype = widened(form.dtype) if wide else form.dtype
+        def plain(form: _PlainMeta) -> Any:
+            dtype = wrappers.widened(form.dtype) if wide else form.dtype
             if form.block is None:
                 return form.over(None, dtype)
             block = self._blocks[form.block]
@@ -222,7 +224,7 @@ class Snapshot:
                 raise UncopyableError("two inputs read the same memory as different dtypes")
             return form.over(storage, dtype, block.origin + block.shift)
 
-        made: dict[_Form | _Composite, tuple[Any, Any]] = {}
+        made: dict[_Meta, tuple[Any, Any]] = {}
         pairs = [_make(form, plain, wide, made) for form in self._forms]
         return [tensor for tensor, _ in pairs], [leaf for _, leaf in pairs]
 
@@ -233,13 +235,13 @@ class Snapshot:
                 self._blocks[form.block].restore(tensor.untyped_storage())
 
 
-_Span = tuple[int, int, _Form]
+_Span = tuple[int, int, _PlainMeta]
 
 
-def _by_storage(described: Iterable[tuple[Any, _Form | _Composite]]) -> Iterable[tuple[Any, list[_Span]]]:
+def _by_storage(described: Iterable[tuple[Any, _Meta]]) -> Iterable[tuple[Any, list[_Span]]]:
     storages: dict[int, tuple[Any, list[_Span]]] = {}
     for tensor, form in described:
-        if isinstance(form, _Form) and (memory := memory_of(tensor)):
+        if isinstance(form, _PlainMeta) and (memory := memory_of(tensor)):
             key, start, end = memory
             storage, spans = storages.setdefault(key, (tensor.untyped_storage(), []))
             if end > storage.nbytes():
@@ -248,9 +250,9 @@ def _by_storage(described: Iterable[tuple[Any, _Form | _Composite]]) -> Iterable
     return storages.values()
 
 
-def _clusters(spans: list[_Span], *, joined: bool) -> list[tuple[int, int, list[_Form]]]:
-    """The stretches of a storage that overlapping inputs cover, or one that holds them all if `joined`."""
-    found: list[tuple[int, int, list[_Form]]] = []
+def _clusters(spans: list[_Span], *, joined: bool) -> list[tuple[int, int, list[_PlainMeta]]]:
+    """Merges the overlapping spans of one storage, or all of them if `joined`."""
+    found: list[tuple[int, int, list[_PlainMeta]]] = []
     for start, end, form in sorted(spans, key=lambda span: span[0]):
         if found and (joined or start < found[-1][1]):
             low, high, forms = found[-1]
@@ -261,28 +263,28 @@ def _clusters(spans: list[_Span], *, joined: bool) -> list[tuple[int, int, list[
     return found
 
 
-def _plain_forms(form: _Form | _Composite) -> list[_Form]:
-    return [form] if isinstance(form, _Form) else [each for inner in form.inner for each in _plain_forms(inner)]
+def _plain_forms(form: _Meta) -> list[_PlainMeta]:
+    return [form] if isinstance(form, _PlainMeta) else [each for inner in form.inner for each in _plain_forms(inner)]
 
 
-def _form_of(tensor: Any, seen: dict[int, tuple[Any, _Form | _Composite]]) -> _Form | _Composite:
+def _form_of(tensor: Any, seen: dict[int, tuple[Any, _Meta]]) -> _Meta:
     if id(tensor) not in seen:
         if is_plain(tensor):
-            seen[id(tensor)] = tensor, _Form(tensor)
+            seen[id(tensor)] = tensor, _PlainMeta(tensor)
         elif apart := wrappers.take_apart(tensor):
             inner, build = apart
-            seen[id(tensor)] = tensor, _Composite(tensor, [_form_of(each, seen) for each in inner.values()], build)
+            seen[id(tensor)] = tensor, _CompositeMeta(tensor, [_form_of(each, seen) for each in inner.values()], build)
         else:
             raise UncopyableError(wrappers.type_name(tensor))
     return seen[id(tensor)][1]
 
 
 def _make(
-    form: _Form | _Composite, plain: Callable[[_Form], Any], wide: bool, made: dict[Any, tuple[Any, Any]]
+    form: _Meta, plain: Callable[[_PlainMeta], Any], wide: bool, made: dict[Any, tuple[Any, Any]]
 ) -> tuple[Any, Any]:
-    """A tensor of this form, and the leaf that gets its gradient."""
+    """Returns a tensor with this metadata, and the leaf that gets its gradient."""
     if form not in made:
-        if isinstance(form, _Form):
+        if isinstance(form, _PlainMeta):
             make = partial(plain, form)
         else:
             make = partial(form.build, [_make(each, plain, wide, made)[0] for each in form.inner], wide)
@@ -290,14 +292,14 @@ def _make(
         leaf = tensor.requires_grad_() if form.requires_grad else None
         if not form.leaf:
             with torch.enable_grad():
-                tensor = _Computed.apply(leaf, make)
+                tensor = _NonLeaf.apply(leaf, make)
         made[form] = tensor, leaf
     return made[form]
 
 
-def _plain_pairs(tensors: Sequence[Any], forms: Sequence[_Form | _Composite]) -> Iterator[tuple[Any, _Form]]:
+def _plain_pairs(tensors: Sequence[Any], forms: Sequence[_Meta]) -> Iterator[tuple[Any, _PlainMeta]]:
     for tensor, form in zip(tensors, forms, strict=True):
-        if isinstance(form, _Form):
+        if isinstance(form, _PlainMeta):
             yield tensor, form
         elif apart := wrappers.take_apart(tensor):
             # A jagged tensor may have cached more by now.

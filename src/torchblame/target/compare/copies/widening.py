@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from torchblame.target.compare.copies.heap import room_for
+from torchblame.target.compare.copies.heap import allocate_bytes
 
 _aten = torch.ops.aten
 _PICKING = (_aten.embedding, _aten.index_select, _aten.index, _aten.gather, _aten.take)
@@ -14,7 +14,7 @@ _RETYPING = (_aten.view.dtype, _aten._nested_view_from_jagged.default, _aten._ne
 
 
 class Widened(torch.Tensor):
-    """It never writes to the tensor that it reads, which may be the program's own."""
+    """A read-only float64 view of a narrower tensor, which may be the program's own."""
 
     narrow: Any
 
@@ -38,16 +38,16 @@ class Widened(torch.Tensor):
             return tree_map_only(torch.Tensor, cls, op(first.narrow, *args[1:], **kwargs))
         if first is not None and op.overloadpacket in _PICKING and "out" not in kwargs:
             return op(first.narrow, *args[1:], **kwargs).double()
-        return op(*in_full(args), **in_full(kwargs))
+        return op(*materialized(args), **materialized(kwargs))
 
 
-def in_full(tree: Any) -> Any:
-    """The same with real float64 tensors in place of the stand-ins."""
+def materialized(tree: Any) -> Any:
+    """Replaces each `Widened` in the tree by a real float64 tensor."""
     return tree_map_only(Widened, _converted, tree)
 
 
 def _converted(wide: Widened) -> Any:
     with _disable_current_modes():  # A mode is still on if it has left this op to a wrapper among the arguments.
         like = torch.empty_like(wide.narrow, device="meta")
-        room = room_for(8 * like.numel(), wide.device).view(torch.float64)
+        room = allocate_bytes(8 * like.numel(), wide.device).view(torch.float64)
         return room.as_strided(like.shape, like.stride()).copy_(wide.narrow)

@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_map_only
 
 from torchblame.debug_log import swallowed
 
-_WIDER = {True: torch.complex128, False: torch.float64}
 _INDICES = {
     torch.sparse_csr: ("crow_indices", "col_indices"),
     torch.sparse_bsr: ("crow_indices", "col_indices"),
@@ -27,7 +26,9 @@ Build = Callable[[list[Any], bool], Any]
 
 
 def widened(dtype: Any) -> Any:
-    return _WIDER[dtype.is_complex] if dtype.is_floating_point or dtype.is_complex else dtype
+    if dtype.is_complex:
+        return torch.complex128
+    return torch.float64 if dtype.is_floating_point else dtype
 
 
 def is_wrapper(value: Any) -> bool:
@@ -39,7 +40,7 @@ def is_sparse(tensor: Any) -> bool:
 
 
 def type_name(value: Any) -> str:
-    """What to call a value that cannot be handled, such as `DTensor` or `quantized Tensor`."""
+    """Returns the name for a value that cannot be handled, such as `DTensor` or `quantized Tensor`."""
     name = type(value).__name__
     if type(value) not in (torch.Tensor, torch.nn.Parameter):
         return name
@@ -53,8 +54,8 @@ def type_name(value: Any) -> str:
     return " ".join([*(kind for kind, holds in kinds.items() if holds), name])
 
 
-def arrived(value: Any) -> Any:
-    """The result that an AsyncCollectiveTensor stands for, once it is there. Any other value as it is."""
+def awaited(value: Any) -> Any:
+    """Waits for an AsyncCollectiveTensor and returns its result. Any other value is returned as it is."""
     module = sys.modules.get("torch.distributed._functional_collectives")
     if module is None or not isinstance(value, module.AsyncCollectiveTensor):
         return value
@@ -64,9 +65,9 @@ def arrived(value: Any) -> Any:
 
 
 def take_apart(tensor: Any) -> tuple[dict[str, Any], Build] | None:
-    """The tensors directly inside this one, by name, and the way back. None if it has none."""
+    """Returns the inner tensors by name, and a function that assembles such a tensor. None if it has none."""
     if is_wrapper(tensor):
-        arrived(tensor)
+        awaited(tensor)
         return _wrapper_apart(tensor)
     return _sparse_apart(tensor.detach()) if is_sparse(tensor) else None
 
@@ -102,8 +103,8 @@ def _sparse_apart(tensor: Any) -> tuple[dict[str, Any], Build]:
 
 
 def parts_of(value: Any) -> dict[str, Any]:
-    """The tensors that hold a value's numbers, by their path in it. What is no wrapper is its own part, at ''."""
-    if not is_wrapper(value := arrived(value)):
+    """Returns the innermost tensors of a wrapper by their path. Any other value is its own part, at ''."""
+    if not is_wrapper(value := awaited(value)):
         return {"": value}
     inner, _ = _wrapper_apart(value)
     return {
@@ -115,8 +116,8 @@ def parts_of(value: Any) -> dict[str, Any]:
 
 
 def map_parts(function: Callable[[str, Any], Any], tensor: Any, *, wide: bool = False, path: str = "") -> Any:
-    """A tensor like this one with no history, made of what the function gives for each path and part."""
-    if not is_wrapper(tensor := arrived(tensor)):
+    """Returns a detached tensor like this one, made of what the function returns for each path and part."""
+    if not is_wrapper(tensor := awaited(tensor)):
         made = function(path, tensor.detach())
         set_ragged_size(made, ragged_size(tensor))
         return made
@@ -126,7 +127,7 @@ def map_parts(function: Callable[[str, Any], Any], tensor: Any, *, wide: bool = 
 
 def arranged_alike(one: Any, other: Any) -> bool:
     """Whether equal values would have equal parts. Not so for a DTensor that is replicated and one that is partial."""
-    one, other = arrived(one), arrived(other)
+    one, other = awaited(one), awaited(other)
     if not (is_wrapper(one) or is_wrapper(other)):
         return True
     if type(one) is not type(other) or parts_of(one).keys() != parts_of(other).keys():
@@ -153,8 +154,8 @@ def is_redistributed(gradient: Any, result: Any) -> bool:
 
 
 def gradient_for(result: Any, gradient: Any) -> Any:
-    """A copy of a gradient that autograd accepts for this result, which may be in float64 or have its own offsets."""
-    if not is_wrapper(gradient := arrived(gradient)):
+    """Copies a gradient so that autograd accepts it for this result, which may be float64 or have its own offsets."""
+    if not is_wrapper(gradient := awaited(gradient)):
         return gradient.to(result.dtype, copy=True)
     wide = result.dtype is not gradient.dtype
     if result.is_nested:
@@ -166,7 +167,7 @@ def gradient_for(result: Any, gradient: Any) -> Any:
 
 
 def ragged_size(offsets: Any) -> Any:
-    """The symbol by which jagged tensors over these offsets know that they have one shape, or None."""
+    """Returns the nested int that jagged tensors over these offsets share, or None."""
     module = sys.modules.get("torch.nested._internal.nested_tensor")
     return module._tensor_symint_registry.get(offsets) if module and not offsets.is_floating_point() else None
 

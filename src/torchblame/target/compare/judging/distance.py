@@ -14,12 +14,12 @@ _MASK_SIZE = 1e4
 
 
 def precision_of(dtypes: Iterable[Any]) -> Precision:
-    """Returns that of the narrowest floating-point dtype."""
+    """Returns the precision of the narrowest floating-point dtype."""
     return narrowest(str(each).removeprefix("torch.") for each in dtypes if each.is_floating_point or each.is_complex)
 
 
 def numbers(value: Any) -> Any:
-    """A real, dense tensor with the same numbers, outside autograd."""
+    """Returns the value as a real, dense, detached tensor."""
     if not isinstance(value, torch.Tensor):
         return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
     value = value.detach()
@@ -31,20 +31,20 @@ def numbers(value: Any) -> Any:
 
 
 def pieces(*tensors: Any) -> Iterator[tuple[Any, ...]]:
-    """Matching chunks of tensors of one shape, with floats of at least 32 bits."""
+    """Yields matching chunks of tensors of one shape, with floats of at least 32 bits."""
     for views in chunks(*tensors):
         yield tuple(x.float() if x.is_floating_point() and x.element_size() < 4 else x for x in views)
 
 
 @dataclass(frozen=True)
-class Size:
-    """The root mean square sees a small error in all elements, and the peak a large error in one."""
+class Magnitude:
+    """The root mean square, which shows a small error in all elements, and the peak, which shows a large one in one."""
 
     rms: float
     peak: float
 
     @classmethod
-    def of(cls, tensor: Any) -> "Size":
+    def of(cls, tensor: Any) -> "Magnitude":
         if not tensor.numel():
             return cls(0.0, 0.0)
         low, high = torch.aminmax(tensor)
@@ -56,8 +56,8 @@ class Size:
         return cls(unit * norm / math.sqrt(tensor.numel()), peak)
 
     @classmethod
-    def of_all(cls, tensors: Iterable[Any]) -> "Size":
-        """Of all their elements together."""
+    def of_all(cls, tensors: Iterable[Any]) -> "Magnitude":
+        """Returns the magnitude of all their elements together."""
         sizes = [(cls.of(tensor), tensor.numel()) for tensor in tensors]
         if any(math.isnan(size.peak) for size, _ in sizes):
             return cls(math.nan, math.nan)
@@ -65,8 +65,8 @@ class Size:
         rms = math.hypot(*(size.rms * math.sqrt(n / count) for size, n in sizes))
         return cls(rms, max((size.peak for size, _ in sizes), default=0.0))
 
-    def relative_to(self, scale: "Size") -> float:
-        """Next to a tensor of zeros, which has no scale, a size counts as it is."""
+    def relative_to(self, scale: "Magnitude") -> float:
+        """Returns the larger of the two ratios to `scale`, or the absolute peak if `scale` is zero."""
         return max(self.rms / scale.rms, self.peak / scale.peak) if scale.rms else self.peak
 
 
@@ -81,12 +81,12 @@ class Gap:
 def gap(actual: Any, expected: Any) -> Gap:
     if not expected.is_floating_point():
         share = share_unequal(actual, expected)
-        error = Size.of_all(a.double() - b.double() for a, b in pieces(actual, expected) if share)
+        error = Magnitude.of_all(a.double() - b.double() for a, b in pieces(actual, expected) if share)
         return Gap(error.peak, share)
-    error = Size.of_all(a - b for a, b in pieces(actual, expected))
+    error = Magnitude.of_all(a - b for a, b in pieces(actual, expected))
     if not error.peak:
         return Gap(0.0, 0.0)
-    scale = Size.of_all(b for (b,) in pieces(expected))
+    scale = size_of(expected)
     if math.isfinite(error.peak) and scale.peak < _MASK_SIZE:
         return Gap(error.peak, error.relative_to(scale))
     kept = measurable(actual, expected)
@@ -94,33 +94,33 @@ def gap(actual: Any, expected: Any) -> Gap:
     return Gap(error.peak, error.relative_to(scale), not same_kinds(actual, expected))
 
 
-def size_of(tensor: Any, kept: Any) -> Size:
-    """Of the elements that the mask keeps, or of all if it is None."""
+def size_of(tensor: Any, kept: Any = None) -> Magnitude:
+    """Returns the magnitude of the elements in the mask `kept`, or of all if it is None."""
     if kept is None:
-        return Size.of_all(x for (x,) in pieces(tensor))
-    return Size.of_all(x[mask] for x, mask in pieces(tensor, kept))
+        return Magnitude.of_all(x for (x,) in pieces(tensor))
+    return Magnitude.of_all(x[mask] for x, mask in pieces(tensor, kept))
 
 
-def size_of_difference(one: Any, other: Any, kept: Any) -> Size:
+def size_of_difference(one: Any, other: Any, kept: Any) -> Magnitude:
     if kept is None:
-        return Size.of_all(a.double() - b for a, b in pieces(one, other))
-    return Size.of_all((a.double() - b)[mask] for a, b, mask in pieces(one, other, kept))
+        return Magnitude.of_all(a.double() - b for a, b in pieces(one, other))
+    return Magnitude.of_all((a.double() - b)[mask] for a, b, mask in pieces(one, other, kept))
 
 
 def measurable(actual: Any, expected: Any, *others: Any) -> Any:
-    """A mask of the elements that are finite in all, less the huge fill values of a mask, which would swamp the scale.
+    """Returns a mask of the elements that are finite in all, less huge fill values, which would swamp the scale.
 
     None stands for all elements.
     """
-    peaks = [size_of(tensor, None).peak for tensor in (expected, actual, *others)]
+    peaks = [size_of(tensor).peak for tensor in (expected, actual, *others)]
     if all(map(math.isfinite, peaks)) and peaks[0] < _MASK_SIZE:
         return None
-    peak = Size.of_all(b.nan_to_num(0, 0, 0) for (b,) in pieces(expected)).peak
+    peak = Magnitude.of_all(b.nan_to_num(0, 0, 0) for (b,) in pieces(expected)).peak
 
     def fill(a: Any, b: Any) -> Any:
         return (a == b) & (b.abs() >= max(_MASK_SIZE, peak / 2))
 
-    rest = Size.of_all(b.nan_to_num(0, 0, 0).masked_fill(fill(a, b), 0) for a, b in pieces(actual, expected)).peak
+    rest = Magnitude.of_all(b.nan_to_num(0, 0, 0).masked_fill(fill(a, b), 0) for a, b in pieces(actual, expected)).peak
     kept = torch.ones_like(expected, dtype=torch.bool)
     for mask, *values in pieces(kept, actual, expected, *others):
         for each in values:
@@ -132,13 +132,13 @@ def measurable(actual: Any, expected: Any, *others: Any) -> Any:
 
 def same_kinds(one: Any, other: Any) -> bool:
     """Whether NaN and the infinities lie in the same places."""
-    if not one.is_floating_point() or all(math.isfinite(size_of(x, None).peak) for x in (one, other)):
+    if not one.is_floating_point() or all(math.isfinite(size_of(x).peak) for x in (one, other)):
         return True
     return all(torch.equal(kinds(a), kinds(b)) for a, b in pieces(one, other))
 
 
 def kinds(tensor: Any) -> Any:
-    """0 for a finite element, 1 and -1 for the infinities, 2 for NaN."""
+    """Returns 0 for a finite element, 1 and -1 for the infinities, and 2 for NaN."""
     return tensor.isposinf().char() - tensor.isneginf().char() + 2 * tensor.isnan().char()
 
 

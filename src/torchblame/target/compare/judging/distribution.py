@@ -1,4 +1,4 @@
-"""Holds code that draws its own random numbers against eager, by what it gives over many seeds."""
+"""Compares code that draws its own random numbers with eager, by its results over many seeds."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,7 @@ Draw = Callable[[int], list[Any]]
 
 
 def first_unlike(compiled: Draw, eager: Draw, tolerance: float) -> tuple[int, str] | None:
-    """The place of a result whose mean, or whose size, is always above eager's or always below, and how."""
+    """Finds a result whose mean or RMS is always above eager's or always below. Returns its index and a description."""
     mine, theirs = ([_moments(sample(seed)) for seed in range(SEEDS)] for sample in (compiled, eager))
     for index, what in theirs[0]:
         if not all((index, what) in each for each in (*mine, *theirs)):
@@ -38,7 +38,7 @@ def _moments(results: list[Any]) -> dict[tuple[int, str], float]:
         if not (isinstance(result, torch.Tensor) and result.numel()):
             continue
         values = numbers(result)
-        size = size_of(values if values.is_floating_point() else values.float(), None)
+        size = size_of(values if values.is_floating_point() else values.float())
         if math.isfinite(size.peak):
             found[index, "mean"] = sum(float(x.double().sum()) for (x,) in pieces(values)) / values.numel()
             found[index, "root mean square"] = size.rms

@@ -14,7 +14,7 @@ from torchblame.model.checks.tolerances import Precision
 from torchblame.target.compare.copies.chunks import CHUNK
 from torchblame.target.compare.judging.distance import (
     Gap,
-    Size,
+    Magnitude,
     kinds,
     measurable,
     numbers,
@@ -24,7 +24,7 @@ from torchblame.target.compare.judging.distance import (
     size_of,
     size_of_difference,
 )
-from torchblame.target.compare.reference.float64 import Float64, Leaning, Rounding
+from torchblame.target.compare.reference.float64 import FlippedCloseCalls, Float64, Rounding
 from torchblame.target.compare.reference.recording import Recording
 
 _FACTOR = 5
@@ -42,7 +42,7 @@ Evaluate = Callable[[Any], list[Any]]
 
 @dataclass(eq=False)
 class Suspect:
-    """Judging it takes its tensors away, so that their memory is free for the next."""
+    """A value that differs from eager. Judging it drops its tensors, so that their memory is free for the next."""
 
     value: Value
     index: int
@@ -50,7 +50,7 @@ class Suspect:
     expected: Any
     gap: Gap
     tolerated: bool = False
-    """It is no fault whatever the reference says, and only its figures are wanted."""
+    """Whether it is within tolerance, so that the float64 run only adds figures."""
     missing: bool = False
     part: str = ""
     """Where in a wrapper subclass these numbers lie."""
@@ -67,6 +67,7 @@ class Ruling:
 
 
 def judge(suspects: list[Suspect], evaluate: Evaluate, devices: frozenset[Any], precision: Precision) -> list[Ruling]:
+    """Decides for each suspect whether it is a fault, by rerunning the call eagerly, in float64 and with noise."""
     recording = Recording(devices)
     try:
         cases = [_Case(suspect) for suspect in suspects]
@@ -74,32 +75,32 @@ def judge(suspects: list[Suspect], evaluate: Evaluate, devices: frozenset[Any], 
         _hand_out(cases, _Case.compare_exact, evaluate(Float64(recording)))
     except Exception as error:
         swallowed("running in float64")
-        return [_unsettled(suspect, "there is no float64 reference", error) for suspect in suspects]
+        return [_undecided(suspect, "there is no float64 reference", error) for suspect in suspects]
     for trial in _trials(recording, precision):
         if all(case.verdict for case in cases):
             break
         try:
-            _hand_out(cases, partial(_Case.consider, close_call=isinstance(trial, Leaning)), evaluate(trial))
+            _hand_out(cases, partial(_Case.consider, close_call=isinstance(trial, FlippedCloseCalls)), evaluate(trial))
         except Exception as error:
             swallowed("imitating rounding")
-            return [case.verdict or _unsettled(case.suspect, "a trial of rounding failed", error) for case in cases]
+            return [case.verdict or _undecided(case.suspect, "a trial of rounding failed", error) for case in cases]
     return [case.verdict or case.conclude() for case in cases]
 
 
 def _hand_out(cases: list["_Case"], take: Callable[["_Case", Any], None], values: list[Any]) -> None:
-    """Each value is gone before the next is looked at, and all are before the next run."""
+    """Passes each case its value, and empties `values` on the way so that each is freed before the next is used."""
     for case in cases:
         take(case, values.pop(0))
 
 
-def shape_can_vary(index: int, evaluate: Evaluate, devices: frozenset[Any]) -> bool:
-    """Whether the shape of a result hangs on a close call, as that of `x[x > limit]` may."""
+def shape_can_vary(evaluate: Evaluate, devices: frozenset[Any]) -> bool:
+    """Whether the shape of the one evaluated result depends on rounding, as that of `x[x > limit]` may."""
     recording = Recording(devices)
-    modes = recording, Float64(recording), Leaning(recording, 1), Leaning(recording, -1)
+    modes = recording, Float64(recording), FlippedCloseCalls(recording, 1), FlippedCloseCalls(recording, -1)
     shapes = set()
     for mode in modes:
         try:
-            shapes.add(evaluate(mode)[index].shape)
+            shapes.add(evaluate(mode)[0].shape)
         except Exception:
             swallowed("looking for a shape that depends on rounding")
             return bool(recording.operands or recording.margins)
@@ -110,10 +111,10 @@ def _trials(recording: Recording, precision: Precision) -> Iterator[Float64]:
     for seed in range(_ROUNDING_TRIALS):
         yield Rounding(recording, precision.bits, seed)
         if seed == 0 and recording.margins:
-            yield from (Leaning(recording, 1), Leaning(recording, -1))
+            yield from (FlippedCloseCalls(recording, 1), FlippedCloseCalls(recording, -1))
 
 
-def _unsettled(suspect: Suspect, what: str, error: Exception) -> Ruling:
+def _undecided(suspect: Suspect, what: str, error: Exception) -> Ruling:
     if suspect.tolerated:
         return Ruling(Judgement.ROUNDING)
     reason = str(error).partition("\n")[0] or type(error).__name__
@@ -131,8 +132,8 @@ class _Case:
         self.zeros = suspect.expected.new_zeros(()).expand(self.shape)
         self.exact: Any = None
         self.kept: Any = None
-        self.scale = Size(0.0, 0.0)
-        self.unsteadiness: Size | float | None = None
+        self.scale = Magnitude(0.0, 0.0)
+        self.unsteadiness: Magnitude | float | None = None
         """How far a second eager run lies from the first. None if it has another shape."""
         self.misplaced = 0
         self.compiled_error = self.eager_error = self.noise = 0.0
@@ -165,7 +166,7 @@ class _Case:
             self.kept = measurable(actual, expected, exact)
             self.scale = max(size_of(exact, self.kept), size_of(expected, self.kept), key=lambda size: size.rms)
         if self.kept is not None:
-            self.misplaced = sum(_misplaced(*each) for each in pieces(actual, expected, exact))
+            self.misplaced = sum(_count_wrong_non_finite(*each) for each in pieces(actual, expected, exact))
         errors = (self._relative(self._apart(each, exact, self.kept)) for each in (actual, expected))
         self.compiled_error, self.eager_error = errors
 
@@ -196,11 +197,11 @@ class _Case:
     def _numbers(self, value: Any) -> Any:
         return self.zeros if value is None else numbers(value)
 
-    def _apart(self, one: Any, other: Any, kept: Any) -> Size | float:
+    def _apart(self, one: Any, other: Any, kept: Any) -> Magnitude | float:
         return size_of_difference(one, other, kept) if self.floats else share_unequal(one, other)
 
-    def _relative(self, apart: Size | float) -> float:
-        error = apart.relative_to(self.scale) if isinstance(apart, Size) else apart
+    def _relative(self, apart: Magnitude | float) -> float:
+        error = apart.relative_to(self.scale) if isinstance(apart, Magnitude) else apart
         return math.inf if math.isnan(error) else error
 
     def _settle(self, judgement: Judgement, detail: str = "", *, close_call: bool = False) -> Ruling:
@@ -213,13 +214,13 @@ class _Case:
         return self.verdict
 
 
-def _misplaced(actual: Any, expected: Any, exact: Any) -> int:
+def _count_wrong_non_finite(actual: Any, expected: Any, exact: Any) -> int:
     """Counts wrong NaNs and infinities. Where eager itself overflows, or nearly, either answer will do."""
     sound = (kinds(expected) == kinds(exact)) & ~(expected.isfinite() & _near_overflow(expected))
     return int((sound & (kinds(actual) != kinds(expected))).sum())
 
 
 def _near_overflow(tensor: Any) -> Any:
-    """Values were widened to float32 by now, so the limit of float16 counts as well."""
+    """Marks the elements near their dtype's limit, or that of float16, since halves are float32 by now."""
     size, half = tensor.abs(), torch.finfo(torch.float16).max
     return (size > torch.finfo(tensor.dtype).max / 2) | ((size > 0.99 * half) & (size <= half))

@@ -13,7 +13,7 @@ class UsualNoise:
         self._last: dict[Value, tuple[int, Gap]] = {}
 
     def covers(self, value: Value, gap: Gap) -> bool:
-        """Both figures must fit, or the noise of large early gradients would hide a fault in small late ones."""
+        """Whether the gap is usual, both absolute and relative: large early gradients must not hide a later fault."""
         usual = self._usual.get(value, Gap(0.0, 0.0))
         return gap.absolute <= _HEADROOM * usual.absolute and gap.relative <= _HEADROOM * usual.relative
 

@@ -1,4 +1,4 @@
-"""Holds the gradients of code that draws its own random numbers against its own forward pass.
+"""Checks the gradients of code that draws its own random numbers by finite differences.
 
 Eager cannot repeat those draws. But under one seed the outputs must move as the gradients say that they will.
 """
@@ -18,7 +18,7 @@ Shifted = Callable[[int, dict[int, tuple[Any, float]]], Run]
 def contradiction(
     compiled: Shifted, eager: Shifted, incoming: dict[int, Any], wanted: Sequence[int], step: float
 ) -> str | None:
-    """Eager shows how much of a miss comes from the method: from kinks, rounding, or a detached tensor."""
+    """Describes how the compiled gradients miss, if by far more than eager's, which show the method's own error."""
     mine = []
     for seed in range(_SEEDS):
         mine.append(_miss(compiled, seed, incoming, wanted, step))
@@ -31,11 +31,12 @@ def contradiction(
 
 
 def _miss(call: Shifted, seed: int, incoming: dict[int, Any], wanted: Sequence[int], step: float) -> float:
+    """Returns the relative error with which the gradients predict the effect of a step along them."""
     run = call(seed, {})
     gradients = {
         i: g for i, g in zip(wanted, run.gradients(incoming, wanted), strict=True) if g is not None and g.any()
     }
-    factors = {i: step * size_of(run.inputs[i].detach(), None).rms / size_of(g, None).rms for i, g in gradients.items()}
+    factors = {i: step * size_of(run.inputs[i].detach()).rms / size_of(g).rms for i, g in gradients.items()}
     del run
 
     def reached(sign: int) -> float:

@@ -9,7 +9,7 @@ import torch
 
 from torchblame.model.checks.comparison import DifferenceKind, Value, ValueRole
 from torchblame.target.compare.copies.snapshots import is_plain, is_tracked, memory_of
-from torchblame.target.compare.copies.wrappers import arrived
+from torchblame.target.compare.copies.wrappers import awaited
 from torchblame.target.compare.subject import Run
 
 
@@ -58,9 +58,9 @@ def _traits(value: Any) -> list[tuple[DifferenceKind, Any]]:
 
 
 def _sharing(run: Run) -> set[tuple[int, int]]:
-    """The pairs of results whose memory overlaps. Outputs that only lie side by side in one pool do not count."""
+    """Returns the pairs of results whose memory overlaps. Outputs that lie side by side in one pool do not count."""
     storages: dict[int, list[tuple[int, int, int]]] = {}
-    results = [arrived(result) for result in run.results]
+    results = [awaited(result) for result in run.results]
     for index, result in enumerate(results):
         if isinstance(result, torch.Tensor) and is_plain(result) and (memory := memory_of(result)):
             storages.setdefault(memory[0], []).append((index, *memory[1:]))
@@ -75,12 +75,9 @@ def _sharing(run: Run) -> set[tuple[int, int]]:
 
 
 def _share_an_element(a: Any, b: Any) -> bool:
-    """For tensors whose spans overlap. Columns of one matrix have that, and still share nothing."""
-    if (
-        a.data_ptr() == b.data_ptr()
-        or a.element_size() != b.element_size()
-        or (a.is_contiguous() and b.is_contiguous())
-    ):
+    """Whether tensors with overlapping spans really share memory. Two columns of one matrix do not."""
+    both_contiguous = a.is_contiguous() and b.is_contiguous()
+    if both_contiguous or a.data_ptr() == b.data_ptr() or a.element_size() != b.element_size():
         return True
     marks = torch.zeros(a.untyped_storage().nbytes() // a.element_size(), dtype=torch.bool, device=a.device)
     marks.as_strided(a.shape, a.stride(), a.storage_offset()).fill_(True)

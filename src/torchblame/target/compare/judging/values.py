@@ -10,11 +10,12 @@ import torch
 from torchblame.model.checks.comparison import Difference, DifferenceKind, Judgement, NotCompared, Value, ValueRole
 from torchblame.target.compare.copies import wrappers
 from torchblame.target.compare.copies.snapshots import is_plain, same_bits
-from torchblame.target.compare.copies.widening import in_full
+from torchblame.target.compare.copies.widening import materialized
 from torchblame.target.compare.judging.distance import gap, numbers
 from torchblame.target.compare.judging.judge import ALL_NOISE, Ruling, Suspect, judge
+from torchblame.target.compare.ledger import CallResult
 from torchblame.target.compare.reference.recording import Reseeding
-from torchblame.target.compare.state import ComparedCall, Computed
+from torchblame.target.compare.state import ComparedCall
 from torchblame.target.compare.subject import Flat
 
 _FIRST_BATCH = 16 << 20
@@ -26,8 +27,8 @@ Rerun = Callable[[Flat, Any, list[int]], list[Any]]
 
 def compare_values(
     call: ComparedCall, values: list[Value], actuals: list[Any], expecteds: list[Any], rerun: Rerun
-) -> Computed:
-    """Empties the two lists, so that what is under no suspicion is freed before anything runs in float64."""
+) -> CallResult:
+    """Returns the judged differences. Empties both lists, so that the rest is freed before the float64 run."""
     suspects, unalike = _sift(call, values, actuals, expecteds)
     judged = _judge(call, suspects, rerun)
     return judged if isinstance(judged, NotCompared) else judged + unalike
@@ -36,14 +37,14 @@ def compare_values(
 def _sift(
     call: ComparedCall, values: list[Value], actuals: list[Any], expecteds: list[Any]
 ) -> tuple[list[Suspect], list[Difference]]:
-    """What to hold against float64, and the values that cannot be judged since they are wrapped differently."""
+    """Returns the values to judge in float64, and undecided differences for those that are wrapped differently."""
     differing, unalike = [], []
     for index, (value, actual, expected) in enumerate(zip(values, actuals, expecteds, strict=True)):
         found = list(_suspects(call, index, value, actual, expected))
         if actual is None or expected is None or wrappers.arranged_alike(actual, expected):
             differing += found
         elif _shapes(actual) != _shapes(expected) or not all(suspect.tolerated for suspect in found):
-            names = [wrappers.type_name(wrappers.arrived(each)) for each in (actual, expected)]
+            names = [wrappers.type_name(wrappers.awaited(each)) for each in (actual, expected)]
             detail = f"compiled {names[0]} and eager {names[1]} keep their numbers in different ways"
             unalike.append(call.difference(value, DifferenceKind.VALUES, Judgement.UNDECIDED, detail=detail))
     actuals.clear()
@@ -55,8 +56,8 @@ def _sift(
     return suspects, unalike
 
 
-def _judge(call: ComparedCall, suspects: list[Suspect], rerun: Rerun) -> Computed:
-    """Goes in batches, and stops after the first with a fault in it."""
+def _judge(call: ComparedCall, suspects: list[Suspect], rerun: Rerun) -> CallResult:
+    """Judges the suspects in batches, and stops after the first batch with a fault."""
     if all(suspect.tolerated for suspect in suspects):
         if call.snapshot.is_large:  # A float64 run would be dear, and only add figures.
             return [_conclude(call, suspect, Ruling(Judgement.ROUNDING)) for suspect in suspects]
@@ -65,7 +66,7 @@ def _judge(call: ComparedCall, suspects: list[Suspect], rerun: Rerun) -> Compute
 
     def evaluate(batch: list[Suspect], mode: Any) -> list[Any]:
         results = rerun(call.inputs.eager, mode, [suspect.index for suspect in batch])
-        return [in_full(_part(result, suspect.part)) for suspect, result in zip(batch, results, strict=True)]
+        return [materialized(_part(result, suspect.part)) for suspect, result in zip(batch, results, strict=True)]
 
     judged: list[tuple[Suspect, Ruling]] = []
     for batch in _batches(suspects, call.snapshot.nbytes // 4):
@@ -86,7 +87,7 @@ def _judge(call: ComparedCall, suspects: list[Suspect], rerun: Rerun) -> Compute
 
 
 def _known_fault(call: ComparedCall, suspects: list[Suspect]) -> tuple[Suspect, Ruling] | None:
-    """A value that is as far from eager as it was when these same inputs had it judged a fault, and that verdict."""
+    """Finds a suspect that matches the fault already known for these inputs, and returns it with that ruling."""
     known = call.ledger.known_fault
     if known is None or known.distance is None:
         return None
@@ -122,7 +123,7 @@ def _suspects(call: ComparedCall, index: int, value: Value, actual: Any, expecte
 
 def _suspect(call: ComparedCall, index: int, value: Value, part: str, actual: Any, expected: Any) -> Suspect | None:
     for each in (actual, expected):
-        if isinstance(each, torch.Tensor) and not _is_readable(each):
+        if isinstance(each, torch.Tensor) and not (is_plain(each) or wrappers.is_sparse(each)):
             call.ledger.unsupported(wrappers.type_name(each))
             return None
     missing = actual is None
@@ -144,7 +145,7 @@ def _suspect(call: ComparedCall, index: int, value: Value, part: str, actual: An
 
 
 def _differs_in_any_order(call: ComparedCall, suspect: Suspect, rerun: Rerun) -> bool:
-    """Two masks of one shape may have swapped places, which the list of draws does not show."""
+    """Whether the value still differs when each random op starts from one state. Equal-shaped masks may swap."""
     functions = call.inputs.twin or call.inputs.compiled or call.inputs.eager, call.inputs.eager
     actual, expected = (rerun(function, Reseeding(call.ambient.random), [suspect.index])[0] for function in functions)
     again = _suspect(
@@ -157,10 +158,6 @@ def _comparable(actual: Any, expected: Any) -> bool:
     if not (isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor)):
         return isinstance(actual, (int, float)) and isinstance(expected, (int, float))
     return bool(actual.shape == expected.shape)
-
-
-def _is_readable(tensor: Any) -> bool:
-    return is_plain(tensor) or wrappers.is_sparse(tensor)
 
 
 def _part(value: Any, path: str) -> Any:

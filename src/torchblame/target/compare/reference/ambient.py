@@ -12,7 +12,7 @@ _for_life = ExitStack()
 
 
 def _accelerator() -> Any:
-    """The accelerator's type, once the program has started it."""
+    """Returns the accelerator's type, or None until the program has initialised it."""
     device = torch._C._get_accelerator()
     started = getattr(getattr(torch, device.type, None), "is_initialized", None)
     return device.type if device.type != "cpu" and (started is None or started()) else None
@@ -21,7 +21,7 @@ def _accelerator() -> Any:
 @dataclass(frozen=True)
 class RandomState:
     states: dict[Any, Any]
-    """By device."""
+    """The generator state of each device. The key of the CPU is None."""
 
     @classmethod
     def of(cls, devices: frozenset[Any]) -> "RandomState":
@@ -46,7 +46,7 @@ class RandomState:
 
 
 def accelerators_of(tensors: list[Any]) -> frozenset[Any]:
-    """The devices, beside the CPU, whose generators a call on these tensors may draw from."""
+    """Returns the devices, beside the CPU, whose generators a call on these tensors may draw from."""
     devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
     if kind := _accelerator():
         devices.add(torch.device(kind, torch.accelerator.current_device_index()))

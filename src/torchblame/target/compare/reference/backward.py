@@ -15,7 +15,7 @@ from torchblame.debug_log import swallowed
 from torchblame.model.checks.comparison import NotCompared
 from torchblame.target.compare.copies.wrappers import arranged_alike, is_sparse, is_wrapper, map_parts, parts_of
 from torchblame.target.compare.reference.ambient import never_traced
-from torchblame.target.compare.reference.collectives import Log
+from torchblame.target.compare.reference.collectives import CollectiveLog
 
 GradientEdge = tuple[Any, int]
 Gradients = dict[int, Any]
@@ -23,8 +23,8 @@ GradientListener = Callable[[Gradients, Gradients], None]
 """Is given the gradients that came in, by result, and those that left, by input. None is one that never left."""
 
 
-class _Reader(torch.autograd.Function):
-    """Its node leads to that of a leaf. torch finds that with a view, which not every kind of tensor has."""
+class _LeafReader(torch.autograd.Function):
+    """Exposes a leaf's AccumulateGrad node. torch finds that through a view, which not every kind of tensor has."""
 
     @staticmethod
     def forward(ctx: Any, leaf: Any) -> Any:
@@ -40,7 +40,7 @@ def _edge(tensor: Any) -> GradientEdge | None:
         return None
     if is_wrapper(tensor) or is_sparse(tensor):
         with torch.enable_grad():
-            read = _Reader.apply(tensor)
+            read = _LeafReader.apply(tensor)
         return read.grad_fn.next_functions[0][0], 0
     edge = torch.autograd.graph.get_gradient_edge(tensor)
     return edge.node, edge.output_nr
@@ -59,7 +59,7 @@ class Boundary:
         return bool(self.first_node <= node._sequence_nr() < torch.autograd._get_sequence_nr())
 
 
-class Tap:
+class BackwardHooks:
     """Reports the first backward pass through one call. It holds none of the call's nodes, so it dies with them.
 
     If all gradients leave by one node, as those of compiled code do, it reports as soon as that node has run. Nothing
@@ -71,7 +71,7 @@ class Tap:
         listener: GradientListener,
         give_up: Callable[[NotCompared], None],
         on_start: Callable[[], None],
-        log: Log | None,
+        log: CollectiveLog | None,
     ) -> None:
         self._on_start: Callable[[], None] | None = on_start
         self._log, self._recording = log, ExitStack()
@@ -89,7 +89,7 @@ class Tap:
         return self._listener is not None and bool(self._handles)
 
     def attach(self, boundary: Boundary, results: Sequence[Any]) -> None:
-        """`results` are the call's outputs, and its inputs as they are now."""
+        """Hooks the nodes that the call made. `results` are its outputs, and its inputs as they are now."""
         entries: dict[GradientEdge, int] = {}
         for index, result in enumerate(results):
             if (edge := _edge(result)) and edge not in boundary.inputs and boundary.precedes(edge[0]):
@@ -194,7 +194,7 @@ def _cloned(path: str, part: Any) -> Any:
 
 
 def _sum(total: Any, gradient: Any, sign: int = 1) -> Any:
-    """DTensors are added part by part, since their own addition may communicate."""
+    """Returns `total + sign * gradient`. DTensors are added part by part, since their own addition may communicate."""
     if not hasattr(total, "placements"):
         return total.add(map_parts(_as_it_is, gradient), alpha=sign)
     if not arranged_alike(total, gradient):

@@ -39,13 +39,13 @@ def has_process_group() -> bool:
     return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
 
 
-class Log:
+class CollectiveLog:
     """The collectives of one call of the program, forward and backward."""
 
     def __init__(self) -> None:
         self.exchanges: list[Exchange] = []
         self.under = _thread.simulation
-        """A probe's call is itself simulated, and is recorded with the answers that it got."""
+        """The simulation that the call itself runs under, as a probe's does. Its answers are then what is recorded."""
         self._in_flight: list[tuple[Exchange, Any]] = []
         _logs.add(self)
 
@@ -84,7 +84,7 @@ class Log:
         self._in_flight.append((exchange, result.detach()))
 
     def note_arrival(self, tensor: Any) -> None:
-        """torch waits by storage, for all that is in flight to it."""
+        """Records the results of all collectives in flight to this tensor's storage, since torch waits by storage."""
         for exchange, result in self._in_flight:
             if result.untyped_storage()._cdata == tensor.untyped_storage()._cdata:
                 exchange.received = result.clone()
@@ -92,16 +92,16 @@ class Log:
 
 
 class Simulation:
-    """The other ranks as one run of ours sees them. With `improvise`, an answer that is not on record is made up."""
+    """Stands in for the other ranks in one run of ours. With `improvise`, it makes up answers that `log` lacks."""
 
-    def __init__(self, log: Log | None, *, improvise: bool = False) -> None:
+    def __init__(self, log: CollectiveLog | None, *, improvise: bool = False) -> None:
         self.matching = Matching(log.exchanges if log else [])
         self._improvise = improvise
         self._refused: str | None = None
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Nothing on this thread communicates. Raises CommunicationError if something would have had to."""
+        """Simulates this thread's collectives. Raises CommunicationError for one that needs the other ranks."""
         before = _thread.simulation, _thread.log
         _thread.simulation, _thread.log, self._refused = self, None, None
         try:
@@ -124,7 +124,9 @@ class Simulation:
         for index, sent in enumerate(_listed(args[0])):
             target = sent if in_place else kwargs.get("out")
             if exchange := self.matching.match(_kind(op, args, sent), sent):
-                result = exchange.answer(sent) if _is_heard(op, args) else exchange.received.to(sent.dtype, copy=True)
+                result = (
+                    exchange.answer(sent) if _input_matters(op, args) else exchange.received.to(sent.dtype, copy=True)
+                )
             elif self._improvise:
                 like = _listed(op(_on_meta(args[0]), *args[1:]))[index] if target is None else target
                 result = torch.empty_like(like, device=sent.device).copy_(fold(sent, like.shape))
@@ -143,7 +145,7 @@ def _on_meta(value: Any) -> Any:
 
 
 def _kind(op: Any, args: tuple[Any, ...], sent: Any) -> Hashable:
-    """The same for the in-place, out and coalesced forms of a collective. Its group comes last."""
+    """Returns a key that the in-place, out and coalesced forms of a collective share. The group comes last."""
     name = _SIMULATED.sub(r"\1", op.overloadpacket.__name__)
     return name, str(args[1:-1]), _group_name(args[-1]), tuple(sent.shape)
 
@@ -154,14 +156,14 @@ def _group_name(group: Any) -> str:
     return str(getattr(group, "group_name", group))
 
 
-def _is_heard(op: Any, args: tuple[Any, ...]) -> bool:
+def _input_matters(op: Any, args: tuple[Any, ...]) -> bool:
     """Whether this rank's input matters. That of a broadcast may be uninitialised on every rank but the source."""
     if not op.overloadpacket.__name__.startswith("broadcast"):
         return True
     return bool(torch._C._distributed_c10d._resolve_process_group(_group_name(args[-1])).rank() == args[1])
 
 
-def _listening() -> list[Log]:
+def _listening() -> list[CollectiveLog]:
     node = torch._C._current_autograd_node()
     logs = [_thread.log] if _thread.log else node.metadata.get(_LOG, ()) if node else ()
     return [log for log in logs if log.under is _thread.simulation]
@@ -195,7 +197,7 @@ def _kernel(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 class _Kernels:
-    """They stay registered while anyone needs them. Other threads of the program pass straight through."""
+    """Keeps our kernels registered while anyone needs them. Other threads of the program pass straight through."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -240,10 +242,10 @@ def _communicating_ops() -> dict[str, list[Any]]:
     return found
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
     simulation: Simulation | None = None
-    log: Log | None = None
+    log: CollectiveLog | None = None
 
 
-_thread, _kernels = _Thread(), _Kernels()
-_logs: weakref.WeakSet[Log] = weakref.WeakSet()
+_thread, _kernels = _ThreadState(), _Kernels()
+_logs: weakref.WeakSet[CollectiveLog] = weakref.WeakSet()

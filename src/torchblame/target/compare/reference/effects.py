@@ -1,19 +1,17 @@
 """Finds the graphs that must not run a second time, and those that may only with the other ranks simulated."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch._higher_order_ops.effects import has_effects
-from torch._library.custom_ops import CustomOpDef
 from torch.utils._pytree import tree_leaves
 
 from torchblame.model.checks.comparison import NotCompared
+from torchblame.target.compare.copies.checksum import state_of
 from torchblame.target.compare.reference.collectives import can_be_simulated, has_process_group
 from torchblame.target.compare.reference.graphs import all_nodes, holds_wrappers
 from torchblame.target.compare.reference.interception import Interceptor
-from torchblame.target.crossref.fakes.operators import operator_of
-from torchblame.target.crossref.fakes.writes import state_of
+from torchblame.target.crossref.fakes.operators import operator_of, overloads
 
 _COMMUNICATING = ("c10d", "_dtensor", "symm_mem", "fsdp")
 _THROUGH_THE_DISPATCHER = tuple(
@@ -22,7 +20,7 @@ _THROUGH_THE_DISPATCHER = tuple(
 _EFFECTFUL_HIGHER_ORDER = ("print", "with_effects", "call_torchbind", "invoke_leaf_function")
 
 
-def why_not_twice(gm: Any) -> NotCompared | None:
+def rerun_obstacle(gm: Any) -> NotCompared | None:
     for node in all_nodes(gm):
         if node.op == "call_module":  # It keeps its state to itself.
             return NotCompared.UNCOPYABLE
@@ -64,39 +62,30 @@ def _declares_effects(op: Any, custom: bool) -> bool:
     return bool(op in kept or op.overloadpacket in kept or has_effects(op))
 
 
-def overloads(target: Any) -> Iterator[Any]:
-    if isinstance(target, CustomOpDef):
-        yield target._opoverload
-    elif isinstance(target, torch._ops.OpOverload):
-        yield target
-    elif isinstance(target, torch._ops.OpOverloadPacket):
-        yield from (getattr(target, name) for name in target.overloads())
-
-
 def _has_peers() -> bool:
     return has_process_group() and torch.distributed.get_world_size() > 1
 
 
-def has_mute_ops(gm: Any) -> bool:
-    return any(_is_mute(op) for node in all_nodes(gm) for op in overloads(node.target))
+def has_outputless_ops(gm: Any) -> bool:
+    return any(_is_outputless(op) for node in all_nodes(gm) for op in overloads(node.target))
 
 
-def _is_mute(op: Any) -> bool:
+def _is_outputless(op: Any) -> bool:
     """Whether this is a custom op that, going by its schema, does nothing at all."""
     operator = operator_of(op)
     return operator.custom and not operator.returns and not operator.mutated
 
 
-class MuteOps(Interceptor):
-    """Tells a custom op that hides a write to its argument from one whose purpose must lie elsewhere."""
+class OutputlessOps(Interceptor):
+    """Notices a custom op with no outputs that leaves its arguments alone too, and so must have a side effect."""
 
-    acts_elsewhere = False
+    has_side_effect = False
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not _is_mute(op):
+        if not _is_outputless(op):
             return op(*args, **kwargs)
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         before = [state_of(tensor, read_data=True) for tensor in tensors]
         op(*args, **kwargs)
-        self.acts_elsewhere |= before == [state_of(tensor, read_data=True) for tensor in tensors]
+        self.has_side_effect |= before == [state_of(tensor, read_data=True) for tensor in tensors]
         return None

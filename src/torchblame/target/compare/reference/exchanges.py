@@ -34,7 +34,7 @@ class Exchange:
         )
 
     def answer(self, sent: Any) -> Any:
-        """What was received, moved by as much as `sent` differs from what was sent."""
+        """Returns what was received, shifted by as much as `sent` differs from what was sent."""
         result = torch.empty_like(self.received, dtype=sent.dtype)
         changed = (sent != self.sent) & ~(sent.isnan() & self.sent.isnan())
         if sent.dtype is torch.bool:
@@ -49,7 +49,7 @@ class Exchange:
 
 
 def fold(tensor: Any, shape: Any) -> Any:
-    """The tensor's elements in another shape: tiled as by a gather, or summed in chunks as by a scatter."""
+    """Fits the tensor's elements to another shape: tiled as by a gather, or summed in chunks as by a scatter."""
     flat, size = tensor.reshape(-1), math.prod(shape)
     if not len(flat) or not size:
         return tensor.new_zeros(shape)
@@ -64,7 +64,7 @@ class Matching:
 
     exchanges: list[Exchange]
     used: dict[Exchange, float] = field(default_factory=dict)
-    """With the distance of the input that each was used for."""
+    """The exchanges matched so far, each with the distance of the input that it was matched to."""
     ambiguous: bool = False
 
     @property
@@ -74,7 +74,7 @@ class Matching:
         return self.ambiguous or not all(any(map(each.repeats, self.used)) for each in unused)
 
     def match(self, kind: Hashable, sent: Any) -> Exchange | None:
-        """The next unused exchange of this kind, unless another's input is much nearer."""
+        """Returns the next unused exchange of this kind, unless another's input is much nearer."""
         sample = _sample(sent)
         known = (each for each in self.exchanges if each.kind == kind and each.received is not None)
         distances = {each: _distance(sample, each.sample) for each in known}

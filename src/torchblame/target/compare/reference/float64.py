@@ -47,11 +47,11 @@ class Float64(Interceptor):
         result = tree_map(_widen, result)
         if base_name(op) in _UNINITIALISED:
             return self.initialise(result)
-        self.spoil(result)
+        self.perturb(result)
         return result
 
     def enter_wrapper(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A wrapper notes the dtype that it is asked for, which must then be that of its parts."""
+        """Widens the dtype arguments of an op on a wrapper subclass, whose dtype must match that of its parts."""
         dtypes = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.dtype)]
         if op is torch.ops.aten.view.dtype or all(dtype is widened(dtype) for dtype in dtypes):
             return NotImplemented
@@ -66,23 +66,23 @@ class Float64(Interceptor):
     def initialise(self, tensor: Any) -> Any:
         return tensor.fill_(0)
 
-    def spoil(self, result: Any) -> None:
-        """A chance to change an op's result in place."""
+    def perturb(self, result: Any) -> None:
+        """Lets a subclass change an op's result in place."""
 
 
-class Leaning(Float64):
-    """Every comparison, rounding or ranking that was a close call falls to one side."""
+class FlippedCloseCalls(Float64):
+    """Runs in float64, and pushes each comparison, rounding or ranking that was a close call to one side."""
 
     def __init__(self, recording: Recording, direction: int) -> None:
         super().__init__(recording)
         self.direction = direction
 
     def decide(self, site: Site, jump: Jump) -> Any:
-        return jump.leaning(self.recording.margins[site], self.direction)
+        return jump.rule(jump, self.recording.margins[site], self.direction)
 
 
 class Rounding(Float64):
-    """Every result is rounded up or down at random to so many bits, which shows what rounding can do to the outputs."""
+    """Rounds every result up or down at random to `bits` bits, which shows what rounding can do to the outputs."""
 
     def __init__(self, recording: Recording, bits: int, seed: int) -> None:
         super().__init__(recording)
@@ -93,10 +93,10 @@ class Rounding(Float64):
         return jump.run()
 
     def initialise(self, tensor: Any) -> Any:
-        """Whatever depends on uninitialised memory comes out unlike the plain run."""
+        """Fills with other values than the plain run does, so that whatever reads uninitialised memory differs."""
         return tensor.fill_(torch.nan if tensor.is_floating_point() or tensor.is_complex() else 1)
 
-    def spoil(self, result: Any) -> None:
+    def perturb(self, result: Any) -> None:
         for tensor in tree_leaves(result):
             if not isinstance(tensor, torch.Tensor) or not is_plain(tensor) or tensor._is_zerotensor():
                 continue
@@ -106,7 +106,7 @@ class Rounding(Float64):
                 self._round(tensor)
 
     def _round(self, tensor: Any) -> None:
-        """Adds chance to the bits that are to go, and clears them. That leaves zeros and infinities as they are."""
+        """Adds random low bits, and then clears those bits. That leaves zeros and infinities as they are."""
         if tensor.device not in self.generators:
             self.generators[tensor.device] = torch.Generator(tensor.device).manual_seed(self.seed)
         size, generator = min(tensor.numel(), CHUNK), self.generators[tensor.device]

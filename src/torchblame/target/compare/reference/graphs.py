@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,16 +11,12 @@ from torch.utils._pytree import tree_leaves
 
 from torchblame.target.compare.copies.wrappers import is_wrapper, map_parts
 from torchblame.target.decisions.dynamo.traits import input_name
-from torchblame.target.decisions.switchboard import Backend
 
-_VIEW_OR_COPY = ("dropout", "contiguous", "reshape", "flatten", "ravel", "resolve_")
-_MULTIPLYING = ("mm", "matmul", "linear", "einsum", "attention", "tensordot", "cdist", "conv", "lstm", "gru", "rnn")
 _REACH_PAST_A_VIEW = ("as_strided", "resize_", "set_", "storage")
-_MADE_OF_AS_STRIDED = ("unfold", "diag", "trace")
 
 
 def copy_graph(gm: Any) -> Any:
-    """Shares tensors with the original, and no nodes, so a backend may change either."""
+    """Returns a copy that shares tensors with the original and no nodes, so a backend may change either."""
     graph = Graph()
     copies: dict[Node, Node] = {}
     for node in gm.graph.nodes:
@@ -38,8 +34,8 @@ def copy_graph(gm: Any) -> Any:
     return twin
 
 
-def mend_powers(gm: Any) -> None:
-    """FX writes `(-2) ** x` without its brackets, which would make the reference wrong and not the compiled code."""
+def fix_negative_powers(gm: Any) -> None:
+    """Calls `pow` for a negative base. FX writes `(-2) ** x` without brackets, which would make eager wrong."""
     for module in (module for module in gm.modules() if isinstance(module, GraphModule)):
         for node in module.graph.find_nodes(op="call_function", target=operator.pow):
             if isinstance(node.args[0], (int, float)) and node.args[0] < 0:
@@ -70,12 +66,12 @@ def input_names(gm: Any) -> list[str]:
 
 
 def all_nodes(gm: Any) -> Iterator[Node]:
-    """Those of nested graphs too, such as the backward of an autograd.Function."""
+    """Yields the nodes of the graph and of nested graphs, such as the backward of an autograd.Function."""
     return (node for module in gm.modules() if isinstance(module, GraphModule) for node in module.graph.nodes)
 
 
 def dtypes_in(gm: Any) -> set[Any]:
-    """Empty if the nodes do not tell, because a wrapper subclass may compute in any."""
+    """Returns the dtypes of the graph's values, or none if it has a wrapper subclass, which may compute in any."""
     return set() if holds_wrappers(gm) else {value.dtype for value in _values(gm) if isinstance(value, torch.Tensor)}
 
 
@@ -87,51 +83,24 @@ def _values(gm: Any) -> list[Any]:
     return list(tree_leaves([node.meta.get("example_value") for node in all_nodes(gm)]))
 
 
-def may_view_or_copy(gm: Any) -> bool:
-    """Whether some op is free to return either its input's memory or a copy."""
-    return _calls_any(gm, _VIEW_OR_COPY)
-
-
 def reads_whole_storage(gm: Any) -> bool:
-    return _calls_any(gm, _REACH_PAST_A_VIEW)
+    return calls_any(gm, _REACH_PAST_A_VIEW)
 
 
-def may_use_offsets(gm: Any) -> bool:
-    """Whether a decomposition may write the storage offset of an input into the graph."""
-    return _calls_any(gm, _MADE_OF_AS_STRIDED)
-
-
-def multiplies(gm: Any) -> bool:
-    return _calls_any(gm, _MULTIPLYING)
-
-
-def convolves(gm: Any) -> bool:
-    return _calls_any(gm, ("conv",))
-
-
-def _calls_any(gm: Any, words: tuple[str, ...]) -> bool:
+def calls_any(gm: Any, words: tuple[str, ...]) -> bool:
+    """Whether the name of some op in the graph contains one of the words."""
     names = {getattr(node.target, "__name__", str(node.target)) for node in all_nodes(gm) if node.op.startswith("call")}
     return any(word in name for name in names for word in words)
 
 
-def draws_like_eager() -> bool:
-    return bool(torch._inductor.config.fallback_random)
-
-
-def compile_drawing_like_eager(backend: Backend, gm: Any, example_inputs: list[Any]) -> Callable[..., Any]:
-    with torch._inductor.config.patch(fallback_random=True):
-        compiled: Callable[..., Any] = backend(gm, example_inputs)
-    return compiled
-
-
 def concrete(example_inputs: list[Any]) -> list[Any]:
-    """With the present value in place of each symbolic number."""
+    """Replaces each symbolic number by its hint."""
     symbolic = (torch.SymInt, torch.SymFloat, torch.SymBool)
     return [getattr(value.node, "hint", value) if isinstance(value, symbolic) else value for value in example_inputs]
 
 
 def with_made_up_tensors(example_inputs: list[Any]) -> list[Any]:
-    """DDP compiles each bucket before its inputs exist. Zeros will do to make the compiler raise again."""
+    """Replaces fake tensors by zeros, which will do to make the compiler raise again. DDP compiles on fakes."""
 
     def real(fake: Any) -> Any:
         shape, strides = (concrete(list(sizes)) for sizes in (fake.shape, fake.stride()))
@@ -150,5 +119,5 @@ def with_made_up_tensors(example_inputs: list[Any]) -> list[Any]:
 
 
 def is_dry_run() -> bool:
-    """DDP calls each compiled bucket once on fake tensors, to learn the inputs of the next."""
+    """Whether a fake mode is on, as when DDP calls each compiled bucket once to learn the inputs of the next."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torchblame.target.compare.copies.widening import in_full
+from torchblame.target.compare.copies.widening import materialized
 from torchblame.target.compare.reference.graphs import is_dry_run
 from torchblame.target.crossref.fakes.operators import is_higher_order, operator_of
 
@@ -37,7 +37,7 @@ class Interceptor(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if is_higher_order(op):
-            return op(*tree_map_only(torch.fx.GraphModule, self._inside, in_full(args)), **kwargs)
+            return op(*tree_map_only(torch.fx.GraphModule, self._inside, materialized(args)), **kwargs)
         if is_dry_run():  # DTensor works out shapes on fake tensors, unless it has them cached.
             return op(*args, **kwargs)
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
@@ -56,7 +56,7 @@ class Interceptor(TorchDispatchMode):
         return run
 
 
-class Dtypes(Interceptor):
+class DtypeRecorder(Interceptor):
     """Adds the dtype of every result to a set."""
 
     def __init__(self, seen: set[Any]) -> None:
@@ -70,12 +70,12 @@ class Dtypes(Interceptor):
 
 
 def base_name(op: Any) -> str:
-    """The same for all overloads of an op, and for its in-place form."""
+    """Returns the name that all overloads of an op and its in-place form share."""
     return str(op.overloadpacket.__name__).removesuffix("_")
 
 
 def argument(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> Any:
-    """The value of a parameter in this call, or None if the op has no such parameter."""
+    """Returns the value of a parameter in this call, or None if the op has no such parameter."""
     for position, parameter in enumerate(op._schema.arguments):
         if parameter.name == name:
             return args[position] if position < len(args) else kwargs.get(name, parameter.default_value)

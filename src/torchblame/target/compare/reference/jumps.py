@@ -34,19 +34,22 @@ _POOLS = {
 
 @dataclass(frozen=True)
 class Jump:
+    """One call of a discontinuous op."""
+
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     positions: tuple[int, ...]
-    """Of the operands that decide. The first is the one to push."""
+    """The positions of the operands that decide. The first is the one to push."""
     rule: Callable[["Jump", Any, int], Any]
+    """Takes a margin and a direction, and returns the result if each close call falls to that side (1 or -1)."""
 
     @property
     def operands(self) -> list[Any]:
         return [self.args[position] for position in self.positions]
 
     def run(self, operand: Any = None) -> Any:
-        """The op's result, with another first operand if one is given."""
+        """Runs the op, with another first operand if one is given."""
         if operand is None:
             return self.op(*self.args, **self.kwargs)
         args = list(self.args)
@@ -54,13 +57,9 @@ class Jump:
         args[self.positions[0]] = args[0].copy_(operand) if in_place else operand
         return self.op(*args, **self.kwargs)
 
-    def leaning(self, margin: Any, direction: int) -> Any:
-        """The result if each close call falls to one side. The directions 1 and -1 between them flip every one."""
-        return self.rule(self, margin, direction)
-
 
 def margin_of(exact: list[Any], rounded: list[Any]) -> Any:
-    """How far another order of rounding may move the operands, going by how far eager's did.
+    """Returns how far another order of rounding may move the operands, going by how far eager's did.
 
     An operand that eager got exactly, such as an input, has no margin: `>=` compiled as `>` is still a fault.
     """
@@ -90,9 +89,9 @@ def jump_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Jump | No
     if name in _POOLS:
         return Jump(op, args, kwargs, (0,), _demote_winners)
     if name in ("eq", "ne") and not op._schema.is_mutable:
-        return Jump(op, args, kwargs, floats, _blur)
+        return Jump(op, args, kwargs, floats, _loosen_equality)
     if name == "relu":
-        return Jump(op, args, kwargs, (0,), _open)
+        return Jump(op, args, kwargs, (0,), _open_relu)
     if name in _KINKS or name in _GRIDS:
         return Jump(op, args, kwargs, (_GRIDS.get(name, 1),), _push)
     if name == "copy" and floats == (1,) and not args[0].is_complex():
@@ -107,15 +106,15 @@ def _push(jump: Jump, margin: Any, direction: int) -> Any:
     return jump.run(jump.operands[0] + direction * margin)
 
 
-def _blur(jump: Jump, margin: Any, direction: int) -> Any:
-    """Close values count as equal. Equal ones stay so, since the gradient of `amax` finds its winner that way."""
+def _loosen_equality(jump: Jump, margin: Any, direction: int) -> Any:
+    """Treats close values as equal. Equal ones stay so, since the gradient of `amax` finds its winner that way."""
     left, right = jump.args
     close = (left == right) | ((left - right).abs() <= margin)
     return close if base_name(jump.op) == "eq" else ~close
 
 
-def _open(jump: Jump, margin: Any, direction: int) -> Any:
-    """The gradient of relu looks at its result, so a close call must leave a trace there."""
+def _open_relu(jump: Jump, margin: Any, direction: int) -> Any:
+    """Makes relu slightly positive just below zero, since its gradient looks at its result."""
     (x,) = jump.operands
     return jump.run(torch.where((x <= 0) & (x > -margin), 1e-300, x) if direction > 0 else None)
 

@@ -16,7 +16,7 @@ def is_seeded(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags
 
 
-class Draws(Interceptor):
+class RandomDraws(Interceptor):
     def __init__(self, devices: frozenset[Any]) -> None:
         super().__init__()
         self.devices = devices
@@ -31,15 +31,15 @@ class Draws(Interceptor):
             self.draws[site] = tree_map_only(torch.Tensor, torch.clone, result[1] if op is _DROPOUT else result)
         return result
 
-    def same_as(self, other: "Draws") -> bool:
-        """Goes by the numbers, since one run may draw a mask in `native_dropout` and the other in `bernoulli_`."""
+    def same_as(self, other: "RandomDraws") -> bool:
+        """Whether both drew the same numbers, by any op: a mask may come from `native_dropout` or `bernoulli_`."""
         mine, theirs = ([tree_leaves(draw)[0] for draw in each.draws.values()] for each in (self, other))
         return len(mine) == len(theirs) and all(
             a.shape == b.shape and bool((a == b).all()) for a, b in zip(mine, theirs, strict=True)
         )
 
     def repeat(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """What the op at this site gave. Run in float64, it would draw other numbers from the same state."""
+        """Returns the recorded draw of this site. In float64 the op would draw other numbers from the same state."""
         op = site[0]
         if site not in self.draws:
             state = RandomState.of(self.devices)
@@ -54,7 +54,7 @@ class Draws(Interceptor):
 
 
 class Reseeding(Interceptor):
-    """Every random op starts from one state, so it does not matter in which order they run."""
+    """Starts every random op from one state, so that it does not matter in which order they run."""
 
     def __init__(self, state: RandomState) -> None:
         super().__init__()
@@ -66,7 +66,7 @@ class Reseeding(Interceptor):
         return op(*args, **kwargs)
 
 
-class Recording(Draws):
+class Recording(RandomDraws):
     def __init__(self, devices: frozenset[Any]) -> None:
         super().__init__(devices)
         self.operands: dict[Site, list[Any]] = {}

@@ -7,10 +7,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from torchblame.target.compare.copies.snapshots import plain_parts
-from torchblame.target.compare.reference.effects import overloads
 from torchblame.target.compare.reference.graphs import all_nodes
 from torchblame.target.compare.reference.interception import Interceptor, argument
-from torchblame.target.crossref.fakes.operators import is_higher_order, operator_of
+from torchblame.target.crossref.fakes.operators import is_higher_order, operator_of, overloads
 
 _KNOWN_MODULES = ("torch", "_operator", "operator", "math", "builtins")
 _RUN_ONCE = ("tag_activation_checkpoint", "wrap", "wrap_with_autocast", "wrap_with_set_grad_enabled", "invoke_subgraph")
@@ -25,7 +24,7 @@ def storages_of(values: Iterable[Any]) -> set[int]:
 
 
 class WriteFinder(torch.fx.Interpreter):
-    """Runs a graph. All that is given to code which is not torch's own counts as written, since its backward may."""
+    """Runs a graph and collects the storages written. All inputs of non-torch code count: its backward may write."""
 
     def __init__(self, gm: Any) -> None:
         super().__init__(gm)

@@ -1,1 +1,1 @@
-"""Internal. Sees each op as it runs, and asks its fake kernel what it would have promised the compiler."""
+"""Describes ops and their calls, and runs their real and fake kernels."""

@@ -10,7 +10,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 from torchblame.model.checks.mismatch import Skip
 from torchblame.target.crossref.fakes.operators import Operator
-from torchblame.target.crossref.fakes.tensors import Metadata, describe, is_strided, is_subclass, leaves, map_leaves
+from torchblame.target.crossref.fakes.tensors import describe, is_strided, is_subclass, map_leaves
 
 _NUMBERS = (int, float, complex)
 _CONSTANTS = (type(None), bool, str, torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
@@ -18,7 +18,7 @@ _LONGEST_ARGUMENT = 200
 
 
 class OpCall:
-    """Reads the arguments once. This runs for every op, so it builds nothing but the two keys."""
+    """One call of an op, with its two cache keys. It is made for every op, so it computes nothing else up front."""
 
     def __init__(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.operator = operator
@@ -46,7 +46,7 @@ class OpCall:
         return dict(zip(self.operator.arguments, self.args, strict=False)) | self.kwargs
 
     def inputs(self) -> "NamedInputs":
-        """The arguments as they are now. An in-place op may change their metadata."""
+        """Describes the arguments as they are now. An in-place op may change their metadata."""
         named = {name: map_leaves(_describe_input, value) for name, value in self.named_arguments().items()}
         return NamedInputs(named, len(self.args))
 
@@ -99,14 +99,6 @@ class NamedInputs:
     named: dict[str, Any]
     positional: int
 
-    def tensors(self) -> dict[str, Metadata]:
-        return tensors_by_name(self.named)
-
     def __str__(self) -> str:
         texts = (f"{name}={value!r}" for name, value in self.named.items())
         return ", ".join(text if len(text) <= _LONGEST_ARGUMENT else f"{text[:_LONGEST_ARGUMENT]}…" for text in texts)
-
-
-def tensors_by_name(named: dict[str, Any]) -> dict[str, Metadata]:
-    pairs = (pair for name, value in named.items() for pair in leaves(value, name))
-    return {path: leaf for path, leaf in pairs if isinstance(leaf, Metadata)}

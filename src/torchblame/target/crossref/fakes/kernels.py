@@ -47,7 +47,7 @@ def _with_lazy_values() -> Any:
 
 
 def _as_at_entry(operator: Operator) -> Any:
-    """The keys that were off when the op was called, and those whose kernels have run for it since."""
+    """Returns the keys that were off when the op was called, and those whose kernels have run for it since."""
     if torch._C._are_functorch_transforms_active():
         return _with_lazy_values()
     excluded = _excluded_at_entry()
@@ -70,7 +70,7 @@ def _excluding(keys: Any) -> Any:
 
 @contextmanager
 def default_dispatch() -> Iterator[None]:
-    """Dispatch as in a new thread: no autocast, no function transform, no inference mode. Grad mode is kept."""
+    """Dispatches as in a new thread: no autocast, no function transform, no inference mode. Grad mode is kept."""
     grad_enabled = torch.is_grad_enabled()
     included = _keys(DispatchKey.BackendSelect, DispatchKey.ADInplaceOrView)
     with (

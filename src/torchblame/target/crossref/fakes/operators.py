@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,7 +67,7 @@ def has_kernel(overload: Any, key: Any) -> bool:
 
 
 def name_of(op: object) -> str:
-    """The dotted name of an op given as text, as `torch.ops.…`, or as the result of `torch.library.custom_op`."""
+    """Returns the dotted name of an op given as text, as `torch.ops.…`, or as a `torch.library.custom_op`."""
     if isinstance(op, custom_ops.CustomOpDef):
         op = op._opoverload
     if not isinstance(op, (str, torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
@@ -125,3 +126,12 @@ def _function_source(function: Any) -> Source | None:
 def _parse_place(text: str) -> Source | None:
     file, _, line = text.rpartition(":")
     return source_at(file, int(line)) if line.isdigit() and int(line) else None
+
+
+def overloads(target: Any) -> Iterator[Any]:
+    if isinstance(target, custom_ops.CustomOpDef):
+        yield target._opoverload
+    elif isinstance(target, torch._ops.OpOverload):
+        yield target
+    elif isinstance(target, torch._ops.OpOverloadPacket):
+        yield from (getattr(target, name) for name in target.overloads())

@@ -29,7 +29,7 @@ class Origin:
 
 @contextmanager
 def running_node(stack_trace: str, seen: Seen) -> Iterator[None]:
-    """Ops that run in this block belong to a graph node that was traced at `stack_trace`."""
+    """Attributes the ops in this block to a graph node that was traced at `stack_trace`."""
     token = _running_node.set((stack_trace, seen))
     try:
         yield
@@ -50,7 +50,7 @@ class Origins:
         self._thread = threading.local()
 
     def note_forward(self) -> None:
-        """Call for every op. Autograd makes an op's node just before the op reaches a dispatch mode."""
+        """Notes the line of the newest autograd node. Call it for every op: its node is made just before dispatch."""
         number = torch.autograd._get_sequence_nr() - 1
         if number == getattr(self._thread, "number", None):
             return

@@ -18,10 +18,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from torchblame.debug_log import swallowed
 from torchblame.model.checks.mismatch import Skip
-from torchblame.target.crossref.fakes.calls import NamedInputs, tensors_by_name
+from torchblame.target.crossref.fakes.calls import NamedInputs
 from torchblame.target.crossref.fakes.kernels import default_dispatch
 from torchblame.target.crossref.fakes.operators import Operator
-from torchblame.target.crossref.fakes.tensors import Metadata, describe, map_leaves
+from torchblame.target.crossref.fakes.tensors import Metadata, describe, leaves, map_leaves
 
 _NO_FAKE = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException, NotImplementedError)
 _NEEDS_DATA = (
@@ -57,8 +57,8 @@ Promise = Outputs | FakeRaised | Skip
 
 
 def outputs_of(result: Any, named_arguments: dict[str, Any]) -> Outputs:
-    described = {name: describe(value) for name, value in named_arguments.items()}
-    return Outputs(describe(result), tensors_by_name(described))
+    inputs = [pair for name, value in named_arguments.items() for pair in leaves(describe(value), name)]
+    return Outputs(describe(result), {path: leaf for path, leaf in inputs if isinstance(leaf, Metadata)})
 
 
 def promise_of(operator: Operator, inputs: NamedInputs) -> Promise:
@@ -78,7 +78,8 @@ def promise_of(operator: Operator, inputs: NamedInputs) -> Promise:
                 result = operator.overload(*args, **kwargs)
         except Exception as error:
             swallowed("running a fake kernel")
-            return _excuse(operator, error) or FakeRaised(f"{type(error).__name__}: {_first_line(error)}")
+            first_line = str(error).strip().partition("\n")[0]
+            return _skip_reason(operator, error) or FakeRaised(f"{type(error).__name__}: {first_line}")
         return outputs_of(result, named)
 
 
@@ -104,8 +105,8 @@ def _fake(mode: Any, made: dict[int, Any], keep_requires_grad: bool, value: Any)
     return made[value.identity]
 
 
-def _excuse(operator: Operator, error: Exception) -> Skip | None:
-    """The compiler knows which built-in ops it cannot trace, and runs them eagerly. A custom fake has no excuse."""
+def _skip_reason(operator: Operator, error: Exception) -> Skip | None:
+    """Returns why a built-in op's fake may raise: the compiler runs such ops eagerly. A custom op's may not."""
     if operator.custom:
         return None
     if isinstance(error, _NEEDS_DATA) or "meta tensor" in str(error):
@@ -113,13 +114,9 @@ def _excuse(operator: Operator, error: Exception) -> Skip | None:
     return Skip.NO_FAKE if isinstance(error, _NO_FAKE) else None
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
-
-
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The real run has given the op's warnings already, and a fake that raises is ours to report."""
+    """Silences warnings, which the real run has given already, and torch's log of a fake that raises."""
     logger = logging.getLogger(fake_tensor.__name__)
     was_disabled, logger.disabled = logger.disabled, True
     try:

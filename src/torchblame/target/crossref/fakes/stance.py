@@ -20,7 +20,7 @@ _LONGEST_CHAIN = 16
 
 @contextmanager
 def compiling_only(is_checking_backend: Callable[[object], bool]) -> Iterator[None]:
-    """Only backends that check their own graphs still compile, and torch's own uses of Dynamo."""
+    """Runs compiled functions eagerly, except under backends that check their graphs and torch's own uses."""
 
     def choose(original: Callable[[Any], Any], callback: Any) -> Any:
         if callback and (_called_by_torch() or any(map(keeps_compiling, islice(_layers(callback), _LONGEST_CHAIN)))):
@@ -43,7 +43,7 @@ def _called_by_torch() -> bool:
 
 
 def _layers(callback: Any) -> Iterator[object]:
-    """Dynamo's callback, and each thing that it wraps, down to the backend."""
+    """Yields Dynamo's callback, and each thing that it wraps, down to the backend."""
     while callback is not None:
         yield callback
         callback = getattr(callback, "_torchdynamo_orig_backend", None) or getattr(callback, "compiler_fn", None)

@@ -23,7 +23,7 @@ class Memory:
     size: int
 
     def overlaps(self, other: "Memory") -> bool:
-        """Addresses count too, because a round trip through NumPy or DLPack wraps old memory in a new storage."""
+        """Whether the two share bytes. Addresses count, since NumPy or DLPack may wrap old memory in a new storage."""
         if self.identity == other.identity:
             return True
         if not (self.address and other.address):
@@ -61,7 +61,7 @@ def is_subclass(tensor: Any) -> bool:
 
 
 def describe(value: Any) -> Any:
-    """`value` with Metadata in place of each tensor, and lists in place of tuples."""
+    """Returns `value` with Metadata in place of each tensor, and lists in place of tuples."""
     return map_leaves(_describe_leaf, value)
 
 
@@ -87,23 +87,13 @@ def _describe_leaf(value: Any) -> Any:
     requires_grad = value.requires_grad and value.grad_fn is None
     shape = () if value.is_nested else tuple(map(_known, value.shape))
     layout = "nested" if value.is_nested else str(value.layout).removeprefix("torch.")
+    basics = id(value), shape, value.dtype, value.device, layout, requires_grad
     if not is_strided(value) or (is_subclass(value) and not fake):
-        return Metadata(id(value), shape, value.dtype, value.device, layout, requires_grad)
+        return Metadata(*basics)
     storage = value.untyped_storage()
-    address = 0 if fake else _address(storage)
-    return Metadata(
-        id(value),
-        shape,
-        value.dtype,
-        value.device,
-        layout,
-        requires_grad,
-        tuple(map(_known, value.stride())),
-        _known(value.storage_offset()),
-        value.is_conj(),
-        value.is_neg(),
-        Memory(storage._cdata, address, _known(storage.nbytes()) or 0),
-    )
+    memory = Memory(storage._cdata, 0 if fake else _address(storage), _known(storage.nbytes()) or 0)
+    strides, offset = tuple(map(_known, value.stride())), _known(value.storage_offset())
+    return Metadata(*basics, strides, offset, value.is_conj(), value.is_neg(), memory)
 
 
 def _known(size: Any) -> Extent:

@@ -5,22 +5,23 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from torchblame.model.checks.mismatch import Seen
-from torchblame.target.crossref.fakes.interception import OpInterceptor
-from torchblame.target.crossref.fakes.operators import operator_of
+from torchblame.target.compare.reference.graphs import all_nodes
+from torchblame.target.crossref.fakes.operators import operator_of, overloads
+from torchblame.target.crossref.interception import OpInterceptor
 from torchblame.target.patching import resolve
 
 
 def compile_decomposed(
     graph: Any, example_inputs: list[Any], interceptor: OpInterceptor, *, rescue_dropped: bool
 ) -> Callable[..., Any]:
-    """With `rescue_dropped`, a graph from which AOTAutograd drops a custom op makes its first call as Dynamo traced it.
+    """Compiles the graph with Inductor's decompositions and partitioner, to run op by op under `interceptor`.
 
+    With `rescue_dropped`, a graph from which AOTAutograd drops a custom op makes its first call as Dynamo traced it.
     That is the only way to see such an op run without running any op twice.
     """
     dropped = _custom_ops(graph)
@@ -57,14 +58,5 @@ def compile_decomposed(
 
 def _custom_ops(graph: Any) -> Counter[str]:
     """Counts calls by op, without the overload. A mutating op appears as the argument of a wrapper."""
-    counts: Counter[str] = Counter()
-    for module in graph.modules():
-        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
-            for op in (node.target, *node.args[:2]):
-                if isinstance(op, torch._library.custom_ops.CustomOpDef):
-                    op = op._opoverload
-                elif isinstance(op, torch._ops.OpOverloadPacket):
-                    op = getattr(op, op.overloads()[0])
-                if isinstance(op, torch._ops.OpOverload) and operator_of(op).custom:
-                    counts[str(op.overloadpacket)] += 1
-    return counts
+    ops = (next(overloads(each), None) for node in all_nodes(graph) for each in (node.target, *node.args[:2]))
+    return Counter(str(op.overloadpacket) for op in ops if op is not None and operator_of(op).custom)

@@ -1,19 +1,20 @@
-"""Hands every op that runs on real tensors to an observer."""
+"""Hands every op that runs on real tensors to the cross-checker."""
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from torchblame.model.checks.mismatch import Seen, Skip
+from torchblame.target.crossref.checker import CrossChecker
 from torchblame.target.crossref.fakes.calls import OpCall
 from torchblame.target.crossref.fakes.kernels import run_composite, run_real
 from torchblame.target.crossref.fakes.operators import Operator, is_higher_order, operator_of
-from torchblame.target.crossref.fakes.origins import Origins, current_stage, running_node
+from torchblame.target.crossref.fakes.origins import current_stage, running_node
 from torchblame.target.patching import wrapped
 
 _TRACERS = tuple(getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL"))
@@ -21,32 +22,23 @@ _CONTROL_FLOW = frozenset({"cond", "while_loop", "scan", "map_impl", "invoke_sub
 _WRAPPERS_OF_ONE_OP = frozenset({"auto_functionalized", "auto_functionalized_v2", "with_effects"})
 
 
-class Observer(Protocol):
-    origins: Origins
-
-    def observe(self, call: OpCall, run: Callable[[], Any]) -> Any:
-        """Must call `run` exactly once, and return its result."""
-
-    def skip(self, reason: Skip) -> None: ...
-
-
 class OpInterceptor(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, observer: Observer) -> None:
+    def __init__(self, checker: CrossChecker) -> None:
         super().__init__()
-        self._observer = observer
+        self._checker = checker
         self._operators: dict[Any, Operator] = {}
         self._closed = False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Otherwise Dynamo gives up on each frame it meets under this mode, and remembers that afterwards."""
+        """Lets Dynamo trace under this mode. It would otherwise skip each frame that it meets, for good."""
         return True
 
     @contextmanager
     def on_this_thread(self) -> Iterator[None]:
-        """Unlike `with mode:`, this sets no process-wide flag, so threads may enter and leave in any order.
+        """Turns the mode on without the process-wide flag of `with mode:`, so threads may leave in any order.
 
         Autograd's threads take their modes from the thread that calls `backward`.
         """
@@ -58,7 +50,7 @@ class OpInterceptor(TorchDispatchMode):
 
     @contextmanager
     def on_all_threads(self) -> Iterator[None]:
-        """This thread, and those started inside the block."""
+        """Turns the mode on for this thread, and for those started inside the block."""
 
         def start(original: Callable[..., None], thread: threading.Thread) -> None:
             with self.on_this_thread():
@@ -71,7 +63,7 @@ class OpInterceptor(TorchDispatchMode):
             self._closed = True  # A thread that outlives the block keeps the mode on its stack.
 
     def run_graph(self, graph: Any, seen: Seen, inputs: list[Any]) -> Any:
-        """Empties `inputs`, so that each is freed after its last use."""
+        """Runs the graph node by node under this mode. Empties `inputs`, so that each is freed after its last use."""
         with self.on_this_thread():
             return _NodeByNode(graph, seen).boxed_run(inputs)
 
@@ -87,22 +79,22 @@ class OpInterceptor(TorchDispatchMode):
         call = OpCall(operator, args, kwargs)
         if self._closed or not call.has_data:
             return run_real(operator, args, kwargs)
-        self._observer.origins.note_forward()
+        self._checker.origins.note_forward()
         if call.obstacle is Skip.SUBCLASS:
             # The subclass goes first, with this mode still on. The compiler too sees only the ops it then runs.
-            self._observer.skip(Skip.SUBCLASS)
+            self._checker.skip(Skip.SUBCLASS)
             return NotImplemented
         if operator.composite and not call.obstacle:
             # Autograd usually takes these apart before they get here, but not in inference mode.
             with self.on_this_thread():
                 return run_composite(operator, args, kwargs)
-        return self._observer.observe(call, partial(run_real, operator, args, kwargs))
+        return self._checker.observe(call, partial(run_real, operator, args, kwargs))
 
     def _run_higher_order(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op.name() in _WRAPPERS_OF_ONE_OP:
             with self.on_this_thread():
                 return op.py_kernels[torch._C.DispatchKey.CompositeExplicitAutograd](*args, **kwargs)
-        self._observer.skip(Skip.HIGHER_ORDER)
+        self._checker.skip(Skip.HIGHER_ORDER)
         if op.name() in _CONTROL_FLOW:
             # These refuse to run under a mode, so it goes back on inside their bodies.
             args = tuple(self._body(arg) if isinstance(arg, torch.fx.GraphModule) else arg for arg in args)

@@ -10,7 +10,7 @@ from typing import Any
 from torchblame.target.compare.copies.snapshots import holds_the_same, version_of
 
 
-class Tampering:
+class UntrackedWrites:
     def __init__(self, inputs: Sequence[Any], references: Sequence[Any]) -> None:
         """Takes the inputs as the program's call left them, and as the eager run left its own."""
         self._watched = [
@@ -21,7 +21,7 @@ class Tampering:
         self.happened = False
 
     def look(self) -> None:
-        """To be called as the backward starts. If autograd saw a write and allows it, that input was not saved."""
+        """Checks for such writes, as the backward starts. If autograd saw a write and allows it, nothing was saved."""
         watched, self._watched = self._watched, []
         self.happened = any(
             (tensor := ref()) is not None and version_of(tensor) == version and not holds_the_same(tensor, reference)
