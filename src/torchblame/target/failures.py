@@ -21,7 +21,7 @@ _COMPILED_CALL = os.path.join("_dynamo", "eval_frame.py")
 
 
 def describe(error: BaseException, *, compiling: bool = False, called_from: FrameType | None = None) -> Failure:
-    """The failure that an exception stands for. One that is still on its way up needs the frames above it."""
+    """Returns the failure that an exception stands for. `called_from` adds the callers of one not yet unwound."""
     compiling = compiling or any(kind.__name__ == "TorchDynamoException" for kind in type(error).__mro__)
     root = _unwrapped(error)
     above = traceback.StackSummary.extract(traceback.walk_stack(called_from), lookup_lines=False) if called_from else []
@@ -39,7 +39,8 @@ def describe(error: BaseException, *, compiling: bool = False, called_from: Fram
     if caller and not compiling:
         parts.append(f"{os.path.basename(caller.filename)}:{caller.lineno}")
     traced = getattr(root, "real_stack", None) or getattr(error, "real_stack", None) or ()
-    followed = traced or _traced_before(error)
+    # Dynamo raises an error of its own as a new one, and leaves what it was tracing on the old.
+    followed = traced or getattr(error.__context__, "real_stack", None) or ()
     return Failure(
         Ending.EXCEPTION,
         type(root).__name__,
@@ -53,13 +54,8 @@ def describe(error: BaseException, *, compiling: bool = False, called_from: Fram
     )
 
 
-def _traced_before(error: BaseException) -> Sequence[traceback.FrameSummary]:
-    """What Dynamo was tracing when it met an error of its own, which it raises as a new one."""
-    return getattr(error.__context__, "real_stack", None) or ()
-
-
 def _is_generated(frame: traceback.FrameSummary) -> bool:
-    """Inductor's code, or a graph's, other than what Dynamo has made of the script's own `assert`."""
+    """Whether the frame is Inductor's code or a graph's, other than what Dynamo made of the script's own `assert`."""
     file = frame.filename
     is_graphs = not file.startswith("<") or file.startswith("<eval_with_key>")  # Any library may use `exec`.
     return owner(file) is Owner.GENERATED and is_graphs and "assert_async" not in (frame.line or "")
@@ -70,7 +66,7 @@ def _sources(stack: Sequence[traceback.FrameSummary]) -> tuple[Source, ...]:
 
 
 def shortages(error: BaseException) -> Iterator[RanOut]:
-    """Yields what the error says that the machine has too little of. torch and g++ may say so only in words."""
+    """Yields each resource that the error says has run out. torch and g++ may say so only in the message."""
     root = _unwrapped(error)
     number = root.errno if isinstance(root, OSError) else None
     words = "" if number or _is_check(root) else _text(root)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -30,22 +30,19 @@ class Graph:
     keywords: dict[str, Any] = field(default_factory=dict)
     """The arguments with which torch.compile would choose the same backend and options."""
     settings: list[tuple[str, str, Any]] = field(default_factory=list)
-    """Those that differed from their defaults while it was compiled. They are noted only where it may be captured."""
+    """The settings that differed from their defaults while it was compiled. Noted only if it may be captured."""
     op_sources: dict[str, tuple[Source, ...]] = field(default_factory=dict)
-    oddities: dict[str, str] = field(default_factory=dict)
+    unusual_inputs: dict[str, str] = field(default_factory=dict)
     """For the ops that read an unusual input of the graph, what is unusual about it."""
     outer_node: Any = None
     """The autograd node that was running when its compile began, as in a job that is held in a backward pass."""
     anchors: dict[int, str] = field(default_factory=dict)
     """For each autograd sequence number, the op that made it. Backward nodes have no other link to the forward."""
-
-    @property
-    def function(self) -> str:
-        """The part of the id that all graphs of one function share."""
-        return self.id.rpartition("#")[0]
+    function_id: str = ""
+    """The id of the function that it was traced from, which all graphs of that function share."""
 
     def anchor(self, meta: Mapping[str, Any]) -> str | None:
-        """The name of the op in Dynamo's graph that a node with this metadata came from."""
+        """Returns the name of the op in Dynamo's graph that a node with this metadata came from."""
         name = None
         links = meta.get("from_node")
         while links:
@@ -65,14 +62,11 @@ class Graph:
         return pick_sources((*frames, *self.call_stack), _module_path(meta)) if frames else ()
 
     def sources_of(self, nodes: Iterable[Any]) -> tuple[Source, ...]:
-        """The lines of several nodes: the innermost line of each, then the lines that called those."""
-        each = [self.sources(_with_own_line(node).meta) for node in nodes]
-        return distinct([*(s for found in each for s in found[:1]), *(s for found in each for s in found[1:])])[
-            :MOST_LINES
-        ]
+        """Returns the lines of several nodes: the innermost line of each, then the lines that called those."""
+        return distinct(heads_first([self.sources(_with_own_line(node).meta) for node in nodes]))[:MOST_LINES]
 
     def place(self, node: Any) -> str:
-        """The steadiest name there is for where a node came from."""
+        """Returns the most stable name for where a node came from: its op in Dynamo's graph, or else its line."""
         if anchor := self.anchor(node.meta):
             return anchor
         if node.name in self.op_sources and "val" not in node.meta:
@@ -80,26 +74,35 @@ class Graph:
         return next((f"line{source.line}" for source in self.sources(node.meta)), "-")
 
     def label(self, node: Any) -> str:
-        """The node's op, and what is unusual about its inputs. That may be the whole reason why it fails."""
-        oddity = self.oddities.get(self.place(node))
-        return f"{op_name(node)} ({oddity})" if oddity else op_name(node)
+        """Returns the node's op and what is unusual about its inputs, which may be the whole reason why it fails."""
+        unusual = self.unusual_inputs.get(self.place(node))
+        return f"{op_name(node)} ({unusual})" if unusual else op_name(node)
 
     def node_keys(self, nodes: Iterable[Any]) -> dict[Any, str]:
-        """A name for each call in a graph. Unlike the node's own, it survives changes to the other nodes."""
+        """Returns a name for each call in a graph. Unlike the node's own, it survives changes to the other nodes."""
         seen: Counter[str] = Counter()
         keys = {}
         for node in nodes:
             if node.op.startswith("call"):
                 original = node.meta.get("original_aten")
                 via = f"{original}>" if original is not None and str(original) != op_name(node) else ""
-                key = f"{self.place(node)}/{via}{op_name(node)}"
-                keys[node] = f"{key}#{seen[key]}" if seen[key] else key
-                seen[key] += 1
+                keys[node] = numbered(f"{self.place(node)}/{via}{op_name(node)}", seen, "#")
         return keys
 
 
+def numbered(name: str, seen: Counter[str], mark: str = "~") -> str:
+    """Counts the name in `seen`. Returns `name` the first time, and `name~1`, `name~2` after that."""
+    seen[name] += 1
+    return name if seen[name] == 1 else f"{name}{mark}{seen[name] - 1}"
+
+
+def heads_first(groups: Sequence[Sequence[Any]]) -> list[Any]:
+    """Returns the first item of each group, and then all the other items."""
+    return [item for group in groups for item in group[:1]] + [item for group in groups for item in group[1:]]
+
+
 def _with_own_line(node: Any) -> Any:
-    """The copy that writes a mutated input back belongs to no line. The op that made its value does."""
+    """Returns the node, or for the `copy_` that writes a mutated input back (it has no line), its value's node."""
     writes_back = str(node.target) == "aten.copy_.default" and not node.meta.get("from_node")
     return node.args[1] if writes_back and hasattr(node.args[1], "meta") else node
 
@@ -114,7 +117,7 @@ def op_name(node: Any) -> str:
 
 
 def ops_of(nodes: Iterable[Any]) -> tuple[str, ...]:
-    """The ops of these nodes, then the ops and autograd nodes that they came from."""
+    """Returns the ops of these nodes, then the ops and autograd nodes that they came from."""
     calls = [node for node in nodes if node.op.startswith("call")]
     originals = (str(node.meta["original_aten"]) for node in calls if node.meta.get("original_aten") is not None)
     captured = filter(None, (autograd_node(node.meta.get("stack_trace") or "") for node in calls))
@@ -122,14 +125,14 @@ def ops_of(nodes: Iterable[Any]) -> tuple[str, ...]:
 
 
 def autograd_node(stack_trace: str) -> str | None:
-    """For a node that compiled autograd captured, the autograd node that it is part of."""
+    """Returns the autograd node that a node captured by compiled autograd is part of."""
     found = _AUTOGRAD_NODE.search(stack_trace) if "NodeCall" in stack_trace else None
     return found[1] if found else None
 
 
 @lru_cache(maxsize=4096)
 def frames_in(stack_trace: str) -> tuple[Frame, ...]:
-    """Innermost first."""
+    """Returns the frames in a node's stack trace, innermost first."""
     return tuple((file, int(line)) for file, line in reversed(_FRAME.findall(stack_trace)))
 
 

@@ -4,8 +4,11 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, ParamSpec
+
+_P = ParamSpec("_P")
+Patch = AbstractContextManager[None]
 
 
 class UnavailableError(Exception):
@@ -13,7 +16,7 @@ class UnavailableError(Exception):
 
 
 def resolve(path: str) -> Any:
-    """The object at `package.module:Class.attribute`."""
+    """Returns the object at `package.module:Class.attribute`."""
     module, _, attributes = path.partition(":")
     try:
         return functools.reduce(getattr, filter(None, attributes.split(".")), importlib.import_module(module))
@@ -72,13 +75,36 @@ def wrapped(path: str, around: Callable[..., Any], *, takes: tuple[str, ...] = (
         in_force = False
 
 
+def patches(generate: Callable[_P, Iterator[Patch]]) -> Callable[_P, Patch]:
+    """Turns a generator of patches into one context manager, which applies them in order and undoes them in reverse."""
+
+    @functools.wraps(generate)
+    def apply(*args: _P.args, **kwargs: _P.kwargs) -> Iterator[None]:
+        with ExitStack() as stack:
+            for patch in generate(*args, **kwargs):
+                stack.enter_context(patch)
+            yield
+
+    return contextmanager(apply)
+
+
 @contextmanager
-def compiling_in_process() -> Iterator[None]:
-    """A compile in a subprocess would not see the hooks."""
-    module = "torch._inductor.compile_fx"
-    with (
-        replaced(f"{module}:fx_compile_mode", resolve(f"{module}:FxCompileMode.NORMAL")),
-        replaced(f"{module}:fx_compile_async", False),
-        replaced(f"{module}:fx_compile_progressive", False),
-    ):
+def assigned(holder: object, /, **values: object) -> Iterator[None]:
+    """Sets these attributes of `holder` for the length of the block."""
+    before = {name: getattr(holder, name) for name in values}
+    for name, value in values.items():
+        setattr(holder, name, value)
+    try:
         yield
+    finally:
+        for name, value in before.items():
+            setattr(holder, name, value)
+
+
+@patches
+def compiling_in_process() -> Iterator[Patch]:
+    """Makes Inductor compile in this process, since a subprocess would not see the hooks."""
+    module = "torch._inductor.compile_fx"
+    yield replaced(f"{module}:fx_compile_mode", resolve(f"{module}:FxCompileMode.NORMAL"))
+    yield replaced(f"{module}:fx_compile_async", False)
+    yield replaced(f"{module}:fx_compile_progressive", False)

@@ -1,4 +1,4 @@
-"""What torch's launchers and collectives let on about a job of several processes. This imports no torch."""
+"""Reads ranks and their errors from torch's launchers and collectives. This imports no torch."""
 
 import os
 import re
@@ -20,7 +20,7 @@ _spawned_as: list[int] = []
 
 
 def rank_and_size() -> tuple[int, int] | None:
-    """Of this process, if it is known to be one of several. The size is 0 until it is known."""
+    """Returns this process's rank and world size, if it is one of several. The size is 0 until it is known."""
     group = getattr(getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None), "default_pg", None)
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     if rank.isdigit() and size.isdigit():
@@ -32,7 +32,7 @@ def rank_and_size() -> tuple[int, int] | None:
 
 @contextmanager
 def watching_spawned(raised: Callable[[BaseException], None]) -> Iterator[None]:
-    """torch.multiprocessing catches what a rank raises, and hands on only its text."""
+    """Calls `raised` with a spawned rank's exception, of which torch.multiprocessing hands on only the text."""
 
     def run_rank(original: Callable[..., Any], fn: Callable[..., Any], i: int, *args: Any) -> Any:
         def watched(*given: Any) -> None:
@@ -52,7 +52,7 @@ def watching_spawned(raised: Callable[[BaseException], None]) -> Iterator[None]:
 
 
 def ended_ranks(error: BaseException) -> dict[int, int]:
-    """The exit status of each rank that a launcher's exception tells of. It is negative for a signal."""
+    """Returns the exit status of each rank that a launcher's exception names. It is negative for a signal."""
     launcher: Any = error
     if type(error).__name__ == "ChildFailedError":
         return {rank: failure.exitcode for rank, failure in launcher.failures.items()}
@@ -60,7 +60,7 @@ def ended_ranks(error: BaseException) -> dict[int, int]:
 
 
 def is_secondhand(error: BaseException) -> bool:
-    """Whether the exception could be no more than the news that another process has gone."""
+    """Whether the exception may only be the result of another rank's exit."""
     if type(error).__name__ in _LAUNCHERS_ERRORS:
         return True
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]

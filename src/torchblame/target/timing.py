@@ -1,4 +1,4 @@
-"""What the scripts that torchblame writes call, to tell it about their values and their speed."""
+"""Lets the scripts that torchblame generates report their values and their speed."""
 
 import math
 import time
@@ -26,7 +26,7 @@ class Sampler:
         self._bytes = 0
 
     def take(self, name: str, value: Any, *, keep: bool = True) -> None:
-        """Without `keep` the numbers are not stored, because they already are."""
+        """Records a sample of the value. Without `keep` its tensors are not stored, because they already are."""
         stored: dict[str, Any] = {}
         if (sample := sample_of(name, value, stored)) is None:
             return

@@ -1,9 +1,8 @@
-"""Inside the script's process: compares compiled calls with eager, and stops the job at the first that is wrong."""
+"""Compares compiled calls with eager, and stops the job at the first that is wrong."""
 
 import os
 import sys
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 
 from msgspec import structs
@@ -11,9 +10,10 @@ from msgspec import structs
 from torchblame.model.checks.comparison import Difference
 from torchblame.model.decisions.plan import Watch
 from torchblame.model.failure import Failure
-from torchblame.model.protocol.events import Compared, Event, Noticed
+from torchblame.model.protocol.events import Compared, Noticed
 from torchblame.model.protocol.spec import ProbeSpec
 from torchblame.target.agent.exits import at_exit, leave_at_once
+from torchblame.target.agent.reporting import Emit
 from torchblame.target.agent.steering import Steering
 from torchblame.target.agent.stop_after import StopAfter, followed_by
 from torchblame.target.capture import saving
@@ -30,17 +30,15 @@ _REPORT_EVERY = 2.0
 
 
 class Comparing:
-    def __init__(self, spec: ProbeSpec, emit: Callable[[Event], None], steering: Steering, lifetime: ExitStack) -> None:
+    def __init__(self, spec: ProbeSpec, emit: Emit, steering: Steering, lifetime: ExitStack) -> None:
         self._spec, self._emit = spec, emit
         options = structs.replace(spec.checks.checking, strict=Watch.STRICT in spec.plan.watch)
         self._checker = EagerChecker(options, self._stop_at)
         self._process = os.getpid()
         self._reported = -_REPORT_EVERY
-        self._finish = StopAfter(spec.plan, emit, self._checker.calls)
+        self._stop_after = StopAfter(spec.plan, emit, self._checker.calls)
         self._is_saved = False
-        self._holder = Holder(spec, emit, self._checker, steering, self._save) if spec.hold else None
-        if self._holder:
-            self._holder.watch_for_errors(lifetime)
+        self._holder = Holder(spec, emit, self._checker, steering, self._save, lifetime) if spec.hold else None
         if options.whole_callable:
             lifetime.enter_context(callables.wrapping(self._checker.callable))
         at_exit(self._at_exit)
@@ -53,7 +51,7 @@ class Comparing:
             checked = self._holder.adapt(backend, graph)
         else:
             checked = self._checker.backend(backend, graph.name, graph if is_kept else None)
-        return self._finish.adapt(followed_by(checked, self._after_call), graph)
+        return self._stop_after.adapt(followed_by(checked, self._after_call), graph)
 
     def _after_call(self) -> None:
         if (now := time.monotonic()) > self._reported + _REPORT_EVERY:  # The run may end without its exit handlers.

@@ -1,4 +1,4 @@
-"""Inside the script's process: last words, which are said even if the script ends with `os._exit`."""
+"""Exit handlers that run even if the script ends with `os._exit`, and an exit that runs none of the script's."""
 
 import atexit
 import os
@@ -28,9 +28,13 @@ def at_exit(action: Callable[[], object]) -> None:
 
 
 def leave_at_once(status: int) -> NoReturn:
-    """An exception could be caught, and exit handlers might save a checkpoint that the fault has spoilt."""
+    """Ends the process. An exception could be caught, and exit handlers might save a corrupted checkpoint."""
     vars(sys).pop("last_value", None)
+    flush_streams()
+    os._exit(status)
+
+
+def flush_streams() -> None:
     for stream in (sys.stdout, sys.stderr):
         with swallowing("flushing a stream"):
             stream.flush()
-    os._exit(status)

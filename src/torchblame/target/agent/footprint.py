@@ -1,22 +1,22 @@
-"""Notices, from inside the first run, what the script needs, and what would collide if it ran twice at once."""
+"""Reports the files and sockets that the first run uses, which could collide if it ran twice at once."""
 
 import os
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from torchblame.model.protocol.events import Connected, Event, Imported, Listened, Read, SetEnvironment, Wrote
+from torchblame.model.protocol.events import Connected, Imported, Listened, Read, SetEnvironment, Wrote
 from torchblame.model.source import Owner, owner
 from torchblame.target.agent import native_writes
 from torchblame.target.agent.exits import at_exit
 from torchblame.target.agent.imports import when_imported
+from torchblame.target.agent.reporting import Emit
 
 _WRITING = os.O_WRONLY | os.O_RDWR
 _MOST_READ = 200
 
 
-def watch(emit: Callable[[Event], None], lifetime: ExitStack) -> None:
+def watch(emit: Emit, lifetime: ExitStack) -> None:
     seen: set[str] = set()
     read: set[str] = set()
     home = os.path.join(os.getcwd(), "")
@@ -55,12 +55,13 @@ def watch(emit: Callable[[Event], None], lifetime: ExitStack) -> None:
             emit(SetEnvironment())
 
     sys.addaudithook(audit)
-    when_imported("torch", lambda: lifetime.enter_context(native_writes.watched(wrote, hidden_from_dynamo=audit)))
+    when_imported("torch", lambda: native_writes.hide_from_dynamo(audit))
+    when_imported("torch", lambda: lifetime.enter_context(native_writes.watched_in("torch.serialization", wrote)))
     at_exit(lambda: report_imports(emit))
 
 
-def report_imports(emit: Callable[[Event], None]) -> None:
-    """Names the user's own source files, so that resuming can tell when one has changed."""
+def report_imports(emit: Emit) -> None:
+    """Reports the user's own source files, so that resuming can tell when one has changed."""
     # Some modules make up any attribute that they are asked for.
     files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
     own = {os.path.abspath(file) for file in files if isinstance(file, str) and owner(file) is Owner.USER}

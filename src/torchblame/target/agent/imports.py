@@ -15,18 +15,18 @@ def when_imported(name: str, action: Callable[[], None]) -> None:
     if name in sys.modules:
         action()
     else:
-        sys.meta_path.insert(0, _Watcher(name, action))
+        sys.meta_path.insert(0, _ImportWatcher(name, action))
 
 
 @contextmanager
 def uncollected() -> Iterator[None]:
-    """Importing torch makes a million objects and no garbage. Looking for some takes a fifth of the time."""
+    """Pauses the garbage collector, which takes a fifth of the time of importing torch and finds nothing."""
     was_on = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if was_on and not _is_frozen():
+        if was_on and not _frozen and not gc.get_freeze_count():  # Counting takes a tenth of a probe's time.
             gc.freeze()  # This moves them straight to the oldest generation.
             gc.unfreeze()
         if was_on:
@@ -40,11 +40,7 @@ def freeze() -> None:
     _frozen = True
 
 
-def _is_frozen() -> bool:
-    return _frozen or gc.get_freeze_count() > 0  # Counting them takes a tenth of a probe's time.
-
-
-class _Watcher:
+class _ImportWatcher:
     def __init__(self, name: str, action: Callable[[], None]) -> None:
         self.name, self.action = name, action
         self.searching = False

@@ -43,11 +43,3 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
         frames = resolve("torch._C:_dynamo.eval_frame")
         never = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
         frames.set_code_exec_strategy(function.__code__, never)
-
-
-@contextmanager
-def watched(wrote: Callable[[object], None], *, hidden_from_dynamo: Callable[..., Any]) -> Iterator[None]:
-    """Calls `wrote` for each `torch.save`, and hides the other function from Dynamo."""
-    hide_from_dynamo(hidden_from_dynamo)
-    with watched_in("torch.serialization", wrote):
-        yield

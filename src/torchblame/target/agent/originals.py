@@ -1,4 +1,4 @@
-"""Runs in the job's process: sees each change to a file coming, and first writes the undo log."""
+"""Intercepts each change to a file, and first writes the original to the undo log."""
 
 import errno
 import fcntl
@@ -27,6 +27,7 @@ Intents = Iterator[tuple[str, Act]]
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _MOST_RENAMED = 100_000
+_ONLY_NOTED = (Act.PROGRAM, Act.TEMPORARY)
 _STARTS_A_PROGRAM = {"subprocess.Popen", "os.system", "os.posix_spawn", "os.exec"}
 
 
@@ -45,7 +46,7 @@ def _open(path: Any, _mode: object, flags: int) -> Intents:
     if isinstance(path, int):
         return
     now = look(path := _real(path, follow=True))
-    if flags & os.O_APPEND and not flags & os.O_TRUNC and _watch.territory.is_for_scratch_logs(path):
+    if flags & os.O_APPEND and not flags & os.O_TRUNC and _guard.territory.is_for_scratch_logs(path):
         return
     if not now.exists and flags & os.O_CREAT:
         yield from _create(path)
@@ -58,7 +59,7 @@ def _write(path: Any, *_: object) -> Intents:
 
 
 def _save(path: Any) -> Intents:
-    """A native writer may write in place, or put a new file where the old one or a link to it was."""
+    """Yields both things that a native writer may do: write in place, or replace the file or a link to it."""
     yield from _write(path)
     yield from _remove(path, None)
 
@@ -69,7 +70,7 @@ def _create(path: Any, folder: int | None = None) -> Intents:
 
 
 def _link(source: Any, path: Any, source_folder: int | None, folder: int | None) -> Intents:
-    """The source is logged too, since it can from now on be changed under the new name."""
+    """Yields the new link and also its source, which can from now on be changed under the new name."""
     for intent in _create(path, folder):
         yield from _stamp(source, source_folder)
         yield intent
@@ -117,8 +118,8 @@ _EVENTS: dict[str, Callable[..., Intents]] = {
 }
 
 
-class _Watch:
-    """There is one in a process, since an audit hook cannot be removed."""
+class _FileGuard:
+    """The audit hook and its state. There is one in a process, since an audit hook cannot be removed."""
 
     def __init__(self) -> None:
         self.territory = Territory("/")
@@ -173,20 +174,19 @@ class _Watch:
             raise PermissionError(errno.EACCES, "torchblame has no room to keep the original", refused)
 
     def _keep(self, intents: list[tuple[str, Act]], caller: FrameType | None) -> str | None:
-        """Returns a path that must not be changed, if there is one."""
+        """Logs the originals of these paths. Returns a path that must not be changed, if there is one."""
         if caller and caller.f_globals.get("__name__") == "tempfile":
             intents = [(path, Act.TEMPORARY if self._is_new_temporary(path) else act) for path, act in intents]
             self.temporary.update(path for path, act in intents if act is Act.TEMPORARY)
-        intents = [(path, act) for path, act in intents if act in (Act.PROGRAM, Act.TEMPORARY) or self.is_users(path)]
+        intents = [(path, act) for path, act in intents if act in _ONLY_NOTED or self.is_users(path)]
         if not intents:
             return None
-        changed = [(path, act) for path, act in intents if act not in (Act.PROGRAM, Act.TEMPORARY)]
         if self.log is None or (self.forbidden and not os.path.isdir(self.log.folder)):
-            return next((path for path, _ in changed), None)
+            return next((path for path, act in intents if act not in _ONLY_NOTED), None)
         with self._lock, self.log.locked() as log:
             self.temporary |= log.temporary
             for path, act in intents:
-                if act in (Act.PROGRAM, Act.TEMPORARY):
+                if act in _ONLY_NOTED:
                     log.note(act, path)
                 elif self.is_users(path) and (self.forbidden or not self._may_change(log, path, act)):
                     return path
@@ -218,19 +218,19 @@ def _program(frame: FrameType | None) -> Intents:
         yield "", Act.PROGRAM
 
 
-_watch = _Watch()
+_guard = _FileGuard()
 
 
 def keep_originals(log: str, lifetime: ExitStack) -> None:
     """Makes this process and its forks keep each file's original before changing it. `log` is a `Start.log`."""
     try:
         with open(log, "rb") as file:
-            start, territory, budget, _watch.may_lose = json.load(file)
+            start, territory, budget, _guard.may_lose = json.load(file)
     except OSError:
         return  # This process has outlived its start, or is on another machine.
-    _watch.territory, _watch.log = Territory(*territory), UndoLog(os.path.dirname(log), start, budget)
-    _watch.install(lifetime)
-    lifetime.callback(setattr, _watch, "log", None)
+    _guard.territory, _guard.log = Territory(*territory), UndoLog(os.path.dirname(log), start, budget)
+    _guard.install(lifetime)
+    lifetime.callback(setattr, _guard, "log", None)
 
 
 _for_life = ExitStack()
@@ -241,14 +241,14 @@ def forbid_changes(then: Callable[[], NoReturn]) -> None:
 
     A write to a file that is already open cannot be seen coming. If it is open for writing only, it goes nowhere.
     """
-    if _watch.log is None:
-        _watch.territory = Territory(os.getcwd())
-    _watch.install(_for_life)
+    if _guard.log is None:
+        _guard.territory = Territory(os.getcwd())
+    _guard.install(_for_life)
     nowhere = os.open(os.devnull, os.O_WRONLY)
     for descriptor in map(int, os.listdir("/dev/fd")):
         with suppress(OSError):
             only_writes = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY
-            if descriptor > 2 and only_writes and _watch.is_users(path_of(descriptor)):
+            if descriptor > 2 and only_writes and _guard.is_users(path_of(descriptor)):
                 os.dup2(nowhere, descriptor, inheritable=os.get_inheritable(descriptor))
     os.close(nowhere)
-    _watch.forbidden = then
+    _guard.forbidden = then

@@ -1,4 +1,4 @@
-"""Inside the script's process: writes down events, and how the process ends."""
+"""Writes the probe's events to a file, including how the process ends."""
 
 import os
 import sys
@@ -20,18 +20,18 @@ _ranked: set[str] = set()
 
 
 def appender(path: str) -> Emit:
-    """Each process has a file of its own beside `path`, so that ranks can be told apart, even on other machines."""
+    """Returns an `Emit` that gives each process its own file beside `path`, so that ranks can be events apart."""
 
     def emit(event: Event) -> None:
         file = _files.setdefault((path, os.getpid()), f"{path}.{time.time_ns()}-{os.getpid()}")
-        told = [event]
+        events = [event]
         if file not in _ranked and (place := ranks.rank_and_size()):
             _ranked.add(file)
-            told.insert(0, Ranked(place[0]))
+            events.insert(0, Ranked(place[0]))
         # Opened anew each time, since the script may fork, or close descriptors that it does not own.
         descriptor = os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         try:
-            os.write(descriptor, b"".join(msgspec.json.encode(each) + b"\n" for each in told))
+            os.write(descriptor, b"".join(msgspec.json.encode(each) + b"\n" for each in events))
         finally:
             os.close(descriptor)
 
@@ -64,7 +64,7 @@ def report_exception(emit: Emit, error: BaseException) -> None:
 
 
 def report_waiting(emit: Emit, deadline: float) -> None:
-    """A rank that hangs may be unable to say so. Those that wait for it can, just before the probe is ended."""
+    """Reports at the deadline whether this rank is waiting for others. The rank that hangs may be unable to report."""
     thread = threading.get_ident()
 
     def look() -> None:

@@ -1,4 +1,4 @@
-"""Inside the script's process: the plan that is in force. A held job sets it aside, and may go on under another."""
+"""The plan that is in force. A held job sets it aside, and may go on under another."""
 
 from collections import Counter
 from contextlib import ExitStack

@@ -1,4 +1,4 @@
-"""Inside the script's process: ends a run that has got well past the call at which the first run went wrong."""
+"""Ends a run that has got well past the call at which the first run went wrong."""
 
 import time
 from collections import Counter
@@ -19,10 +19,10 @@ GRACE = 20.0
 
 
 class StopAfter:
-    """`numbered` gives the number that the comparison gave to a function's latest call, as in the first run.
+    """Counts calls, and ends the process `GRACE` seconds after the call that `plan.until` names.
 
-    All the parts of a function after its first graph break share those numbers, so a cure that adds a break uses them
-    up sooner. Where it may, and where nothing is compared, one graph must itself have been called that often.
+    `numbered` gives the comparison's number for a function's latest call. All graphs after a function's first graph
+    break share those numbers, so without it, or if the plan may add a break, the calls of one graph are counted.
     """
 
     def __init__(self, plan: Plan, emit: Emit, numbered: Callable[[str], int] | None = None) -> None:

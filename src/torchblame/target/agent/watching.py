@@ -1,4 +1,4 @@
-"""Starts, inside the script's process, whatever the plan asks to have watched besides decisions."""
+"""Starts whatever the plan asks to have watched besides decisions."""
 
 from contextlib import ExitStack
 
@@ -12,7 +12,7 @@ from torchblame.target.decisions.switchboard import Adapt
 
 
 def from_the_start(spec: ProbeSpec, emit: Emit, lifetime: ExitStack) -> None:
-    """For what must be seen from the script's first op, long before anything is compiled."""
+    """Starts the watches that must see the script's first op, long before anything is compiled."""
     watch = spec.plan.watch
     if spec.capture:
         from torchblame.target.capture.flags import note_defaults
@@ -38,7 +38,7 @@ def from_the_start(spec: ProbeSpec, emit: Emit, lifetime: ExitStack) -> None:
 
 
 def around_hooks(spec: ProbeSpec, lifetime: ExitStack) -> None:
-    """For what is seen from outside the plan's own hooks."""
+    """Starts the recording of a trace, whose hooks go on top of the plan's own."""
     if Watch.TRACE in spec.plan.watch:
         from torchblame.target.trace import recording
 
@@ -50,7 +50,7 @@ def around_hooks(spec: ProbeSpec, lifetime: ExitStack) -> None:
 
 
 def around_backends(spec: ProbeSpec, emit: Emit, steering: Steering, lifetime: ExitStack) -> Adapt | None:
-    """For what is seen by standing in for each graph's backend."""
+    """Returns the adapter that wraps each graph's backend for the plan's checks, if it has any."""
     if Watch.FAKES in spec.plan.watch and spec.plan.rung is not Rung.NONE:
         from torchblame.target.crossref import CheckingBackend
 

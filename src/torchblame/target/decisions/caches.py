@@ -22,7 +22,7 @@ from torchblame.model.protocol.events import Note, Refused
 from torchblame.model.protocol.places import CACHE_VARIABLE, Places
 from torchblame.target.decisions.settings import current, forced
 from torchblame.target.decisions.switchboard import Switchboard
-from torchblame.target.patching import UnavailableError, resolve, wrapped
+from torchblame.target.patching import Patch, UnavailableError, patches, resolve, wrapped
 
 
 class _GraphCache(Struct, frozen=True):
@@ -36,7 +36,7 @@ _GRAPH_CACHES = (
     _GraphCache("FxGraphCache", "torch._inductor.codecache:FxGraphCache", "fxgraph"),
 )
 _IN_THE_KEYS = Setting("functorch.enable_remote_autograd_cache", False)
-"""Even turning its None into False would change torch's keys, and none of the user's entries would be found."""
+"""A setting that is in torch's cache keys: even turning its None into False would hide the user's entries."""
 # These would write outside the output folder.
 _SHARED_STORES = (
     Setting("inductor.fx_graph_remote_cache", False),
@@ -85,18 +85,15 @@ def _compiling_into(folder: str) -> Iterator[None]:
             os.environ[CACHE_VARIABLE] = before
 
 
-@contextmanager
-def missing_graph_caches(now: Callable[[], bool]) -> Iterator[None]:
-    """While `now` holds, no graph is found in a cache. They stay on, since some programs save what is stored there."""
+@patches
+def missing_graph_caches(now: Callable[[], bool]) -> Iterator[Patch]:
+    """Makes graph caches miss while `now()` is true. They stay on, since some programs save what is stored there."""
 
     def candidates(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return iter(()) if now() else original(*args, **kwargs)
 
-    with (
-        wrapped("torch._inductor.codecache:GuardedCache.iterate_over_candidates", candidates),
-        forced(Setting("dynamo.caching_precompile", False)),
-    ):
-        yield
+    yield wrapped("torch._inductor.codecache:GuardedCache.iterate_over_candidates", candidates)
+    yield forced(Setting("dynamo.caching_precompile", False))
 
 
 _STALE_BISECTOR = (
@@ -106,45 +103,40 @@ _STALE_BISECTOR = (
 
 
 def users_cache(places: Places) -> Path:
-    """The folder that a plain run would use. The script itself may have chosen it."""
+    """Returns the cache folder that a plain run would use. The script itself may have chosen it."""
     now = os.environ.get(CACHE_VARIABLE)
     return Path(now if now and now != places.kernels else places.users_cache)
 
 
-@contextmanager
-def borrowing_kernels(lender: Path, *, links: bool) -> Iterator[None]:
+def borrowing_kernels(source: Path, *, links: bool) -> Patch:
     """Links to kernels that another folder has already built, in place of building them again.
 
-    Without `links`, what the lender has itself borrowed is passed over. So a corrupt kernel of the user's does not
+    Without `links`, the source's own links are passed over. So a corrupt kernel of the user's does not
     reach the probes that convict a decision by failing.
     """
 
     def get_path(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         key, folder, _ = found = original(*args, **kwargs)
-        for built in (lender / Path(folder).name).glob(f"{glob.escape(key)}*.so"):
+        for built in (source / Path(folder).name).glob(f"{glob.escape(key)}*.so"):
             if links or not built.is_symlink():
                 with suppress(OSError):
                     os.makedirs(folder, exist_ok=True)
                     os.symlink(built, Path(folder, built.name))
         return found
 
-    with wrapped("torch._inductor.codecache:get_path", get_path):
-        yield
+    return wrapped("torch._inductor.codecache:get_path", get_path)
 
 
-@contextmanager
-def _relocated(cache: _GraphCache, graphs: Path, lender: Path | None) -> Iterator[None]:
+@patches
+def _relocated(cache: _GraphCache, graphs: Path, source: Path | None) -> Iterator[Patch]:
     ours = graphs / cache.folder
 
     def folder_for_key(original: Callable[..., str], *args: Any) -> str:
         folder = original(*args)
-        if lender and not os.path.exists(folder):
+        if source and not os.path.exists(folder):
             with suppress(OSError):
-                shutil.copytree(lender / cache.folder / Path(folder).relative_to(ours), folder)
+                shutil.copytree(source / cache.folder / Path(folder).relative_to(ours), folder)
         return folder
 
-    with (
-        wrapped(f"{cache.path}._get_tmp_dir", lambda original, *args: str(ours)),
-        wrapped(f"{cache.path}._get_tmp_dir_for_key", folder_for_key),
-    ):
-        yield
+    yield wrapped(f"{cache.path}._get_tmp_dir", lambda original, *args: str(ours))
+    yield wrapped(f"{cache.path}._get_tmp_dir_for_key", folder_for_key)

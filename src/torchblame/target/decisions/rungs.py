@@ -12,7 +12,7 @@ from torchblame.target.patching import resolve
 
 
 def backend_for(rung: Rung, options: Mapping[str, Any]) -> Backend:
-    """The backend of a rung, under the script's own Inductor options."""
+    """Returns the backend of a rung, under the script's own Inductor options."""
     backends: dict[Rung, Callable[..., Any]] = {
         Rung.NONE: _as_captured,
         Rung.DYNAMO: _as_captured,
@@ -24,7 +24,7 @@ def backend_for(rung: Rung, options: Mapping[str, Any]) -> Backend:
 
 
 def boxed(gm: Any, example_inputs: object = None) -> Callable[[list[Any]], Any]:
-    """Runs an ATen graph eagerly, called the way AOTAutograd calls a compiled one."""
+    """Returns a function that runs an ATen graph eagerly, with AOTAutograd's boxed calling convention."""
 
     def run(args: list[Any]) -> Any:
         taken = args[:]

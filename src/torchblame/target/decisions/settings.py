@@ -26,7 +26,7 @@ def hook(board: Switchboard) -> Iterator[None]:
 
 @contextmanager
 def forced(setting: Setting) -> Iterator[None]:
-    """Assigning to a setting loses to the script's `options=` and is not seen by other threads. This is not."""
+    """Forces a setting's value. A plain assignment would lose to `options=`, and other threads would not see it."""
     entry = _entry(setting)
     before, own = entry.env_value_force, current(setting)
     entry.env_value_force = setting.value
@@ -56,13 +56,13 @@ def offer(board: Switchboard, options: Mapping[str, Any], devices: tuple[str, ..
 
 
 def main(answer: str, *written: str) -> None:
-    """For the driver, which has no torch: writes to the file `answer` why torch would refuse these settings."""
+    """Writes to the file `answer` why torch would refuse these settings. The driver, which has no torch, runs this."""
     objections = (objection(parse_setting(text)) for text in written)
     Path(answer).write_text(next(filter(None, objections), ""), encoding="utf-8")
 
 
 def objection(setting: Setting) -> str | None:
-    """Why this torch would not take the setting, if it would not."""
+    """Returns why this torch would not take the setting, or None if it would."""
     if not _exists(setting):
         close = difflib.get_close_matches(setting.entry, _module(setting)._config, n=1)
         hint = f" Did you mean {setting.namespace}.{close[0]}?" if close else ""

@@ -22,7 +22,7 @@ from torchblame.target.frontends import torch_compile
 from torchblame.target.patching import UnavailableError, resolve
 
 _ENTRY_POINTS = (*torch_compile.ENTRY_POINTS, "torch._dynamo.convert_frame:_compile")
-"""The last is for functions that were handed to torch.compile before we were called."""
+"""Where the hooks are installed. `_compile` catches functions that were handed to torch.compile earlier."""
 
 _for_life = ExitStack()
 

@@ -1,4 +1,4 @@
-"""Where the hooks learn whether a decision is on, and say that they met it."""
+"""Tells the hooks whether a decision is on, and reports the decisions that they meet."""
 
 import threading
 from collections import Counter
@@ -12,7 +12,7 @@ from torchblame.model.decisions.plan import Plan
 from torchblame.model.protocol.events import CompileError, Compiling, Event, Met, Refused, Withdrawn
 from torchblame.target.failures import describe, is_control_flow, shortages
 from torchblame.target.origins import Graph, ops_of
-from torchblame.target.patching import resolve
+from torchblame.target.patching import Patch, assigned, resolve
 
 Backend = Callable[[Any, list[Any]], Any]
 Adapt = Callable[[Backend, Graph], Backend]
@@ -20,7 +20,7 @@ Adapt = Callable[[Backend, Graph], Backend]
 
 
 def inside_higher_order_op() -> bool:
-    """True while torch.cond or flex_attention traces its arguments, which it does in an eager program too."""
+    """Whether torch.cond or flex_attention is tracing its arguments, which it does in an eager program too."""
     return bool(getattr(resolve("torch._higher_order_ops.utils"), "_in_hop_compile", bool)())
 
 
@@ -37,7 +37,7 @@ class Switchboard:
         self.emit = emit
         self._off, self._on = frozenset(plan.off), frozenset(plan.on)
         self._touched = {*plan.closed, *map(kind_of, plan.off)}
-        self._told: dict[str, Decision | None] = {}
+        self._reported: dict[str, Decision | None] = {}
         self.names: Counter[str] = Counter()
         self._position = _Position()
 
@@ -48,21 +48,15 @@ class Switchboard:
 
     @property
     def steering(self) -> bool:
+        """Whether the plan applies now. It does not while a higher-order op traces its arguments."""
         return not inside_higher_order_op()
 
     @property
     def direction(self) -> str | None:
         return self._position.direction
 
-    @contextmanager
-    def within(self, graph: Graph | None, direction: str | None = None) -> Iterator[None]:
-        position = self._position
-        before = position.graph, position.direction
-        position.graph, position.direction = graph, direction
-        try:
-            yield
-        finally:
-            position.graph, position.direction = before
+    def within(self, graph: Graph | None, direction: str | None = None) -> Patch:
+        return assigned(self._position, graph=graph, direction=direction)
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
@@ -84,18 +78,13 @@ class Switchboard:
             if outermost:
                 self.emit(Compiling(False))
 
-    def numbered(self, name: str) -> str:
-        """`name` the first time, and `name~1`, `name~2` after that."""
-        self.names[name] += 1
-        return name if self.names[name] == 1 else f"{name}~{self.names[name] - 1}"
-
     def id(self, kind: Kind, *parts: object) -> str:
-        """The id of a decision in the graph and direction at hand."""
+        """Returns the id of a decision in the graph and direction at hand."""
         assert self.graph is not None
         return decision_id(kind, self.graph.id, *filter(None, [self.direction]), *parts)
 
     def about(self, kind: Kind, id: str, name: str, nodes: Sequence[Any] = (), detail: str = "") -> Decision:
-        """A decision in the graph at hand that concerns these FX nodes, the most telling first."""
+        """Returns a decision in the graph at hand that concerns these FX nodes, given most relevant first."""
         assert self.graph is not None
         return Decision(
             kind, id, name, ops_of(nodes), self.graph.sources_of(nodes), self.graph.name, self.direction, detail
@@ -117,22 +106,22 @@ class Switchboard:
         if not refused and (kind not in self.plan.closed or not self._on.isdisjoint(ids)):
             return True
         for i in refused or ids[:1]:
-            if i not in self._told:
-                self._told[i] = None
+            if i not in self._reported:
+                self._reported[i] = None
                 self.emit(Refused(i))
         return False
 
     def meet(self, decision: Decision) -> None:
-        if self._told.get(decision.id) != decision:
-            self._told[decision.id] = decision
+        if self._reported.get(decision.id) != decision:
+            self._reported[decision.id] = decision
             self.emit(Met(decision))
 
     def withdraw(self, decision: Decision) -> None:
-        self._told.pop(decision.id, None)
+        self._reported.pop(decision.id, None)
         self.emit(Withdrawn(decision.id))
 
     def has_met(self, id: str) -> bool:
-        return self._told.get(id) is not None
+        return self._reported.get(id) is not None
 
     def decide(self, decision: Decision, *other_ids: str) -> bool:
         """Whether to go ahead. Call it before doing so: the process may not survive the decision."""

@@ -1,21 +1,19 @@
 """Sees each function or module that the script hands to torch.compile, and what it gets back."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from torchblame.target.decisions.switchboard import inside_higher_order_op
-from torchblame.target.patching import resolve, wrapped
+from torchblame.target.patching import Patch, resolve, wrapped
 
 Wrap = Callable[[Any, Callable[..., Any], str], Callable[..., Any]]
 """Is given the original, its compiled form and a name, and returns what the script is to call."""
 
 
-@contextmanager
-def wrapping(wrap: Wrap) -> Iterator[None]:
+def wrapping(wrap: Wrap) -> Patch:
     compiling, busy = resolve("torch._dynamo.eval_frame:OptimizeContext"), threading.local()
 
     def apply(original: Callable[..., Any], context: Any, target: Any) -> Any:
@@ -28,11 +26,9 @@ def wrapping(wrap: Wrap) -> Iterator[None]:
         finally:
             busy.now = False
         if not isinstance(target, torch.nn.Module):
-            return wrap(
-                target, compiled, getattr(target, "__qualname__", type(target).__name__).rpartition("<locals>.")[2]
-            )
+            name = getattr(target, "__qualname__", type(target).__name__)
+            return wrap(target, compiled, name.rpartition("<locals>.")[2])
         compiled.forward = wrap(target, compiled.forward, type(target).__name__)
         return compiled
 
-    with wrapped("torch._dynamo.eval_frame:_TorchDynamoContext.__call__", apply, takes=("self", "fn")):
-        yield
+    return wrapped("torch._dynamo.eval_frame:_TorchDynamoContext.__call__", apply, takes=("self", "fn"))

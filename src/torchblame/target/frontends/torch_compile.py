@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torchblame.model.decisions.kinds import Trait, kinds_with
@@ -11,19 +10,18 @@ from torchblame.model.decisions.plan import Rung
 from torchblame.model.protocol.events import FellBack
 from torchblame.model.source import PACKAGE
 from torchblame.target.decisions.switchboard import Switchboard
-from torchblame.target.patching import replaced, resolve, wrapped
+from torchblame.target.patching import Patch, patches, replaced, resolve, wrapped
 
 _OPTIMIZE = "torch._dynamo.eval_frame:_optimize"
 ENTRY_POINTS = (_OPTIMIZE, "torch._dynamo.compiled_autograd:_enable")
 """The functions through which a program starts to use the compiler."""
 EVAL_FRAME = "torch._dynamo.eval_frame"
 _CALLBACK = f"{EVAL_FRAME}:_callback_from_stance"
-"""Every call of a compiled function asks it for the means to compile."""
+"""Every call of a compiled function gets Dynamo's frame callback from this."""
 _MANY_RECOMPILES = 64
 
 
-@contextmanager
-def before_first_call(entry_point: str, action: Callable[[], None]) -> Iterator[None]:
+def before_first_call(entry_point: str, action: Callable[[], None]) -> Patch:
     """Runs `action` as late as possible, so that the script's own imports, settings and patches come first.
 
     This imports nothing beyond the entry point's own module.
@@ -36,25 +34,22 @@ def before_first_call(entry_point: str, action: Callable[[], None]) -> Iterator[
         pending.pop()()
         return resolve(entry_point)(*args, **kwargs)
 
-    with wrapped(entry_point, enter):
-        yield
+    return wrapped(entry_point, enter)
 
 
-@contextmanager
-def noticing_calls(notice: Callable[[], None]) -> Iterator[None]:
-    """Tells of each call of a compiled function, even one that needs no new compile."""
+def noticing_calls(notice: Callable[[], None]) -> Patch:
+    """Calls `notice` at each call of a compiled function, even one that needs no new compile."""
 
     def callback_for(original: Callable[..., Any], callback: Any) -> Any:
         if callback:
             notice()
         return original(callback)
 
-    with wrapped(_CALLBACK, callback_for, takes=("callback",)):
-        yield
+    return wrapped(_CALLBACK, callback_for, takes=("callback",))
 
 
-@contextmanager
-def hook(board: Switchboard) -> Iterator[None]:
+@patches
+def hook(board: Switchboard) -> Iterator[Patch]:
     def optimize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # torch's ready-made off switches also stop the tracing that torch.cond and flex_attention depend on.
         if board.plan.rung is Rung.NONE and board.steering:
@@ -79,25 +74,19 @@ def hook(board: Switchboard) -> Iterator[None]:
             board.emit(FellBack("Dynamo hit its recompile limit"))
         return exceeded, limit
 
-    with (
-        wrapped(_OPTIMIZE, optimize),
-        # For what went through torch.compile before the hooks were in place.
-        wrapped(_CALLBACK, no_callback, takes=("callback",)) if board.plan.rung is Rung.NONE else nullcontext(),
-        wrapped("torch._dynamo.convert_frame:_compile", compile_frame, takes=("code",)),
-        wrapped("torch._dynamo.convert_frame:exceeds_recompile_limit", exceeds_limit, takes=("cache_size",)),
-        # Autograd calls some hooks in the middle of compiled code, where Dynamo would take them for the user's.
-        replaced("torch._dynamo.trace_rules:SKIP_DIRS_RE", _skipping_torchblame()),
-    ):
-        yield
-
-
-def _skipping_torchblame() -> re.Pattern[str]:
-    ours = re.escape(f"{PACKAGE}{os.sep}")
-    return re.compile(f"{resolve('torch._dynamo.trace_rules:SKIP_DIRS_RE').pattern}|{ours}")
+    yield wrapped(_OPTIMIZE, optimize)
+    # For what went through torch.compile before the hooks were in place.
+    if board.plan.rung is Rung.NONE:
+        yield wrapped(_CALLBACK, no_callback, takes=("callback",))
+    yield wrapped("torch._dynamo.convert_frame:_compile", compile_frame, takes=("code",))
+    yield wrapped("torch._dynamo.convert_frame:exceeds_recompile_limit", exceeds_limit, takes=("cache_size",))
+    skipped = "torch._dynamo.trace_rules:SKIP_DIRS_RE"
+    # Autograd calls some hooks in the middle of compiled code, where Dynamo would take them for the user's.
+    yield replaced(skipped, re.compile(f"{resolve(skipped).pattern}|{re.escape(str(PACKAGE) + os.sep)}"))
 
 
 def _uncompiled(target: Any) -> Any:
-    """A module keeps its wrapper, since scripts reach for `_orig_mod` and store its name in checkpoints."""
+    """Stands in for torch.compile. A module still gets a wrapper: scripts and checkpoints rely on `_orig_mod`."""
     if isinstance(target, resolve("torch.nn:Module")):
         return resolve("torch.compiler:disable")(target)
     return target

@@ -19,7 +19,7 @@ _PRIVATE_IN_PLACE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
 
 
 def obstacle_to_forking() -> str | None:
-    """Why this process must not be forked. If it may, OpenMP's idle threads have been let go."""
+    """Returns why this process must not be forked, or None. In that case OpenMP's idle threads have been stopped."""
     if sys.platform != "linux":
         return "forking is safe only on Linux"
     if os.environ.get(NO_FORK_VARIABLE):
@@ -54,7 +54,7 @@ def _openmp_libraries() -> set[str]:
 
 
 def _forks_can_differentiate() -> bool:
-    """A build for GPUs starts them even with none present, once it has traced a backward. Only trying tells."""
+    """Whether a fork can run a backward. A GPU build starts autograd's threads even with no GPU, so this tries one."""
     if (child := fork()) == 0:
         try:
             with torch.inference_mode(False), torch.enable_grad():
@@ -68,12 +68,10 @@ def _forks_can_differentiate() -> bool:
 
 
 def unshare_tensors() -> None:
-    """In a fork: a batch from a DataLoader's worker is in shared memory, where a write would reach the parent."""
+    """Gives a fork its own copy of tensors in shared memory, such as batches, so that no write reaches the parent."""
     remap = ctypes.CDLL(None).mmap
-    remap.argtypes, remap.restype = (
-        [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long],
-        ctypes.c_void_p,
-    )
+    remap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+    remap.restype = ctypes.c_void_p
     for region in psutil.Process().memory_maps(grouped=False):
         if region.perms == "rw-s" and region.path.startswith("/dev/shm/torch_"):
             start, end = (int(address, 16) for address in region.addr.split("-"))

@@ -19,10 +19,11 @@ from typing import NoReturn
 
 import msgspec
 
-from torchblame.debug_log import swallowing, writing_to
+from torchblame.debug_log import swallowed, writing_to
 from torchblame.model.protocol.places import Places
 from torchblame.model.protocol.spec import READY, Job
 from torchblame.model.workload import Form, Workload
+from torchblame.target.agent.exits import flush_streams
 from torchblame.target.agent.imports import freeze, uncollected
 from torchblame.target.agent.start import enter
 from torchblame.target.hosts.warmup import warm_up
@@ -38,11 +39,12 @@ def main(descriptor: str, places: str, log_path: str) -> None:
         freeze()  # Or else each child's collector would touch, and so copy, every page.
     for finaliser in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         finaliser.atexit = False  # Or else each child would take torch's libraries apart as it ends.
-    serve(socket.socket(fileno=int(descriptor)), resume, _start)
+    with writing_to(log_path):
+        serve(socket.socket(fileno=int(descriptor)), resume, _start)
 
 
 def serve(control: socket.socket, resume: Callable[[], None], start: Callable[[Workload], None]) -> None:
-    """Each child calls `resume` before the plan is read, and then `start`."""
+    """Forks a child for each request. The child calls `resume` before the plan is read, and then `start`."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     control.sendall(READY)
     while (received := socket.recv_fds(control, 1, 3))[0]:
@@ -55,7 +57,7 @@ def serve(control: socket.socket, resume: Callable[[], None], start: Callable[[W
 
 
 def _monitor(channel: socket.socket, streams: list[int], become: Callable[[Job], None]) -> NoReturn:
-    """Only a parent can learn an exit status, so each probe has one of its own."""
+    """Forks the probe, and reports its id and exit status. Only a parent can learn that, so each probe has its own."""
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         with channel.makefile("rb") as lines:
@@ -73,12 +75,14 @@ def _monitor(channel: socket.socket, streams: list[int], become: Callable[[Job],
             become(job)
         threading.Thread(target=_end_when_abandoned, args=(channel, pid), daemon=True).start()
         channel.sendall(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    except Exception:
+        swallowed("running a forked probe")
     finally:
         os._exit(125)
 
 
 def _end_when_abandoned(channel: socket.socket, pid: int) -> None:
-    """The reaper knows a process by the environment that it started with, which a fork of the user's own lacks."""
+    """Kills the probe once the driver hangs up. The reaper goes by start-up environment, so it may miss a fork."""
     with suppress(OSError):
         channel.recv(1)
     with suppress(OSError):
@@ -95,9 +99,7 @@ def _become(job: Job, resume: Callable[[], None], start: Callable[[Workload], No
     status = _status_of(lambda: start(job.workload))
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    for stream in (sys.stdout, sys.stderr):
-        with swallowing("flushing a stream"):
-            stream.flush()
+    flush_streams()
     os._exit(status)
 
 
@@ -126,7 +128,7 @@ def _status_of(run: Callable[[], None]) -> int:
 
 
 def _run_script(script: str) -> None:
-    """runpy would give the script a relative `__file__`, and take its module away before its threads have ended."""
+    """Runs a file as `__main__`. runpy gives it a relative `__file__`, and drops its module before its threads end."""
     path = os.path.join(os.getcwd(), script)
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
     module = sys.modules["__main__"] = type(sys)("__main__")

@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from torchblame.debug_log import swallowed
 from torchblame.model.errors import UsageError
 from torchblame.model.protocol.places import CACHE_VARIABLE, Places
 from torchblame.model.source import live_frames
@@ -30,7 +31,7 @@ from torchblame.target.hosts.forkserver import serve
 from torchblame.target.hosts.warmup import warm_up_copy
 
 _unflushed: list[object] = []
-"""The user's streams. Freed in the copy, they would write what they hold a second time."""
+"""Keeps the user's streams alive in the fork, where freeing them would write their buffers a second time."""
 
 
 @dataclass(frozen=True)
@@ -80,13 +81,13 @@ class FunctionCall:
 def copy_this_process(call: FunctionCall, places: Places) -> tuple[socket.socket, Callable[[], None]]:
     """Forks a server of probes that make the call. Returns its control socket, and a function that ends it."""
     ours, theirs = socket.socketpair()
-    drawn = random.getstate()  # Python seeds it anew in every fork.
+    random_state = random.getstate()  # Python seeds it anew in every fork.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # About other threads, which the copy has no use for.
         pid = os.fork()
     if pid == 0:
         ours.close()
-        _serve(call, places, theirs, lambda: random.setstate(drawn))
+        _serve(call, places, theirs, lambda: random.setstate(random_state))
     theirs.close()
 
     def end() -> None:
@@ -101,17 +102,19 @@ def _serve(call: FunctionCall, places: Places, control: socket.socket, resume: C
     try:
         with uncollected():
             freeze()  # The user's garbage may have finalisers that delete files.
-            _let_go_of_the_user()
+            _detach()
             unshare_tensors()
             os.environ[CACHE_VARIABLE] = places.kernels
             warm_up_copy(places)
             freeze()
         serve(control, resume, lambda workload: call.make())
+    except Exception:
+        swallowed("serving probes from a fork of the program")
     finally:
         os._exit(0)
 
 
-def _let_go_of_the_user() -> None:
+def _detach() -> None:
     """Drops the terminal, the notebook's streams and the exit handlers."""
     os.setsid()
     atexit._clear()

@@ -21,7 +21,7 @@ from torchblame.target.patching import resolve
 
 
 class _MainGlobals(dict[str, Any]):
-    """Dynamo looks for a function's globals in the module that it names, so they must really be that module's."""
+    """Unpickles as the real globals of `__main__`, since Dynamo looks for a function's globals in its module."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _main_globals, ()
@@ -44,7 +44,7 @@ def is_compiled(function: object) -> bool:
 
 
 def _context_of(function: Any) -> Any:
-    """The arguments of torch.compile, if this is a function that it returned."""
+    """Returns Dynamo's context, which holds torch.compile's arguments, if torch.compile returned this function."""
     if not isinstance(function, types.FunctionType) or function.__code__.co_name != "compile_wrapper":
         return None
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
@@ -73,7 +73,7 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def store(call: object, path: Path) -> None:
-    """torch.save keeps which tensors share memory, which a plain pickle does not."""
+    """Pickles the call and torch's state. torch.save keeps which tensors share memory, which plain pickle does not."""
     cells = {name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and entry[1] is None}
     state = list(changed_settings()), flags.all_flags(), Ambient.now(accelerators_of([])), cells
     module = types.SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler, dump=cloudpickle.dump)
@@ -81,7 +81,7 @@ def store(call: object, path: Path) -> None:
 
 
 def restored(path: str) -> Any:
-    """This runs a pickle, which `store` wrote for this same diagnosis."""
+    """Returns the call that `store` pickled for this same diagnosis, and restores torch's state."""
     call, (settings, statements, ambient, cells) = torch.load(path, weights_only=False)
     linecache.cache.update(cells)
     for module, name, value in settings:

@@ -1,4 +1,4 @@
-"""Internal. Records what the compiler does, and changes none of it. One file for each stretch of the compiler."""
+"""Internal. Records what the compiler does, and changes none of it. One file for each stage of the compiler."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,7 +11,7 @@ from torchblame.target.patching import compiling_in_process
 from torchblame.target.trace import aot, dynamo, kernels, passes, schedules
 from torchblame.target.trace.recorder import Recorder
 
-_STRETCHES = (dynamo, aot, passes, schedules, kernels)
+_STAGES = (dynamo, aot, passes, schedules, kernels)
 
 
 @contextmanager
@@ -23,8 +23,8 @@ def recording(send: Callable[[bytes], None]) -> Iterator[None]:
             recorder.send(Trace(torch=str(torch.__version__)))
             stack.enter_context(missing_graph_caches(lambda: recorder.subject is not None))
             stack.enter_context(compiling_in_process())
-        for stretch in _STRETCHES:
-            for what, hook in stretch.hooks(recorder):
+        for stage in _STAGES:
+            for what, hook in stage.hooks(recorder):
                 with recorder.guard(what):
                     stack.enter_context(hook)
         yield

@@ -5,7 +5,7 @@ from typing import Any
 
 from torchblame.model.trace import OpKind
 from torchblame.target.decisions.dynamo.traits import readable
-from torchblame.target.patching import resolve, wrapped
+from torchblame.target.patching import wrapped
 from torchblame.target.trace import fx
 from torchblame.target.trace.recorder import Hooks, RecordedGraph, Recorder
 
@@ -38,7 +38,7 @@ def hooks(recorder: Recorder) -> Hooks:
                     recorder.of_part(name, aot=fx.whole(subject, gm, readable=True))
         return result
 
-    def take_up(number: int | None, is_backward: bool) -> tuple[RecordedGraph | None, str | None]:
+    def graph_and_part(number: int | None, is_backward: bool) -> tuple[RecordedGraph | None, str | None]:
         subject, part = recorder.subject, None
         if is_backward and number is not None:
             subject, part = backwards.get(number, (subject, None))
@@ -49,7 +49,7 @@ def hooks(recorder: Recorder) -> Hooks:
         return subject, part or (subject.new_part("backward" if is_backward else "forward") if subject else None)
 
     def compile_inner(original: Callable[..., Any], gm: Any, *args: Any, **kwargs: Any) -> Any:
-        subject, part = take_up(kwargs.get("graph_id"), bool(kwargs.get("is_backward")))
+        subject, part = graph_and_part(kwargs.get("graph_id"), bool(kwargs.get("is_backward")))
         with recorder.within(subject, part):
             if subject and part:
                 # For inference, the joint passes have run since AOTAutograd's graph was recorded.
@@ -60,8 +60,7 @@ def hooks(recorder: Recorder) -> Hooks:
     def lower(original: Callable[..., Any], lowering: Any, *args: Any) -> Any:
         if recorder.subject and recorder.part:
             with recorder.guard("the post-grad graph"):
-                post_grad = fx.whole(recorder.subject, lowering.module, readable=True)
-                recorder.of_part(part_name(recorder, lowering), post_grad=post_grad)
+                recorder.of_lowering(lowering, post_grad=fx.whole(recorder.subject, lowering.module, readable=True))
         return original(lowering, *args)
 
     second_stage = "torch._functorch.aot_autograd:aot_stage2_compile"
@@ -72,18 +71,8 @@ def hooks(recorder: Recorder) -> Hooks:
     yield "post-grad graphs", wrapped("torch._inductor.graph:GraphLowering.run", lower, takes=("self",))
 
 
-def part_name(recorder: Recorder, lowering: Any) -> str | None:
-    """The branches of torch.cond and the like are lowered and scheduled apart, so each is a part of its own.
-
-    None for a graph that autotuning only tries out.
-    """
-    if lowering.name and not isinstance(lowering, resolve("torch._inductor.graph:SubgraphLowering")):
-        return None
-    return f"{recorder.part}/{lowering.name}" if lowering.name else str(recorder.part)
-
-
 def _name_inputs(subject: RecordedGraph, gm: Any, config: Any) -> None:
-    """The sources are those of the tensors that Dynamo made attributes of its graph, and then those of its inputs."""
+    """Notes the user's name for each input. torch lists the sources of the graph's attributes first, then of inputs."""
     sources = config.aot_autograd_arg_pos_to_source or ()
     parameters = {name for name, kind in subject.inputs.values() if kind is OpKind.PARAMETER}
     for position, node in enumerate(gm.graph.find_nodes(op="placeholder")):

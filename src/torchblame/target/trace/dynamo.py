@@ -12,7 +12,7 @@ from torchblame.model.source import live_frames, pick_sources
 from torchblame.model.trace import Interruption, OpKind, Trace
 from torchblame.target.decisions.dynamo import graphs
 from torchblame.target.decisions.dynamo.naming import definition, function_name
-from torchblame.target.decisions.dynamo.traits import readable
+from torchblame.target.decisions.dynamo.traits import readable, source_name
 from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.failures import is_control_flow
 from torchblame.target.patching import wrapped
@@ -42,7 +42,7 @@ def hooks(recorder: Recorder) -> Hooks:
         return recorded(output, gm, lambda: original(output, gm, *args, **kwargs))
 
     def compile_bucket(original: Callable[..., Any], splitter: Any, gm: Any, *args: Any, **kwargs: Any) -> Any:
-        """DDP names the nodes of each bucket anew, so each is a graph of its own."""
+        """Records a DDP bucket as a graph of its own, since DDP names the nodes of each anew."""
         output = recorder.subject.output() if recorder.subject else None
         return recorded(output, gm, lambda: original(splitter, gm, *args, **kwargs))
 
@@ -92,10 +92,7 @@ def _record_graph(recorder: Recorder, subject: RecordedGraph, output: Any, gm: A
         if node.name in graph.op_sources:
             graph.op_sources[node.name] = fx.with_torchs_line(node, graph.op_sources[node.name])
         elif source := getattr(node.meta.get("grapharg"), "source", None):
-            is_state = isinstance(node.meta.get("example_value"), torch.nn.Parameter) or "._buffers[" in _name(source)
+            is_parameter = isinstance(node.meta.get("example_value"), torch.nn.Parameter)
+            is_state = is_parameter or "._buffers[" in source_name(source)
             subject.inputs[node.name] = readable(source), OpKind.PARAMETER if is_state else OpKind.INPUT
     recorder.of_graph(dynamo=fx.whole(subject, gm, readable=True))
-
-
-def _name(source: Any) -> str:
-    return str(source.name() if callable(source.name) else source.name)

@@ -16,7 +16,7 @@ MOST_LISTED, LONGEST_ARGUMENT = 12, 80
 _KINDS = {"placeholder": OpKind.INPUT, "get_attr": OpKind.PARAMETER, "output": OpKind.OUTPUT}
 
 
-class State(NamedTuple):
+class NodeSnapshot(NamedTuple):
     """A node at one moment. FX replaces a node's arguments and never edits them, so nothing need be copied."""
 
     node: Any
@@ -51,15 +51,15 @@ class GraphSnapshot:
         return all(len(ours) == len(theirs) and all(map(operator.is_, ours, theirs)) for ours, theirs in pairs)
 
     @property
-    def states(self) -> list[State]:
-        return list(map(State, *self._columns))
+    def states(self) -> list[NodeSnapshot]:
+        return list(map(NodeSnapshot, *self._columns))
 
 
 def whole(subject: RecordedGraph, gm: Any, *, readable: bool = False) -> FxGraph:
     return copied(subject, GraphSnapshot(gm.graph).states, gm.print_readable(print_output=False) if readable else "")
 
 
-def copied(subject: RecordedGraph, states: Iterable[State], readable: str = "") -> FxGraph:
+def copied(subject: RecordedGraph, states: Iterable[NodeSnapshot], readable: str = "") -> FxGraph:
     places: dict[tuple[Source, ...], int] = {}
     ops = []
     for state in states:
@@ -79,7 +79,7 @@ def copied(subject: RecordedGraph, states: Iterable[State], readable: str = "") 
 
 
 def with_torchs_line(node: Any, sources: tuple[Source, ...]) -> tuple[Source, ...]:
-    """An optimizer's ops are all in torch. With only the user's `step()` to go by, they could not be told apart."""
+    """Puts torch's own line first for an op with no other, as in an optimizer, whose ops all share one `step()`."""
     frames = frames_in(node.meta.get("stack_trace") or "")
     if not frames or any(owner(file) is not Owner.TORCH for file, _ in frames):
         return sources

@@ -6,7 +6,6 @@ from typing import Any
 
 from torchblame.model.trace import Kernel
 from torchblame.target.patching import resolve, wrapped
-from torchblame.target.trace.aot import part_name
 from torchblame.target.trace.recorder import Hooks, Recorder
 
 _BACKENDS = {
@@ -16,8 +15,6 @@ _BACKENDS = {
 
 
 def hooks(recorder: Recorder) -> Hooks:
-    def launch(kernel: Kernel) -> None:
-        recorder.of_part(part_name(recorder, resolve("torch._inductor.virtualized:V.graph")), kernels=(kernel,))
 
     def define(language: str, original: Callable[..., Any], backend: Any, *args: Any, **kwargs: Any) -> Any:
         name = original(backend, *args, **kwargs)
@@ -25,11 +22,11 @@ def hooks(recorder: Recorder) -> Hooks:
             with recorder.guard("a kernel"):
                 code, nodes = args[0], getattr(args[-1], "torchblame_nodes", args[1])
                 code = code.replace("Placeholder.", "").replace("KERNEL_NAME", name).replace("DESCRIPTIVE_NAME", name)
-                launch(Kernel(name, tuple(_leaves(nodes)), language, code.strip()))
+                recorder.of_lowering(kernels=(Kernel(name, tuple(_leaves(nodes)), language, code.strip()),))
         return name
 
     def split_foreach(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A large foreach node becomes several kernels, and torch defines each as if it ran the whole node."""
+        """Notes the nodes of each kernel of a split foreach node, since torch defines each as if it ran them all."""
         parts = original(*args, **kwargs)
         with recorder.guard("a foreach kernel"):
             for _, kernel, nodes in (part for part in parts if part[1] is not None):
@@ -43,13 +40,13 @@ def hooks(recorder: Recorder) -> Hooks:
                 # These only pick one result out of a tuple.
                 if not isinstance(operation, resolve("torch._inductor.ir:MultiOutput")):
                     name = getattr(operation, "python_kernel_name", None) or type(operation).__name__
-                    launch(Kernel(str(name), tuple(_leaves([node]))))
+                    recorder.of_lowering(kernels=(Kernel(str(name), tuple(_leaves([node]))),))
         return original(scheduler, node, *args, **kwargs)
 
     def build(original: Callable[..., Any], lowering: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         if recorder.part:
             with recorder.guard("the generated code"):
-                recorder.of_part(part_name(recorder, lowering), code=module.value)
+                recorder.of_lowering(lowering, code=module.value)
         return original(lowering, module, *args, **kwargs)
 
     for language, backend in _BACKENDS.items():
@@ -60,7 +57,7 @@ def hooks(recorder: Recorder) -> Hooks:
 
 
 def _leaves(nodes: Iterable[Any]) -> Iterator[str]:
-    """Triton's schedule also holds markers around reductions, which are not nodes."""
+    """Yields the names of the leaf nodes, without the markers that Triton's schedule has around reductions."""
     for node in nodes:
         if members := getattr(node, "snodes", ()):
             yield from _leaves(members)

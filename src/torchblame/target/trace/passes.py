@@ -10,7 +10,7 @@ from torchblame.model.trace import Pass
 from torchblame.target.decisions.inductor.passes import OBSERVER, PHASES, observed_name, own_name
 from torchblame.target.origins import op_name
 from torchblame.target.patching import wrapped
-from torchblame.target.trace.fx import GraphSnapshot, State, copied
+from torchblame.target.trace.fx import GraphSnapshot, NodeSnapshot, copied
 from torchblame.target.trace.recorder import Hooks, RecordedGraph, Recorder
 
 _PASSES = "torch._inductor.fx_passes"
@@ -26,7 +26,7 @@ _UNOBSERVED = (
 
 class _Nesting(threading.local):
     inside = False
-    """A pass that another pass runs is counted as part of that one."""
+    """Whether a pass is running. Any that it runs in turn is counted as part of it."""
 
 
 def hooks(recorder: Recorder) -> Hooks:
@@ -78,8 +78,8 @@ def _phase(recorder: Recorder, graph: Any) -> str:
     return "joint" if any("val" in node.meta for node in graph.nodes) else "pre-grad"
 
 
-def _change(subject: RecordedGraph, before: list[State], after: list[State]) -> dict[str, Any]:
-    """The fields of a `Pass` that say what it did. Nodes are matched by name, since a pass may copy the graph."""
+def _change(subject: RecordedGraph, before: list[NodeSnapshot], after: list[NodeSnapshot]) -> dict[str, Any]:
+    """Returns the fields of a `Pass` that say what it did. Nodes are matched by name: a pass may copy the graph."""
     old, new = ({state.node.name: state for state in states} for states in (before, after))
     touched = {name for name in {*old, *new} if name not in old or name not in new or _differ(old[name], new[name])}
     if not touched and list(old) != list(new):
@@ -101,7 +101,7 @@ def _change(subject: RecordedGraph, before: list[State], after: list[State]) -> 
     }
 
 
-def _differ(old: State, new: State) -> bool:
+def _differ(old: NodeSnapshot, new: NodeSnapshot) -> bool:
     if old.target is new.target and old.args is new.args and old.kwargs is new.kwargs:
         return False
     # `==` on arguments would ask symbolic sizes for their values.

@@ -1,10 +1,10 @@
-"""Where the recording hooks learn what is being compiled, and leave what they saw."""
+"""Tracks what is being compiled, and sends what the recording hooks saw."""
 
 import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,8 +12,9 @@ from torchblame.debug_log import swallowed, swallowing
 from torchblame.model.trace import OpKind, Part, Trace, TracedGraph, stored
 from torchblame.target import origins
 from torchblame.target.failures import describe, is_control_flow
+from torchblame.target.patching import Patch, assigned, resolve
 
-Hooks = Iterator[tuple[str, AbstractContextManager[None]]]
+Hooks = Iterator[tuple[str, Patch]]
 """What each hook records, and the hook. One that does not fit this torch costs only its own part of the trace."""
 
 
@@ -23,7 +24,7 @@ class RecordedGraph:
 
     origins: origins.Graph
     output: Callable[[], Any]
-    """Gives Dynamo's record of the frame, while that is being compiled."""
+    """Returns Dynamo's `OutputGraph` for the frame, while that is being compiled."""
     inputs: dict[str, tuple[str, OpKind]] = field(default_factory=dict)
     """For each input of AOTAutograd's graphs, what the user's code calls it and whether it is a parameter."""
     awaited: tuple[str, str | None] | None = None
@@ -31,52 +32,36 @@ class RecordedGraph:
     _parts: Counter[str] = field(default_factory=Counter)
 
     def new_part(self, direction: str) -> str:
-        self._parts[direction] += 1
-        return direction if self._parts[direction] == 1 else f"{direction}~{self._parts[direction] - 1}"
+        return origins.numbered(direction, self._parts)
 
 
-class _InProgress(threading.local):
+class Recorder(threading.local):
     subject: RecordedGraph | None = None
+    """The graph that this thread is compiling. Where there is none, nothing is recorded."""
     part: str | None = None
+    """The part that Inductor is working on."""
 
-
-class Recorder:
     def __init__(self, send: Callable[[bytes], None]) -> None:
         self._send = send
-        self._position = _InProgress()
-
-    @property
-    def subject(self) -> RecordedGraph | None:
-        """The graph that is being compiled. Where there is none, nothing is recorded."""
-        return self._position.subject
-
-    @property
-    def part(self) -> str | None:
-        """The part that Inductor is working on."""
-        return self._position.part
 
     @contextmanager
     def within(self, subject: RecordedGraph | None, part: str | None = None) -> Iterator[None]:
-        """An exception that passes through is recorded as the end of the graph."""
-        position = self._position
-        before = position.subject, position.part
-        position.subject, position.part = subject, part
-        try:
-            yield
-        except Exception as error:
-            if subject is not None:
-                with self.guard("a compile error"):
-                    if is_control_flow(error):
-                        self.of_graph(discarded=True)
-                    else:
-                        self.of_graph(failure=describe(error, compiling=True))
-            raise
-        finally:
-            position.subject, position.part = before
+        """Sets the graph and part at hand. An exception that passes through is recorded as the end of the graph."""
+        with assigned(self, subject=subject, part=part):
+            try:
+                yield
+            except Exception as error:
+                if subject is not None:
+                    with self.guard("a compile error"):
+                        if is_control_flow(error):
+                            self.of_graph(discarded=True)
+                        else:
+                            self.of_graph(failure=describe(error, compiling=True))
+                raise
 
     @contextmanager
     def guard(self, what: str) -> Iterator[None]:
-        """All recording happens inside this, and none of torch's own work does."""
+        """Turns an error in the block into a note in the trace. All recording goes inside it, and no work of torch."""
         try:
             yield
         except Exception as error:
@@ -93,6 +78,16 @@ class Recorder:
         assert self.subject is not None
         self.send(Trace(graphs=(TracedGraph(self.subject.origins.id, os.getpid(), **fields),)))
 
-    def of_part(self, name: str | None, **fields: Any) -> None:
-        if name is not None:
-            self.of_graph(parts=(Part(name, **fields),))
+    def of_part(self, name: str, **fields: Any) -> None:
+        self.of_graph(parts=(Part(name, **fields),))
+
+    def of_lowering(self, lowering: Any = None, **fields: Any) -> None:
+        """Records fields of the part that a `GraphLowering` stands for, by default the current one.
+
+        Each branch of torch.cond and the like is a part of its own. A graph that autotuning only tries out is none.
+        """
+        lowering = resolve("torch._inductor.virtualized:V.graph") if lowering is None else lowering
+        if not lowering.name:
+            self.of_part(str(self.part), **fields)
+        elif isinstance(lowering, resolve("torch._inductor.graph:SubgraphLowering")):
+            self.of_part(f"{self.part}/{lowering.name}", **fields)

@@ -7,7 +7,6 @@ from typing import Any
 from torchblame.model.trace import Buffer, Node, NodeKind, Schedule
 from torchblame.target.decisions.inductor.lowerings import nodes_behind
 from torchblame.target.patching import replaced, resolve, wrapped
-from torchblame.target.trace.aot import part_name
 from torchblame.target.trace.fx import tensor_type
 from torchblame.target.trace.recorder import Hooks, Recorder
 
@@ -27,8 +26,7 @@ def hooks(recorder: Recorder) -> Hooks:
     def log(stage: str, original: Callable[..., Any], nodes: Sequence[Any]) -> Any:
         if recorder.part:
             with recorder.guard("a schedule"):
-                part = part_name(recorder, resolve("torch._inductor.virtualized:V.graph"))
-                recorder.of_part(part, **{stage: schedule_of(recorder, nodes)})
+                recorder.of_lowering(**{stage: schedule_of(recorder, nodes)})
         return original(nodes)
 
     for stage in ("pre_fusion", "post_fusion"):
@@ -71,7 +69,7 @@ def _node(recorder: Recorder, node: Any) -> Node:
 
 
 def _computed(leaf: Any, *, is_loop: bool) -> list[Any]:
-    """The FX nodes whose work a leaf does. Its origins also hold many whose results it only reads from a buffer."""
+    """Returns the FX nodes that a leaf computes. Its origins also hold many whose results it only reads."""
     behind = nodes_behind(leaf)
     buffers = (leaf.scheduler.name_to_buf.get(read.name) for read in leaf.read_writes.reads)
     # A loop may compute again what another has stored. A call of an extern kernel never does.
@@ -90,6 +88,6 @@ def _computed(leaf: Any, *, is_loop: bool) -> list[Any]:
 
 
 def _value(buffer: Any) -> str:
-    """Empty for what is not one tensor, such as the tuple that an extern kernel returns."""
+    """Returns a buffer's dtype and shape as text, or nothing if it is not one tensor, as for an extern's tuple."""
     layout = getattr(buffer, "layout", None)
     return tensor_type(layout.dtype, layout.size) if isinstance(layout, resolve("torch._inductor.ir:Layout")) else ""

@@ -18,22 +18,22 @@ from torchblame.model.decisions.decision import Decision, decision_id
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.protocol.events import Traced
 from torchblame.target.decisions.switchboard import Switchboard
-from torchblame.target.patching import resolve, wrapped
+from torchblame.target.patching import assigned, resolve, wrapped
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _ABOVE_AUTOGRAD = {_COMPOSITE, *(key for name, key in _COMPOSITE.__members__.items() if name.startswith("Autograd"))}
 
 
-class _Tracing(threading.local):
+class _TracingState(threading.local):
     active: bool = False
-    """The pattern matcher traces with the same table, and that is none of the user's business."""
+    """Whether AOTAutograd is tracing. The pattern matcher traces with the same table, and makes no decisions."""
     graph: Any = None
     enclosing: tuple[tuple[Any, Decision], ...] = ()
 
 
 @contextmanager
 def hook(board: Switchboard) -> Iterator[None]:
-    tracing = _Tracing()
+    tracing = _TracingState()
 
     def apply(op: Any, decompose: Callable[[], Any], leave: Callable[[], Any], is_python_kernel: bool = False) -> Any:
         decision = _identify(board, tracing, op, is_python_kernel)
@@ -42,12 +42,8 @@ def hook(board: Switchboard) -> Iterator[None]:
         known = board.has_met(decision.id)
         if not board.decide(decision):
             return leave()
-        before = tracing.enclosing
-        tracing.enclosing = (*before, (op, decision))
-        try:
+        with assigned(tracing, enclosing=(*tracing.enclosing, (op, decision))):
             result = decompose()
-        finally:
-            tracing.enclosing = before
         if result is NotImplemented and not known:
             board.withdraw(decision)
         return result
@@ -55,11 +51,8 @@ def hook(board: Switchboard) -> Iterator[None]:
     def create_graph(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if board.graph is None or tracing.active:
             return original(*args, **kwargs)
-        tracing.active = True
-        try:
+        with assigned(tracing, active=True, graph=None):
             gm = original(*args, **kwargs)
-        finally:
-            tracing.active, tracing.graph = False, None
         board.graph.learn_anchors(gm.graph.nodes)
         return gm
 
@@ -110,8 +103,8 @@ def _table(mode: Any) -> Any:
     return resolve("torch.fx.experimental.proxy_tensor:CURRENT_DECOMPOSITION_TABLE") if table is None else table
 
 
-def _identify(board: Switchboard, tracing: _Tracing, op: Any, is_python_kernel: bool) -> Decision | None:
-    """None for an op that AOTAutograd added by itself, or that is already being decomposed."""
+def _identify(board: Switchboard, tracing: _TracingState, op: Any, is_python_kernel: bool) -> Decision | None:
+    """Returns the decision to decompose an op, or None if AOTAutograd added the op or is already decomposing it."""
     graph = board.graph
     if graph is None or (tracing.enclosing and tracing.enclosing[-1][0] is op):
         return None
@@ -140,7 +133,7 @@ def _identify(board: Switchboard, tracing: _Tracing, op: Any, is_python_kernel: 
 
 
 def _python_kernels() -> Iterator[tuple[Any, Any, Any]]:
-    """Each op and dispatch key with a Python kernel above autograd, and the key of the C++ kernel that it hides."""
+    """Yields each op and dispatch key with a Python kernel above autograd, and the key of the C++ kernel it hides."""
     has_native = torch._C._dispatch_has_kernel_for_dispatch_key
     for namespace in list(torch.ops):
         for packet in list(vars(getattr(torch.ops, namespace)).values()):

@@ -5,19 +5,18 @@ Off, for the partitioner: nothing is recomputed in the backward. Off, for CSE: e
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from torchblame.model.decisions.kinds import Kind
 from torchblame.target.decisions.switchboard import Switchboard
-from torchblame.target.patching import resolve, wrapped
+from torchblame.target.patching import Patch, patches, resolve, wrapped
 
 _PARTITIONERS = "torch._functorch.partitioners"
 _MIN_CUT = "min_cut_rematerialization_partition"
 
 
-@contextmanager
-def hook(board: Switchboard) -> Iterator[None]:
+@patches
+def hook(board: Switchboard) -> Iterator[Patch]:
     min_cut, save_all = resolve(f"{_PARTITIONERS}:{_MIN_CUT}"), resolve(f"{_PARTITIONERS}:default_partition")
 
     def partition(original: Callable[..., Any], joint: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -51,9 +50,6 @@ def hook(board: Switchboard) -> Iterator[None]:
         board.meet(about([node for node in graph.nodes if node.name not in kept]))
         return merged
 
-    with (
-        wrapped(f"torch._inductor.compile_fx:{_MIN_CUT}", partition),
-        wrapped("torch._dynamo.backends.common:aot_module_simplified", aot_module),
-        wrapped(f"{_PARTITIONERS}:fx_graph_cse", cse),
-    ):
-        yield
+    yield wrapped(f"torch._inductor.compile_fx:{_MIN_CUT}", partition)
+    yield wrapped("torch._dynamo.backends.common:aot_module_simplified", aot_module)
+    yield wrapped(f"{_PARTITIONERS}:fx_graph_cse", cse)

@@ -6,7 +6,8 @@ Off, for duck sizing: the capture's fake inputs have static sizes.
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -21,12 +22,12 @@ from torchblame.target.decisions.compiled_autograd.policy import INSTANCE, MODUL
 from torchblame.target.decisions.dynamo.naming import definition
 from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.origins import autograd_node, frames_in
-from torchblame.target.patching import wrapped
+from torchblame.target.patching import Patch, assigned, patches, wrapped
 
 
-@contextmanager
-def hook(board: Switchboard) -> Iterator[None]:
-    nodes: list[Any] = []
+@patches
+def hook(board: Switchboard) -> Iterator[Patch]:
+    backward = SimpleNamespace(nodes=[])  # The autograd nodes of the backward pass that is under way.
 
     def enable(original: Callable[..., Any], compiler: Callable[[Any], Any], *args: Any, **kwargs: Any) -> Any:
         if board.plan.rung is Rung.NONE or not board.allows(Kind.COMPILED_AUTOGRAD, [CAPTURE]):
@@ -36,7 +37,7 @@ def hook(board: Switchboard) -> Iterator[None]:
     def compile_captured(compiler: Callable[[Any], Any], gm: Any) -> Any:
         if board.decide(_decision(Kind.COMPILED_AUTOGRAD, COMPILE_CAPTURED, "compiling the captured backward")):
             return compiler(gm)
-        return torch.compiler.disable(lambda *args: list(_Witness(gm, board).run(*args)))
+        return torch.compiler.disable(lambda *args: list(_ReportingInterpreter(gm, board).run(*args)))
 
     def begin_capture(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         board.decide(_capture())
@@ -52,9 +53,9 @@ def hook(board: Switchboard) -> Iterator[None]:
     def set_node_origin(original: Callable[..., Any], instance: Any, name: str, index: int, *args: Any) -> None:
         original(instance, name, index, *args)
         # Later stages copy this trace, so every decision in the backward gets the line of its forward.
-        if 0 < index <= len(nodes) and nodes[index - 1].name() == name:
+        if 0 < index <= len(backward.nodes) and (node := backward.nodes[index - 1]).name() == name:
             origin = torch.fx.traceback.get_current_meta().get("stack_trace", "")
-            torch.fx.traceback.set_stack_trace([engine.forward_trace(nodes[index - 1]), origin])
+            torch.fx.traceback.set_stack_trace([engine.forward_trace(node), origin])
 
     def unbox_and_run(original: Callable[..., Any], wrapper: Any, *args: Any) -> Any:
         # AOTAutograd gets a captured graph inside this wrapper, through which no node's origin would come.
@@ -63,23 +64,13 @@ def hook(board: Switchboard) -> Iterator[None]:
         with torch.fx.traceback.preserve_node_meta():
             return torch.fx.Interpreter(wrapper.gm).run(*wrapper.unflatten_fn(list(args)))
 
-    @contextmanager
-    def remember(order: list[Any]) -> Iterator[None]:
-        before, nodes[:] = nodes[:], order
-        try:
-            yield
-        finally:
-            nodes[:] = before
-
-    with (
-        wrapped(f"{MODULE}:_enable", enable, takes=("compiler_fn",)),
-        wrapped("torch._dynamo.utils:GmWrapper.forward", unbox_and_run),
-        wrapped(f"{INSTANCE}.begin_capture", begin_capture),
-        wrapped(f"{INSTANCE}.wrap_fake", wrap_fake, takes=("self", "x", "source")),
-        wrapped(f"{INSTANCE}.set_node_origin", set_node_origin, takes=("self", "node_name", "nodecall_index")),
-        engine.around_backward(remember) if Watch.FORWARD_LINES in board.plan.watch else nullcontext(),
-    ):
-        yield
+    yield wrapped(f"{MODULE}:_enable", enable, takes=("compiler_fn",))
+    yield wrapped("torch._dynamo.utils:GmWrapper.forward", unbox_and_run)
+    yield wrapped(f"{INSTANCE}.begin_capture", begin_capture)
+    yield wrapped(f"{INSTANCE}.wrap_fake", wrap_fake, takes=("self", "x", "source"))
+    yield wrapped(f"{INSTANCE}.set_node_origin", set_node_origin, takes=("self", "node_name", "nodecall_index"))
+    if Watch.FORWARD_LINES in board.plan.watch:
+        yield engine.around_backward(lambda nodes: assigned(backward, nodes=nodes))
 
 
 def _capture() -> Decision:
@@ -90,7 +81,7 @@ def _decision(kind: Kind, id: str, name: str, detail: str = "") -> Decision:
     return Decision(kind, id, name, source=pick_sources(live_frames()), detail=detail)
 
 
-class _Witness(torch.fx.Interpreter):
+class _ReportingInterpreter(torch.fx.Interpreter):
     """Runs a captured graph eagerly. If a step raises, reports the autograd nodes and hooks that it involves."""
 
     def __init__(self, gm: Any, board: Switchboard) -> None:

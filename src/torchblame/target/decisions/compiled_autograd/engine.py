@@ -1,23 +1,16 @@
 """The nodes of one call of backward, in the order in which compiled autograd numbers them."""
 
-import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from torchblame.model.source import Source, pick_sources
-from torchblame.target.origins import frames_in
-from torchblame.target.patching import wrapped
-
-Visit = Callable[[list[Any]], Any]
+from torchblame.target.patching import Patch, wrapped
 
 
-@contextmanager
-def around_backward(visit: Visit) -> Iterator[None]:
-    """`visit` is given the nodes, and returns a context manager that is held while they run."""
+def around_backward(visit: Callable[[list[Any]], Patch]) -> Patch:
+    """Runs each backward pass inside `visit(nodes)`, where `nodes` are its autograd nodes in order."""
 
     def run_backward(original: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         # AOTAutograd traces the backward through the same function.
@@ -26,8 +19,7 @@ def around_backward(visit: Visit) -> Iterator[None]:
         with visit(_in_order(roots)):
             return original(roots, *args, **kwargs)
 
-    with wrapped("torch.autograd:_engine_run_backward", run_backward):
-        yield
+    return wrapped("torch.autograd:_engine_run_backward", run_backward)
 
 
 def remember_forward_lines() -> None:
@@ -39,16 +31,8 @@ def forward_trace(node: Any) -> str:
     return "".join(node.metadata.get("traceback_", ()))
 
 
-def forward_sources(node: Any) -> tuple[Source, ...]:
-    return pick_sources(frames_in(forward_trace(node)))
-
-
-def short_name(name: str) -> str:
-    return re.sub(r"^.*::", "", name)
-
-
 def _in_order(roots: Sequence[Any]) -> list[Any]:
-    """Depth first, each node once all that feed it have run. The root that joins the outputs is left out."""
+    """Returns the nodes depth first, each after all that feed it. The root that joins the outputs is left out."""
     starts = [torch.autograd.graph.get_gradient_edge(root).node for root in roots]
     children: dict[Any, list[Any]] = {}
     unseen = list(starts)

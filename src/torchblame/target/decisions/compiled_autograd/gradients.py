@@ -9,14 +9,16 @@ import torch
 
 from torchblame.model.protocol.events import Event, Flowed
 from torchblame.model.protocol.outcome import Flow
+from torchblame.model.source import pick_sources
 from torchblame.target.decisions.compiled_autograd import engine
+from torchblame.target.origins import frames_in
+from torchblame.target.patching import Patch
 
 MOST_FLOWS = 20_000
 
 
-@contextmanager
-def watched(emit: Callable[[Event], None]) -> Iterator[None]:
-    """The same hooks run under the ordinary engine and in a captured graph."""
+def watched(emit: Callable[[Event], None]) -> Patch:
+    """Reports the gradients into and out of each autograd node, in the ordinary engine and in a captured graph."""
     count = 0
 
     def record(place: int, node: str, source: Any, side: str, gradients: Sequence[Any], *_: Any) -> None:
@@ -31,7 +33,7 @@ def watched(emit: Callable[[Event], None]) -> Iterator[None]:
             leaves = []
             for node in nodes[: max(0, MOST_FLOWS - count) // 2]:
                 made_by = readers.get(node, node) if hasattr(node, "variable") else node
-                about = engine.short_name(node.name()), engine.forward_sources(made_by)
+                about = node.name().rpartition("::")[2], pick_sources(frames_in(engine.forward_trace(made_by)))
                 stack.enter_context(node.register_prehook(functools.partial(record, count, *about, "into")))
                 if hasattr(node, "variable"):
                     leaves.append((count + 1, *about, node.variable))
@@ -42,12 +44,11 @@ def watched(emit: Callable[[Event], None]) -> Iterator[None]:
             for place, name, source, leaf in leaves:
                 record(place, name, source, "out of", [leaf.grad])
 
-    with engine.around_backward(visit):
-        yield
+    return engine.around_backward(visit)
 
 
 def _digest(gradient: Any) -> tuple[float, float]:
-    """The size of a gradient, and a sum that also moves when its elements change places or signs."""
+    """Returns the L1 norm of a gradient, and a weighted sum that also moves when elements change places or signs."""
     if gradient is None:
         return 0.0, 0.0
     values = gradient.detach().to_dense().cpu()

@@ -17,7 +17,7 @@ _last_used: list[object] = []
 
 @contextmanager
 def enabled(shapes: str, backend: str | Callable[..., Any]) -> Iterator[None]:
-    """Inputs are made fake twice, for the capture and for compiling the captured graph. The policy governs both."""
+    """Enables compiled autograd. `shapes` governs the fake inputs both of the capture and of the captured graph."""
     # torch keeps each captured graph, together with its compiled form, under a key that knows neither choice.
     if _last_used != [shapes, backend]:
         torch._C._dynamo.compiled_autograd.clear_cache()
@@ -48,7 +48,7 @@ def enabled(shapes: str, backend: str | Callable[..., Any]) -> Iterator[None]:
 
 
 def fakeify(instance: Any, tensor: Any, source: Any, shapes: str) -> Any:
-    """A dimension that the user has marked as dynamic gets a symbol of its own under every policy."""
+    """Returns a fake of the tensor under the policy. A dimension marked as dynamic always gets its own symbol."""
     symbolic = resolve("torch.fx.experimental.symbolic_shapes")
     policies = symbolic.DimDynamic
     chosen = {"static": policies.STATIC, "duck": policies.DUCK, "dynamic": policies.DYNAMIC}[shapes]

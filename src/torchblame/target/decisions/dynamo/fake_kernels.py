@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,11 +13,11 @@ from torchblame.model.source import live_frames, pick_sources
 from torchblame.target.decisions.dynamo.frames import graph_break
 from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.origins import frames_in, op_name
-from torchblame.target.patching import wrapped
+from torchblame.target.patching import Patch, patches, wrapped
 
 
-@contextmanager
-def hook(board: Switchboard) -> Iterator[None]:
+@patches
+def hook(board: Switchboard) -> Iterator[Patch]:
     conforming = {remedy.op: remedy for remedy in remedies_in(board.plan.off, RemedyKind.CONFORM)}
 
     def run_node(original: Callable[..., Any], tracer: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
@@ -32,11 +31,9 @@ def hook(board: Switchboard) -> Iterator[None]:
             return _conforming(board, conforming[str(op)], functools.partial(original, op), *args, **kwargs)
         return original(op, *args, **kwargs)
 
-    with (
-        wrapped("torch._dynamo.utils:run_node", run_node, takes=("tracer", "node")),
-        wrapped("torch._ops:OpOverload.__call__", call) if conforming else nullcontext(),
-    ):
-        yield
+    yield wrapped("torch._dynamo.utils:run_node", run_node, takes=("tracer", "node"))
+    if conforming:
+        yield wrapped("torch._ops:OpOverload.__call__", call)
 
 
 def is_taken_out(board: Switchboard, how: RemedyKind, node: Any) -> bool:

@@ -5,7 +5,6 @@ it calls may still be compiled. Off, for guards: the function is traced anew at 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from types import CodeType
 from typing import Any
 
@@ -14,13 +13,13 @@ from torchblame.model.decisions.kinds import Kind
 from torchblame.model.source import Owner, Source, distinct, owner, pick_sources
 from torchblame.target.decisions.dynamo.naming import definition, function_id, function_name, is_generated
 from torchblame.target.decisions.switchboard import Switchboard
-from torchblame.target.patching import resolve, wrapped
+from torchblame.target.patching import Patch, patches, resolve, wrapped
 
 _SWITCHED_OFF = "torchblame has switched this off"
 
 
-@contextmanager
-def hook(board: Switchboard) -> Iterator[None]:
+@patches
+def hook(board: Switchboard) -> Iterator[Patch]:
     skipped = resolve("torch._dynamo.types:ConvertFrameReturn")
 
     def compile_frame(original: Callable[..., Any], code: CodeType, *args: Any, **kwargs: Any) -> Any:
@@ -41,15 +40,9 @@ def hook(board: Switchboard) -> Iterator[None]:
             raise graph_break()
         return verdict
 
-    with (
-        wrapped("torch._dynamo.convert_frame:_compile", compile_frame, takes=("code",)),
-        wrapped(
-            "torch._dynamo.symbolic_convert:InliningInstructionTranslator.check_inlineable",
-            check_inlineable,
-            takes=("func",),
-        ),
-    ):
-        yield
+    yield wrapped("torch._dynamo.convert_frame:_compile", compile_frame, takes=("code",))
+    inliner = "torch._dynamo.symbolic_convert:InliningInstructionTranslator"
+    yield wrapped(f"{inliner}.check_inlineable", check_inlineable, takes=("func",))
 
 
 def graph_break() -> Exception:
@@ -58,7 +51,7 @@ def graph_break() -> Exception:
 
 
 def _call_site() -> tuple[Source, ...]:
-    """The line that is being traced. What goes wrong with an inlined function often depends on how it is called."""
+    """Returns the line that is being traced, since a fault in an inlined function often depends on its caller."""
     stack = resolve("torch._guards:TracingContext").extract_stack()
     return pick_sources((frame.filename, frame.lineno) for frame in reversed(stack))
 

@@ -5,8 +5,7 @@ Off, for a graph or a custom backend: the graph runs eagerly.
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
@@ -21,33 +20,27 @@ from torchblame.target.capture import disguise
 from torchblame.target.decisions import settings
 from torchblame.target.decisions.dynamo import ops
 from torchblame.target.decisions.dynamo.naming import definition, function_id, graph_name
-from torchblame.target.decisions.dynamo.traits import odd_inputs
+from torchblame.target.decisions.dynamo.traits import unusual_inputs
 from torchblame.target.decisions.rungs import backend_for
 from torchblame.target.decisions.switchboard import Backend, Switchboard
-from torchblame.target.origins import Graph, op_name, ops_of
-from torchblame.target.patching import resolve, wrapped
+from torchblame.target.origins import Graph, numbered, op_name, ops_of
+from torchblame.target.patching import Patch, assigned, resolve, wrapped
 
 INDUCTOR = "inductor"
 
 
-@contextmanager
-def hook(board: Switchboard) -> Iterator[None]:
+def hook(board: Switchboard) -> Patch:
     def call_user_compiler(original: Callable[..., Any], output: Any, gm: Any, *args: Any, **kwargs: Any) -> Any:
         if output.export or not board.steering:
             with board.within(None):
                 return original(output, gm, *args, **kwargs)
         holder, attribute = _backend_slot(output)
-        theirs = getattr(holder, attribute)
-        setattr(holder, attribute, _Planned(board, output.root_tx.f_code, theirs))
-        try:
+        planned = _Planned(board, output.root_tx.f_code, getattr(holder, attribute))
+        with assigned(holder, **{attribute: planned}):
             return original(output, gm, *args, **kwargs)
-        finally:
-            setattr(holder, attribute, theirs)
 
-    with wrapped(
-        "torch._dynamo.output_graph:OutputGraph._call_user_compiler", call_user_compiler, takes=("self", "gm")
-    ):
-        yield
+    compiler = "torch._dynamo.output_graph:OutputGraph._call_user_compiler"
+    return wrapped(compiler, call_user_compiler, takes=("self", "gm"))
 
 
 class _Planned:
@@ -87,7 +80,7 @@ def compile_as_planned(
         with board.within(graph):
             return ops.compile_allowed(board, gm, list(fakes or example_inputs), chosen)
 
-    graph.oddities = odd_inputs(gm, example_inputs)
+    graph.unusual_inputs = unusual_inputs(gm, example_inputs)
     graph.keywords = _keywords(theirs, name, options, function)
     return board.adapt(planned, graph)(gm, example_inputs)
 
@@ -97,7 +90,7 @@ def backend_name(output: Any) -> str:
 
 
 def _backend_slot(output: Any) -> tuple[Any, str]:
-    """Where the script's backend is kept. Under DDP that is inside the object that splits the graph."""
+    """Returns the object and attribute that hold the script's backend. Under DDP the object is the graph splitter."""
     splitter = getattr(_innermost(output.compiler_fn), "__self__", None)
     return (splitter, "backend_compile_fn") if hasattr(splitter, "backend_compile_fn") else (output, "compiler_fn")
 
@@ -109,7 +102,7 @@ def _innermost(backend: Any) -> Any:
 
 
 def _describe(backend: Any) -> tuple[str, dict[str, Any], Any]:
-    """The backend's name, its Inductor options, and the function behind it."""
+    """Returns the backend's name, its Inductor options, and the function behind it."""
     backend = _innermost(backend)
     if isinstance(backend, torch._TorchCompileInductorWrapper):
         return INDUCTOR, backend.config, None
@@ -140,11 +133,10 @@ def identify(board: Switchboard, code: CodeType, gm: Any) -> Graph:
     content = " ".join(op_name(node) if node.op.startswith("call") else node.op for node in gm.graph.nodes)
     digest = hashlib.sha256(content.encode()).hexdigest()[:6]
     stack = tuple(frame for frame in live_frames() if owner(frame[0]) in (Owner.USER, Owner.LIBRARY))
-    name = graph_name(code)
     id = f"{function_id(code)}#{digest}"
     if identity := disguise.identity_of(code):
         id = identity.graph
         disguise.rename_nodes(gm)
-    graph = Graph(board.numbered(id), name, stack, definition(code))
+    graph = Graph(numbered(id, board.names), graph_name(code), stack, definition(code), function_id=function_id(code))
     graph.op_sources = {node.name: graph.sources(node.meta) for node in gm.graph.nodes if node.op.startswith("call")}
     return graph

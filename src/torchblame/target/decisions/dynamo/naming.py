@@ -12,7 +12,7 @@ from torchblame.target.patching import UnavailableError, resolve
 
 
 def as_written(code: CodeType) -> CodeType:
-    """After a graph break Dynamo goes on in a function of its own making. This is the one that it continues."""
+    """Returns the function that one of Dynamo's resume functions continues, and any other code as it is."""
     made = resolve("torch._dynamo.resume_execution:ContinueExecutionCache").generated_code_metadata
     while code in made:
         code = made[code].code
@@ -33,7 +33,7 @@ def function_name(code: CodeType) -> str:
 
 
 def graph_name(code: CodeType) -> str:
-    """For the function that is being traced. A decorator's `wrapper` goes by the module that it wraps or is given."""
+    """Returns a name for the graph being traced. A decorator's `wrapper` goes by the module it wraps or is given."""
     name = function_name(code)
     if "<locals>" in getattr(as_written(code), "co_qualname", "") and "." not in name:
         with suppress(AttributeError, UnavailableError):
@@ -43,7 +43,7 @@ def graph_name(code: CodeType) -> str:
 
 
 def _module_behind(code: CodeType, values: dict[str, Any]) -> str | None:
-    """The class of the module that is the function's `self`, or else that a library's wrapper passes its call on to."""
+    """Returns the class name of the module that is `self`, or else that a library's wrapper passes its call on to."""
     candidates = [values.get("self")]
     if (rest := inspect.getargs(code).varargs) and owner(code.co_filename) is not Owner.USER:
         candidates += [*values.get(rest, ())[:1], *map(values.get, code.co_freevars)]
@@ -61,6 +61,6 @@ def function_id(code: CodeType) -> str:
 
 
 def definition(code: CodeType) -> tuple[Source, ...]:
-    """Where a function is defined, and if that is not in the user's files, where the user called it."""
+    """Returns where a function is defined, and if that is not in the user's files, where the user called it."""
     code = as_written(code)
     return pick_sources([(code.co_filename, code.co_firstlineno), *live_frames()])

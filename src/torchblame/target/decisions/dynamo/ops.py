@@ -14,7 +14,7 @@ from torchblame.model.decisions.remedies import RemedyKind
 from torchblame.target.decisions.dynamo.fake_kernels import is_taken_out
 from torchblame.target.decisions.dynamo.splitting import compile_runs
 from torchblame.target.decisions.switchboard import Backend, Switchboard
-from torchblame.target.origins import op_name
+from torchblame.target.origins import numbered, op_name
 
 
 def compile_allowed(board: Switchboard, gm: Any, example_inputs: list[Any], backend: Backend) -> Any:
@@ -26,9 +26,7 @@ def compile_allowed(board: Switchboard, gm: Any, example_inputs: list[Any], back
     for node in filter(_is_op, gm.graph.nodes):
         # Every recompile of a function shares these ids, since some failures take several of its graphs.
         line = next((f"{os.path.basename(s.file)}:{s.line}" for s in graph.op_sources.get(node.name, ())), "-")
-        key = f"{line}/{op_name(node)}"
-        id = decision_id(Kind.OP, graph.function, f"{key}#{seen[key]}" if seen[key] else key)
-        seen[key] += 1
+        id = decision_id(Kind.OP, graph.function_id, numbered(f"{line}/{op_name(node)}", seen, "#"))
         on = board.decide(board.about(Kind.OP, id, graph.label(node), [node]))
         allowed[node] = on and not is_taken_out(board, RemedyKind.SPLIT, node)
     if all(allowed.values()):

@@ -5,7 +5,6 @@ of its own, although it is equal to another at the first call.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from torchblame.model.decisions.decision import Decision, decision_id
@@ -14,13 +13,13 @@ from torchblame.model.source import live_frames, pick_sources
 from torchblame.target.decisions.dynamo.naming import function_id, function_name
 from torchblame.target.decisions.dynamo.traits import readable
 from torchblame.target.decisions.switchboard import Switchboard
-from torchblame.target.patching import resolve, wrapped
+from torchblame.target.patching import Patch, patches, resolve, wrapped
 
 _BUILDER = "torch._dynamo.variables.builder"
 
 
-@contextmanager
-def hook(board: Switchboard) -> Iterator[None]:
+@patches
+def hook(board: Switchboard) -> Iterator[Patch]:
     policy = resolve("torch.fx.experimental.symbolic_shapes:DimDynamic")
     constant = resolve("torch._dynamo.variables:ConstantVariable")
     guards = resolve("torch._dynamo.guards:GuardBuilder")
@@ -58,16 +57,13 @@ def hook(board: Switchboard) -> Iterator[None]:
             board.meet(decision)
         return variable
 
-    with (
-        wrapped(f"{_BUILDER}:_automatic_dynamic", choose, takes=("e", "tx", "source")),
-        wrapped(f"{_BUILDER}:VariableBuilder.wrap_symint", wrap_number, takes=("self", "value")),
-        wrapped(f"{_BUILDER}:VariableBuilder.wrap_symfloat", wrap_number, takes=("self", "value")),
-    ):
-        yield
+    yield wrapped(f"{_BUILDER}:_automatic_dynamic", choose, takes=("e", "tx", "source"))
+    yield wrapped(f"{_BUILDER}:VariableBuilder.wrap_symint", wrap_number, takes=("self", "value"))
+    yield wrapped(f"{_BUILDER}:VariableBuilder.wrap_symfloat", wrap_number, takes=("self", "value"))
 
 
 def _decision(kind: Kind, tx: Any, what: str, name: str, detail: str = "") -> Decision:
-    """Its line is that of the call that was being compiled: that is where the shape came from."""
+    """Returns a decision placed at the call that is being compiled, since that is where the shape came from."""
     code = tx.output.root_tx.f_code
     id = decision_id(kind, function_id(code), what)
     return Decision(kind, id, name, source=pick_sources(live_frames()), graph=function_name(code), detail=detail)

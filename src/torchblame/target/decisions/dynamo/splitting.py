@@ -10,14 +10,15 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from torchblame.target.decisions.switchboard import Backend
+from torchblame.target.patching import assigned
 
 _TOGGLE = "_set_grad_enabled"
 
 
 def compile_runs(gm: Any, example_inputs: list[Any], wanted: Mapping[Node, bool], backend: Backend) -> Any:
-    """`wanted` says for each op whether to compile it. Other calls, such as of `size`, go with the op before them.
+    """Compiles each run of the ops that are `wanted`, and returns a function that runs the whole graph.
 
-    Nothing is reordered, since ops may mutate their inputs.
+    Other calls, such as of `size`, go with the op before them. Nothing is reordered, since ops may mutate inputs.
     """
     whole = Graph()
     values: dict[Node, Node] = {}
@@ -32,12 +33,13 @@ def compile_runs(gm: Any, example_inputs: list[Any], wanted: Mapping[Node, bool]
         if not compiled:
             continue
         part, inputs, outputs = _extract(gm, nodes, numbers)
-        call = whole.call_function(_Part(part), tuple(values[node] for node in inputs))
+        call = whole.call_function(_CompiledPart(part), tuple(values[node] for node in inputs))
         values |= {node: whole.call_function(operator.getitem, (call, i)) for i, node in enumerate(outputs)}
     whole.node_copy(gm.graph.output_node(), values.__getitem__)
     split = GraphModule(gm, whole)
-    with _fake_inputs(example_inputs) as (mode, fakes):
-        _Compiler(split, backend, mode).run(*fakes)
+    mode = torch._guards.TracingContext.get().fake_mode
+    with assigned(mode, allow_non_fake_inputs=True):
+        _PartCompiler(split, backend, mode).run(*_fake(example_inputs, mode))
     return split.forward
 
 
@@ -72,17 +74,15 @@ def _name(node: Node) -> str:
 
 
 def _extract(gm: Any, nodes: list[Node], numbers: set[Node]) -> tuple[GraphModule, list[Node], list[Node]]:
-    """The nodes as a graph of their own, with their names kept, and the nodes that it takes and gives."""
+    """Returns the nodes as a graph of their own, with their names kept, and the nodes that it takes and gives."""
     inside = set(nodes)
     # Inductor cannot take a symbolic float as an input, so arithmetic on Python numbers is done again in each part.
-    borrowed: set[Node] = set()
+    included = set(nodes)
     for node in reversed(gm.graph.nodes):
-        if node in numbers and node not in inside and any(user in inside or user in borrowed for user in node.users):
-            borrowed.add(node)
-    body = [node for node in gm.graph.nodes if node in inside or node in borrowed]
-    read = list(
-        dict.fromkeys(x for node in body for x in node.all_input_nodes if x not in inside and x not in borrowed)
-    )
+        if node in numbers and not included.isdisjoint(node.users):
+            included.add(node)
+    body = [node for node in gm.graph.nodes if node in included]
+    read = list(dict.fromkeys(x for node in body for x in node.all_input_nodes if x not in included))
     # Inductor learns the value of a symbolic size from an input, so every part gets all of them.
     symbols = [node for node in gm.graph.find_nodes(op="placeholder") if _is_symbol(node)]
     inputs = list(dict.fromkeys([*symbols, *(node for node in read if node.op != "get_attr")]))
@@ -98,7 +98,7 @@ def _extract(gm: Any, nodes: list[Node], numbers: set[Node]) -> tuple[GraphModul
 
 
 def _numbers(gm: Any) -> set[Node]:
-    """The nodes that hold a Python float which was passed to the graph, or arithmetic on such."""
+    """Returns the nodes that hold a Python float which was passed to the graph, or arithmetic on such."""
     numbers: set[Node] = set()
     for node in gm.graph.nodes:
         if node.op.startswith("call") and isinstance(node.meta.get("example_value"), torch.SymFloat):
@@ -112,7 +112,7 @@ def _is_symbol(node: Node) -> bool:
     return isinstance(node.meta.get("example_value"), torch.SymInt)
 
 
-class _Part:
+class _CompiledPart:
     def __init__(self, gm: GraphModule) -> None:
         self.__name__ = "compiled_part"
         self.gm = gm
@@ -122,24 +122,13 @@ class _Part:
         return self.compiled(*args)
 
 
-@contextmanager
-def _fake_inputs(example_inputs: list[Any]) -> Iterator[tuple[Any, list[Any]]]:
-    mode = torch._guards.TracingContext.get().fake_mode
-    strict = mode.allow_non_fake_inputs
-    mode.allow_non_fake_inputs = True
-
-    def fake(value: Any) -> Any:
-        if isinstance(value, list):
-            return [fake(item) for item in value]
-        return torch._dynamo.utils.to_fake_tensor(value, mode) if isinstance(value, torch.Tensor) else value
-
-    try:
-        yield mode, fake(example_inputs)
-    finally:
-        mode.allow_non_fake_inputs = strict
+def _fake(value: Any, mode: Any) -> Any:
+    if isinstance(value, list):
+        return [_fake(item, mode) for item in value]
+    return torch._dynamo.utils.to_fake_tensor(value, mode) if isinstance(value, torch.Tensor) else value
 
 
-class _Compiler(torch.fx.Interpreter):
+class _PartCompiler(torch.fx.Interpreter):
     """Runs the split graph on fake tensors, which gives each part the inputs and the modes to be compiled with."""
 
     def __init__(self, split: GraphModule, backend: Backend, mode: Any) -> None:
@@ -149,7 +138,7 @@ class _Compiler(torch.fx.Interpreter):
 
     def run_node(self, node: Node) -> Any:
         part = node.target
-        if not isinstance(part, _Part):
+        if not isinstance(part, _CompiledPart):
             with self._faking():
                 return super().run_node(node)
         args, _ = self.fetch_args_kwargs_from_env(node)

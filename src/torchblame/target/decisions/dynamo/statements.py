@@ -5,7 +5,6 @@ that is inlined into it.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from msgspec import structs
@@ -17,11 +16,11 @@ from torchblame.target.decisions.dynamo.frames import graph_break
 from torchblame.target.decisions.dynamo.naming import function_id, function_name
 from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.origins import MOST_OPS, op_name
-from torchblame.target.patching import wrapped
+from torchblame.target.patching import Patch, patches, wrapped
 
 
-@contextmanager
-def hook(board: Switchboard) -> Iterator[None]:
+@patches
+def hook(board: Switchboard) -> Iterator[Patch]:
     def starts_line(original: Callable[..., Any], tx: Any, line: int) -> None:
         original(tx, line)
         code = tx.f_code
@@ -35,20 +34,16 @@ def hook(board: Switchboard) -> Iterator[None]:
         if tx is not tx.output.root_tx:
             # Stopping here makes this function a frame of its own, in which the statement comes up again.
             if board.is_named_off(id) and not board.allows(Kind.STATEMENT, [id]):
-                tx.dispatch_table = _Unsupported()
+                tx.dispatch_table = _EmptyDispatchTable()
             return
         if board.touches(Kind.STATEMENT):
             # Dynamo would not stop before the graph has two ops, and would give up the whole frame.
             tx.is_non_empty_graph = lambda: True
-        name = function_name(code)
-        decision = tx.output.torchblame_statement = Decision(
-            Kind.STATEMENT,
-            id,
-            f"line {line} of {name}",
-            source=pick_sources([(code.co_filename, line), *live_frames()]),
-        )
+        source = pick_sources([(code.co_filename, line), *live_frames()])
+        decision = Decision(Kind.STATEMENT, id, f"line {line} of {function_name(code)}", source=source)
+        tx.output.torchblame_statement = decision
         if not board.decide(decision):
-            tx.dispatch_table = _Unsupported()
+            tx.dispatch_table = _EmptyDispatchTable()
 
     def run_node(original: Callable[..., Any], output: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
         # The newest op comes first, so that an op which cannot be traced is at the front.
@@ -58,18 +53,12 @@ def hook(board: Switchboard) -> Iterator[None]:
             board.meet(output.torchblame_statement)
         return original(output, node, *args, **kwargs)
 
-    with (
-        wrapped(
-            "torch._dynamo.symbolic_convert:InstructionTranslatorBase.starts_line",
-            starts_line,
-            takes=("self", "lineno"),
-        ),
-        wrapped("torch._dynamo.utils:run_node", run_node, takes=("tracer", "node")),
-    ):
-        yield
+    translator = "torch._dynamo.symbolic_convert:InstructionTranslatorBase"
+    yield wrapped(f"{translator}.starts_line", starts_line, takes=("self", "lineno"))
+    yield wrapped("torch._dynamo.utils:run_node", run_node, takes=("tracer", "node"))
 
 
-class _Unsupported:
+class _EmptyDispatchTable:
     """A table of instructions in which none is supported, so that Dynamo stops in its own usual way."""
 
     def __getitem__(self, opcode: int) -> NoReturn:

@@ -9,8 +9,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torchblame.target.capture.disguise import label_of
 
 
-def odd_inputs(gm: Any, example_inputs: list[Any]) -> dict[str, str]:
-    """For the name of each op that reads an unusual input, a phrase about that."""
+def unusual_inputs(gm: Any, example_inputs: list[Any]) -> dict[str, str]:
+    """Maps the name of each op that reads an unusual input to a phrase about that input."""
     traits = _input_traits(gm, example_inputs)
     readers = {user for placeholder in traits for user in placeholder.users}
     return {node.name: "; ".join(traits[x] for x in node.all_input_nodes if x in traits) for node in readers}
@@ -36,10 +36,13 @@ def input_name(placeholder: Any) -> str:
     return str(placeholder.name) if source is None else readable(source)
 
 
+def source_name(source: Any) -> str:
+    return str(source.name() if callable(source.name) else source.name)
+
+
 def readable(source: Any) -> str:
     """Turns Dynamo's `L['self']._modules['up']._parameters['weight']` into `self.up.weight`."""
-    text = source.name() if callable(source.name) else source.name
-    text = re.sub(r"\b[LG]\['(\w+)'\]", r"\1", text)
+    text = re.sub(r"\b[LG]\['(\w+)'\]", r"\1", source_name(source))
     return label_of(re.sub(r"\._(?:modules|parameters|buffers)\['([^']+)'\]", r".\1", text))
 
 

@@ -4,7 +4,6 @@ Off, for a direction: that ATen graph runs eagerly. Off, for CUDA graphs: the ke
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,13 +13,13 @@ from torchblame.model.decisions.kinds import Kind
 from torchblame.target.decisions.rungs import boxed
 from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.origins import Graph
-from torchblame.target.patching import compiling_in_process, resolve, wrapped
+from torchblame.target.patching import Patch, compiling_in_process, patches, resolve, wrapped
 
 _COMPILE_FX = "torch._inductor.compile_fx"
 
 
-@contextmanager
-def hook(board: Switchboard) -> Iterator[None]:
+@patches
+def hook(board: Switchboard) -> Iterator[Patch]:
     # The backward is compiled at the first backward(), long after Dynamo has returned.
     graphs: dict[int, Graph] = {}
     view_to_reshape = resolve(f"{_COMPILE_FX}:view_to_reshape")
@@ -46,11 +45,8 @@ def hook(board: Switchboard) -> Iterator[None]:
                 kwargs["cudagraphs"] = switch(False)
             return original(gm, *args, **kwargs)
 
-    with (
-        wrapped(f"{_COMPILE_FX}:_compile_fx_inner", compile_inner, takes=("gm",)),
-        compiling_in_process(),
-    ):
-        yield
+    yield wrapped(f"{_COMPILE_FX}:_compile_fx_inner", compile_inner, takes=("gm",))
+    yield compiling_in_process()
 
 
 def _whole(board: Switchboard, kind: Kind, name: str, gm: Any) -> Decision:

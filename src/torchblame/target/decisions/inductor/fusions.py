@@ -5,7 +5,6 @@ as the same fusion, so that it cannot come about in another order.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from torchblame.model.decisions.decision import Decision
@@ -13,13 +12,13 @@ from torchblame.model.decisions.kinds import Kind
 from torchblame.target.decisions.inductor.lowerings import leaf_key, nodes_behind
 from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.origins import op_name
-from torchblame.target.patching import resolve, wrapped
+from torchblame.target.patching import Patch, patches, resolve, wrapped
 
 _SCHEDULER = "torch._inductor.scheduler:Scheduler"
 
 
-@contextmanager
-def hook(board: Switchboard) -> Iterator[None]:
+@patches
+def hook(board: Switchboard) -> Iterator[Patch]:
     virtual = resolve("torch._inductor.virtualized:V")
     outer_loop = resolve("torch._inductor.codegen.cpp:OuterLoopFusedSchedulerNode")
 
@@ -53,12 +52,9 @@ def hook(board: Switchboard) -> Iterator[None]:
                 return
         original(scheduler)
 
-    with (
-        wrapped(f"{_SCHEDULER}.can_fuse", can_fuse, takes=("self", "node1", "node2")),
-        wrapped(f"{_SCHEDULER}.fuse_two_nodes", fuse, takes=("self", "node1", "node2")),
-        wrapped(f"{_SCHEDULER}.create_foreach_nodes", group_foreach, takes=("self",)),
-    ):
-        yield
+    yield wrapped(f"{_SCHEDULER}.can_fuse", can_fuse, takes=("self", "node1", "node2"))
+    yield wrapped(f"{_SCHEDULER}.fuse_two_nodes", fuse, takes=("self", "node1", "node2"))
+    yield wrapped(f"{_SCHEDULER}.create_foreach_nodes", group_foreach, takes=("self",))
 
 
 def _leaves(side: Any) -> list[Any]:
@@ -66,7 +62,7 @@ def _leaves(side: Any) -> list[Any]:
 
 
 def _closest(producers: list[Any], consumers: list[Any]) -> tuple[Any, Any]:
-    """A leaf and one that reads it, if there is such a pair."""
+    """Returns a leaf and one that reads it if there is such a pair, or else the two that are nearest in order."""
     for consumer in consumers:
         read = {dependency.name for dependency in consumer.read_writes.reads}
         for producer in reversed(producers):

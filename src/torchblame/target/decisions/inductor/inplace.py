@@ -1,18 +1,16 @@
 """A kernel writing its result over an input that is no longer needed. Off: the result gets its own buffer."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from torchblame.model.decisions.kinds import Kind
 from torchblame.target.decisions.inductor.lowerings import leaf_key, nodes_behind
 from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.origins import op_name
-from torchblame.target.patching import resolve, wrapped
+from torchblame.target.patching import Patch, resolve, wrapped
 
 
-@contextmanager
-def hook(board: Switchboard) -> Iterator[None]:
+def hook(board: Switchboard) -> Patch:
     virtual = resolve("torch._inductor.virtualized:V")
 
     def reused() -> int:
@@ -31,5 +29,4 @@ def hook(board: Switchboard) -> Iterator[None]:
                 name = f"in-place buffer reuse for {op_name(nodes[0]) if nodes else leaf.get_name()}"
                 board.meet(board.about(Kind.INPLACE, id, name, nodes))
 
-    with wrapped("torch._inductor.scheduler:BaseSchedulerNode.decide_inplace_update", decide, takes=("self",)):
-        yield
+    return wrapped("torch._inductor.scheduler:BaseSchedulerNode.decide_inplace_update", decide, takes=("self",))

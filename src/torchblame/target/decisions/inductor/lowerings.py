@@ -1,20 +1,19 @@
 """The lowering of one node to Inductor's loops. Off: the node calls its ATen kernel."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from torchblame.model.decisions.kinds import Kind
 from torchblame.target.decisions.switchboard import Switchboard
-from torchblame.target.patching import resolve, wrapped
+from torchblame.target.patching import Patch, patches, resolve, wrapped
 
 _KEY = "torchblame_key"
 
 
-@contextmanager
-def hook(board: Switchboard) -> Iterator[None]:
+@patches
+def hook(board: Switchboard) -> Iterator[Patch]:
     lowering = resolve("torch._inductor.lowering")
 
     def is_lowered(target: Any) -> bool:
@@ -36,20 +35,17 @@ def hook(board: Switchboard) -> Iterator[None]:
                 node.meta["should_fallback"] = True
         return original(lowerer, node)
 
-    with (
-        wrapped("torch._inductor.graph:GraphLowering.run", run, takes=("self",)),
-        wrapped("torch._inductor.graph:GraphLowering.run_node", run_node, takes=("self", "n")),
-    ):
-        yield
+    yield wrapped("torch._inductor.graph:GraphLowering.run", run, takes=("self",))
+    yield wrapped("torch._inductor.graph:GraphLowering.run_node", run_node, takes=("self", "n"))
 
 
 def node_key(node: Any) -> str:
-    """The lasting name of a node in the graph that is being lowered."""
+    """Returns the stable name of a node in the graph that is being lowered."""
     return str(node.meta.get(_KEY, node.name))
 
 
 def nodes_behind(leaf: Any) -> list[Any]:
-    """The FX nodes that one leaf of the schedule computes: the one it stands for, then those inlined into it."""
+    """Returns the FX nodes that a scheduler leaf computes: the one it stands for, then those inlined into it."""
     operation = leaf.node
     inlined = sorted((node for node in operation.get_origins() if node.op.startswith("call")), reverse=True)
     main = operation.get_origin_node() if hasattr(operation, "get_origin_node") else None

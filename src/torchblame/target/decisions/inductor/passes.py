@@ -2,52 +2,46 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from msgspec import structs
 
 from torchblame.model.decisions.kinds import Kind
 from torchblame.target.decisions.switchboard import Switchboard
-from torchblame.target.patching import resolve, wrapped
+from torchblame.target.patching import Patch, patches, resolve, wrapped
 
 OBSERVER = "torch.fx.passes.graph_transform_observer:GraphTransformObserver"
 _PRE_GRAD = "torch._inductor.fx_passes.pre_grad"
 PHASES = {"pre_grad_passes": "pre-grad", "joint_graph_passes": "joint", "post_grad_passes": "post-grad"}
 
 # Inductor cannot lower a graph that these have not been over.
-_REQUIRED = frozenset(
-    {
-        "decompose_auto_functionalized",
-        "decompose_map_to_while_loop",
-        "decompose_scan_to_while_loop",
-        "decompose_triton_kernel_wrapper_functional",
-        "fix_auto_functionalized_dtype_views",
-        "stable_sort",
-    }
-)
+_REQUIRED = {
+    "decompose_auto_functionalized",
+    "decompose_map_to_while_loop",
+    "decompose_scan_to_while_loop",
+    "decompose_triton_kernel_wrapper_functional",
+    "fix_auto_functionalized_dtype_views",
+    "stable_sort",
+}
 # Passes that torch calls directly, and not through its observer. Each takes the graph first.
 _UNOBSERVED = ("fuse_fx", "numpy_compat_normalization")
 
 
-class _State(NamedTuple):
+class _NodeState(NamedTuple):
     target: object
     arguments: str
     used: bool
     marks: frozenset[str]
 
 
-_Snapshot = dict[Any, _State]
-
-
-@contextmanager
-def hook(board: Switchboard) -> Iterator[None]:
+@patches
+def hook(board: Switchboard) -> Iterator[Patch]:
     pattern_pass = resolve("torch._inductor.pattern_matcher:PatternMatcherPass")
 
     def run(graph: Any, phase: str, name: str, slot: str, apply: Callable[[], Any], skipped: object) -> Any:
-        detail = f"{phase} pass" + (f", set as {slot}" if slot != name else "")
-        about = functools.partial(board.about, Kind.PASS, board.id(Kind.PASS, phase, slot, name), name)
         is_foreign = slot != name
+        detail = f"{phase} pass, set as {slot}" if is_foreign else f"{phase} pass"
+        about = functools.partial(board.about, Kind.PASS, board.id(Kind.PASS, phase, slot, name), name)
         if not board.decide(structs.replace(about(detail=detail), is_foreign=is_foreign)):
             return skipped
         before = _snapshot(graph)
@@ -73,12 +67,10 @@ def hook(board: Switchboard) -> Iterator[None]:
             return apply()
         return run(getattr(subject, "graph", subject), "pre-grad", name, name, apply, subject)
 
-    with ExitStack() as stack:
-        for method in ("apply_graph_pass", "apply_gm_pass"):
-            stack.enter_context(wrapped(f"{OBSERVER}.{method}", observed, takes=("self", "pass_fn")))
-        for name in _UNOBSERVED:
-            stack.enter_context(wrapped(f"{_PRE_GRAD}:{name}", functools.partial(unobserved, name)))
-        yield
+    for method in ("apply_graph_pass", "apply_gm_pass"):
+        yield wrapped(f"{OBSERVER}.{method}", observed, takes=("self", "pass_fn"))
+    for name in _UNOBSERVED:
+        yield wrapped(f"{_PRE_GRAD}:{name}", functools.partial(unobserved, name))
 
 
 def observed_name(observer: Any, function: Any) -> str:
@@ -91,16 +83,16 @@ def own_name(function: Any) -> str:
     return str(getattr(function, "__name__", None) or getattr(function, "pass_name", None) or type(function).__name__)
 
 
-def _snapshot(graph: Any) -> _Snapshot:
+def _snapshot(graph: Any) -> dict[Any, _NodeState]:
     return {
-        node: _State(node.target, repr((node.args, node.kwargs)), bool(node.users), frozenset(node.meta))
+        node: _NodeState(node.target, repr((node.args, node.kwargs)), bool(node.users), frozenset(node.meta))
         for node in graph.nodes
         if node.op.startswith("call")
     }
 
 
-def _changed(before: _Snapshot, after: _Snapshot) -> list[Any]:
-    """The nodes that a pass touched: those it dropped, rewrote, made or rewired, or else those it only marked."""
+def _changed(before: dict[Any, _NodeState], after: dict[Any, _NodeState]) -> list[Any]:
+    """Returns the nodes that a pass dropped, rewrote, made or rewired, or else those it only marked."""
     both = [node for node in before if node in after]
     dropped = [n for n in before if n not in after or (before[n].used and not after[n].used)]
     rewritten = [n for n in both if before[n].target is not after[n].target]

@@ -3,18 +3,16 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from torchblame.model.decisions.kinds import Kind
 from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.origins import op_name
-from torchblame.target.patching import resolve, wrapped
+from torchblame.target.patching import Patch, resolve, wrapped
 
 
-@contextmanager
-def hook(board: Switchboard) -> Iterator[None]:
+def hook(board: Switchboard) -> Patch:
     # Inductor cannot lower the random ops that these replace.
     required = resolve("torch._inductor.fx_passes.replace_random:patterns")
 
@@ -45,8 +43,7 @@ def hook(board: Switchboard) -> Iterator[None]:
             for entry, own in checks:
                 entry.extra_check = own
 
-    with wrapped("torch._inductor.pattern_matcher:PatternMatcherPass.apply", apply, takes=("self",)):
-        yield
+    return wrapped("torch._inductor.pattern_matcher:PatternMatcherPass.apply", apply, takes=("self",))
 
 
 def _name(entry: Any, own_check: Callable[..., Any]) -> str:

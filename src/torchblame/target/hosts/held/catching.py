@@ -26,22 +26,22 @@ class Fate(Enum):
 
 
 def fate_of(error: Exception, frame: FrameType | None) -> Fate:
-    """Reads the frames from this one outwards. A library's catch-all is taken to hand the error on in its own way."""
+    """Returns what will become of an error raised in this frame. A library's catch-all is taken to re-raise it."""
     for each, line in traceback.walk_stack(frame):
         if each.f_globals.get("__name__") == _FORK_SERVER:  # Above it are the frames of whoever made the fork.
             break
         whose, code = owner(each.f_code.co_filename), each.f_code
         if whose is Owner.USER:
-            if any(_absorbs(block, error, each) for block in _blocks_around(code, line)):
+            if any(_swallows(block, error, each) for block in _blocks_around(code, line)):
                 return Fate.MAY_BE_CAUGHT
             if code.co_name == "<module>" and each.f_globals.get("__name__") == "__main__":
                 break
-        elif _awaits(code, line, type(error)):
+        elif _catches_by_name(code, line, type(error)):
             return Fate.CONTROL_FLOW
     return Fate.FATAL
 
 
-def _awaits(code: CodeType, line: int, kind: type) -> bool:
+def _catches_by_name(code: CodeType, line: int, kind: type) -> bool:
     if kind.__module__ == "builtins" or kind.__name__ not in code.co_names:
         return False
     handlers = (each for block in _blocks_around(code, line) if isinstance(block, ast.Try) for each in block.handlers)
@@ -50,7 +50,7 @@ def _awaits(code: CodeType, line: int, kind: type) -> bool:
 
 
 def _blocks_around(code: CodeType, line: int) -> list[ast.Try | ast.With]:
-    """Those of this very function whose body holds the line."""
+    """Returns the `try` and `with` blocks of this very function whose body holds the line."""
     return [each for each in _blocks_in(code.co_filename) if code.co_firstlineno <= each.lineno <= line <= _end(each)]
 
 
@@ -67,7 +67,7 @@ def _blocks_in(file: str) -> list[ast.Try | ast.With]:
     return [node for node in ast.walk(tree) if isinstance(node, (ast.Try, ast.With))]
 
 
-def _absorbs(block: ast.Try | ast.With, error: Exception, frame: FrameType) -> bool:
+def _swallows(block: ast.Try | ast.With, error: Exception, frame: FrameType) -> bool:
     if isinstance(block, ast.With):
         return any(_EXPECTING.search(_called(item.context_expr)) for item in block.items)
     handler = next((each for each in block.handlers if _matches(each.type, error, frame)), None)
@@ -75,7 +75,7 @@ def _absorbs(block: ast.Try | ast.With, error: Exception, frame: FrameType) -> b
 
 
 def _matches(kinds: ast.expr | None, error: Exception, frame: FrameType) -> bool:
-    """A handler whose classes cannot be looked up is taken to match."""
+    """Whether an `except` clause catches the error. One whose classes cannot be looked up is taken to."""
     if isinstance(kinds, ast.Tuple):
         return any(_matches(each, error, frame) for each in kinds.elts)
     first, *rest = ast.unparse(kinds).split(".") if kinds else ["BaseException"]

@@ -1,4 +1,4 @@
-"""Inside the job's process: stops it at its first wrong result or error, and later lets it fail or go on."""
+"""Stops the job at its first wrong result or error, and later lets it fail or go on."""
 
 import sys
 import time
@@ -44,12 +44,12 @@ _SEEN = "_torchblame_seen"
 
 
 @dataclass
-class _Slot:
+class _GraphSlot:
     """The code that runs when the job calls one graph."""
 
-    recipe: KeptGraph
+    kept: KeptGraph
     board: Switchboard | None
-    """That of the cure which was in force when it was compiled, if one was."""
+    """The switchboard of the cure that it was compiled under, if any."""
     compiled: Any = None
     redo: Evidence | None = None
     """The call that is under way, if it has gone wrong and is to be made again with the cure."""
@@ -59,7 +59,7 @@ class _Slot:
 
 
 class Holder:
-    """`save` is given the call before the job is held, since a probe may bring the process down."""
+    """Holds the job while probes run. It first gives the call to `save`, since a probe may bring the process down."""
 
     def __init__(
         self,
@@ -68,16 +68,15 @@ class Holder:
         checker: EagerChecker,
         steering: Steering,
         save: Callable[[Evidence, Failure], None],
+        lifetime: ExitStack,
     ) -> None:
         self._spec, self._emit, self._checker, self._steering, self._save = spec, emit, checker, steering, save
-        self._slots: dict[str, _Slot] = {}
-        self._unmade: tuple[Exception, HeldGraph] | None = None
+        self._slots: dict[str, _GraphSlot] = {}
+        self._backend_error: tuple[Exception, HeldGraph] | None = None
         """The error that a backend has just raised, and its graph."""
         self._in_backward: Evidence | None = None
         self._is_probing = self._has_run_the_frame = False
         self._cured: Switchboard | None = None
-
-    def watch_for_errors(self, lifetime: ExitStack) -> None:
         for hook in (raising.in_dynamo(self._dynamo_raised), raising.in_backward(self._backward_ended)):
             with suppress(UnavailableError):  # The failure is then looked for in further starts.
                 lifetime.enter_context(hook)
@@ -87,24 +86,25 @@ class Holder:
 
         def compile_graph(gm: Any, example_inputs: list[Any]) -> Any:
             known = self._slots.get(graph.id)
-            slot = _Slot(known.recipe if known else KeptGraph(graph, copy_graph(gm)), self._cured)
-            examples, compiles = [list(x) if isinstance(x, list) else x for x in example_inputs], list[None]()
+            slot = _GraphSlot(known.kept if known else KeptGraph(graph, copy_graph(gm)), self._cured)
+            examples, compiles = [list(x) if isinstance(x, list) else x for x in example_inputs], 0
 
             def counted(*args: Any) -> Any:
-                compiles.append(None)
+                nonlocal compiles
+                compiles += 1
                 return backend(*args)
 
             try:
                 slot.compiled = self._checker.backend(counted, graph.name, graph)(gm, example_inputs)
             except Exception as error:
                 if (evidence := self._checker.evidence) and evidence.traced.graph is graph:
-                    self._unmade = error, HeldGraph(slot.recipe, evidence)
+                    self._backend_error = error, HeldGraph(slot.kept, evidence)
                 raise
             finally:
-                slot.recipe.has_twin = len(compiles) > 1
+                slot.kept.has_twin = compiles > 1
                 with swallowing("noting a graph's inputs"):  # Without its inputs, the graph is not held.
                     if not known:
-                        slot.recipe.note_inputs(examples)
+                        slot.kept.note_inputs(examples)
                     self._slots[graph.id] = slot
             return lambda *args: self._call(slot, args)
 
@@ -115,16 +115,16 @@ class Holder:
         evidence = self._checker.evidence
         if evidence is None or (held := self._held_graph(evidence)) is None:
             return False
-        is_twins = held.recipe.has_twin and difference.aspect not in (DifferenceKind.DISTRIBUTION, DifferenceKind.SLOPE)
+        is_twins = held.kept.has_twin and difference.aspect not in (DifferenceKind.DISTRIBUTION, DifferenceKind.SLOPE)
         return self._hold(Failure.of(difference), replace(held, draws_like_eager=is_twins), None)
 
-    def _call(self, slot: _Slot, args: tuple[Any, ...]) -> Any:
+    def _call(self, slot: _GraphSlot, args: tuple[Any, ...]) -> Any:
         if is_dry_run() or self._is_probing:
             return slot.compiled(*args)
         slot.redo = slot.trying = None
-        if self._cured and slot.board is not self._cured and slot.recipe.mode:
-            with slot.recipe.settings():
-                slot.board, slot.compiled = self._cured, slot.recipe.compile(self._cured, args)
+        if self._cured and slot.board is not self._cured and slot.kept.mode:
+            with slot.kept.settings():
+                slot.board, slot.compiled = self._cured, slot.kept.compile(self._cured, args)
         try:
             result = slot.compiled(*args)
             if not slot.redo:
@@ -139,7 +139,7 @@ class Holder:
         slot.redo.ambient.random.restore()
         return self._call(slot, args)
 
-    def _expect_backward(self, slot: _Slot, outputs: list[Any]) -> None:
+    def _expect_backward(self, slot: _GraphSlot, outputs: list[Any]) -> None:
         evidence = self._checker.evidence
         if evidence is None or evidence.incoming is not None:
             return
@@ -155,13 +155,13 @@ class Holder:
         if self._spec.goes_on and not slot.has_tried_backward:
             # A fault that shows here is cured before any gradient of the job's own is wrong.
             slot.has_tried_backward, slot.trying = True, evidence
-            try_backward(HeldGraph(slot.recipe, evidence), slot.compiled)
+            try_backward(HeldGraph(slot.kept, evidence), slot.compiled)
             slot.trying = None
 
     def _dynamo_raised(self, error: Exception, frame: FailedFrame) -> bool:
-        unmade, self._unmade = self._unmade, None
-        is_backends = unmade and unmade[0] in (error, getattr(error, "inner_exception", None))
-        held = unmade[1] if unmade and is_backends and unmade[1].recipe.mode else None
+        raised, self._backend_error = self._backend_error, None
+        is_backends = raised and raised[0] in (error, getattr(error, "inner_exception", None))
+        held = raised[1] if raised and is_backends and raised[1].kept.mode else None
         return self._raised(error, held, frame)
 
     def _backward_ended(self, error: Exception | None) -> None:
@@ -173,7 +173,7 @@ class Holder:
 
     def _held_graph(self, evidence: Evidence) -> HeldGraph | None:
         slot = self._slots.get(evidence.traced.graph.id)
-        return HeldGraph(slot.recipe, evidence) if slot and not raising.is_captured_backward() else None
+        return HeldGraph(slot.kept, evidence) if slot and not raising.is_captured_backward() else None
 
     def _raised(self, error: Exception, graph: HeldGraph | None, frame: FailedFrame | None) -> bool:
         """Holds the job at an error that will end it. Returns whether it goes on."""
@@ -226,31 +226,31 @@ class Holder:
                 self._emit(WentOn())
                 self._checker.forgive()
             if cure and graph and not frame:
-                self._slots[graph.recipe.graph.id].redo = self._to_redo(graph)
+                self._slots[graph.kept.graph.id].redo = self._to_redo(graph)
         return cure is not None
 
     def _to_redo(self, held: HeldGraph) -> Evidence | None:
-        """The job's call, unless it has passed on gradients or has communicated, which cannot be taken back."""
+        """Returns the job's call if it can be made again: not once it has passed on gradients or has communicated."""
         evidence = held.evidence
         is_under_way = evidence.incoming == {} and evidence.collectives is None and not evidence.snapshot.changed()
-        return self._slots[held.recipe.graph.id].trying or (evidence if is_under_way else None)
+        return self._slots[held.kept.graph.id].trying or (evidence if is_under_way else None)
 
     def _described(self, failure: Failure, graph: HeldGraph | None, frame: FailedFrame | None) -> HeldCall:
         name = function_name(frame.code) if frame else ""
         call = HeldCall(uuid.uuid4().hex[:12], name, failure, has_frame=bool(frame), can_fork=serving.can_fork())
         if graph is None:
             return call
-        recipe, evidence = graph.recipe, graph.evidence
+        kept, evidence = graph.kept, graph.evidence
         is_redone = frame is not None or self._to_redo(graph) is not None
         return structs.replace(
             call,
-            function=recipe.graph.name,
+            function=kept.graph.name,
             call=evidence.call,
-            which=what_sets_apart(recipe, [slot.recipe for slot in self._slots.values()]),
-            steps=recipe.steps,
-            input_bytes=recipe.input_bytes,
-            is_symbolic=recipe.is_symbolic,
-            has_backward=evidence.incoming == {} and recipe.has_backward,
+            which=what_sets_apart(kept, [slot.kept for slot in self._slots.values()]),
+            steps=kept.steps,
+            input_bytes=kept.input_bytes,
+            is_symbolic=kept.is_symbolic,
+            has_backward=evidence.incoming == {} and kept.has_backward,
             can_go_on=is_redone or failure.ending is Ending.WRONG,
             is_redone=is_redone,
         )

@@ -1,4 +1,4 @@
-"""Inside the held process: makes the held call again, under one plan."""
+"""Makes the held call again, under one plan."""
 
 import functools
 import gc
@@ -38,35 +38,35 @@ _LONGEST_CALL = 120.0
 
 @dataclass(frozen=True)
 class HeldGraph:
-    recipe: KeptGraph
+    kept: KeptGraph
     evidence: Evidence
     draws_like_eager: bool = False
-    """Set if it was the graph's twin that went wrong, so that probes need compile only that."""
+    """Whether the compile with `fallback_random` is what went wrong, so that probes need compile only that."""
     faults: dict[HeldProbe, Difference] = field(default_factory=dict)
-    """The first that each way of probing it has shown."""
+    """The first difference that each way of probing it has shown."""
 
     def arguments(self, tensors: list[Any]) -> list[Any]:
-        """The call's arguments with these tensors in their places, less those that the graph itself holds."""
-        return self.evidence.traced.arguments(tensors)[: len(self.recipe.examples)]
+        """Returns the call's arguments with these tensors in their places, less those that the graph itself holds."""
+        return self.evidence.traced.arguments(tensors)[: len(self.kept.examples)]
 
 
 def probe_graph(held: HeldGraph, spec: ProbeSpec, subject: HeldProbe, emit: Emit) -> None:
-    recipe, evidence = held.recipe, held.evidence
+    kept, evidence = held.kept, held.evidence
     forget_loaded_kernels()
     if evidence.snapshot.is_large:  # The last probe's copies lie in reference cycles.
         gc.collect()
         release_free_memory()
     with ExitStack() as stack:
         watched = stack.enter_context(_watching(held, spec, subject, emit))
-        adapt = functools.partial(_in_window, recipe, subject.window, watched) if subject.window else watched
-        stack.enter_context(recipe.settings())
+        adapt = functools.partial(_in_window, kept, subject.window, watched) if subject.window else watched
+        stack.enter_context(kept.settings())
         if held.draws_like_eager:
             stack.enter_context(torch._inductor.config.patch(fallback_random=True))
         board = stack.enter_context(in_force(spec.plan, spec.places, emit, adapt))
         stack.enter_context(evidence.again())
         tensors, leaves = evidence.copies()
         args = held.arguments(tensors)
-        run = Run(leaves_of(recipe.compile(board, args, whole=not subject.window)(*args)), tensors, leaves)
+        run = Run(leaves_of(kept.compile(board, args, whole=not subject.window)(*args)), tensors, leaves)
         if evidence.incoming or evidence.incoming is None or subject.backward:
             wanted = [index for index, leaf in enumerate(leaves) if leaf is not None]
             run.gradients(evidence.incoming or _made_up_gradients(run.outputs), wanted)
@@ -86,7 +86,7 @@ def trace_frame(frame: FailedFrame, spec: ProbeSpec, emit: Emit) -> None:
 
 
 def run_frame(frame: FailedFrame, probe: Probe, emit: Emit) -> None:
-    """Really calls the function, uncompiled, and holds its ops against their fake kernels.
+    """Really calls the function, uncompiled, and checks its ops against their fake kernels.
 
     It may be a whole training loop. Dynamo had traced all up to the failing line, so a call that comes to change a
     file, or takes long, is past that line: the probe then passes, and the process ends.
@@ -130,7 +130,7 @@ def try_backward(held: HeldGraph, compiled: Callable[..., Any]) -> None:
 
 
 def _made_up_gradients(outputs: list[Any]) -> dict[int, Any]:
-    """A gradient for each output that takes one. A subclass gets its own values, as it may support no other op."""
+    """Returns a random gradient for each output that takes one. A subclass may lack ops, so it gets its own values."""
     draws = torch.Generator().manual_seed(0)
     return {
         index: torch.randn(each.shape, generator=draws, device="cpu").to(each) if is_plain(each) else each.detach()
@@ -141,7 +141,7 @@ def _made_up_gradients(outputs: list[Any]) -> dict[int, Any]:
 
 @contextmanager
 def _watching(held: HeldGraph, spec: ProbeSpec, subject: HeldProbe, emit: Emit) -> Iterator[Adapt]:
-    """Gives the adapter that records what the plan asks for, and tells the result on the way out."""
+    """Yields the adapter that runs the plan's checks, and reports their result on the way out."""
     plan, options, faults = spec.plan, spec.checks, held.faults
     if Watch.FAKES in plan.watch:
         from torchblame.target.crossref import CheckingBackend
@@ -149,7 +149,7 @@ def _watching(held: HeldGraph, spec: ProbeSpec, subject: HeldProbe, emit: Emit) 
         ignored = (*options.ignore, "_c10d_functional.*")  # They are only imitated here.
         checking = CheckingBackend(lambda found: emit(Mismatched(found)), scope=options.scope, ignore=ignored)
         check = checking.as_traced if plan.rung is Rung.NONE else checking
-        yield lambda backend, graph: lambda gm, inputs: check(gm, inputs if subject.window else held.recipe.examples[:])
+        yield lambda backend, graph: lambda gm, inputs: check(gm, inputs if subject.window else held.kept.examples[:])
         emit(Crosschecked(checking.coverage))
     elif Watch.EAGER in plan.watch:
         limits = Checking(rtol=options.checking.rtol, atol=options.checking.atol, strict=Watch.STRICT in plan.watch)
@@ -163,9 +163,9 @@ def _watching(held: HeldGraph, spec: ProbeSpec, subject: HeldProbe, emit: Emit) 
         yield lambda backend, graph: backend
 
 
-def _in_window(recipe: KeptGraph, window: tuple[str, ...], watched: Adapt, backend: Backend, graph: Graph) -> Backend:
+def _in_window(kept: KeptGraph, window: tuple[str, ...], watched: Adapt, backend: Backend, graph: Graph) -> Backend:
     def compile_graph(gm: Any, example_inputs: list[Any]) -> Any:
         wanted = {node: node.name in window for node in gm.graph.nodes if node.op.startswith("call")}
-        return compile_runs(gm, recipe.examples, wanted, watched(backend, graph))
+        return compile_runs(gm, kept.examples, wanted, watched(backend, graph))
 
     return compile_graph

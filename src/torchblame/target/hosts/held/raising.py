@@ -2,8 +2,7 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 
 from torchblame.debug_log import swallowed
 from torchblame.target.decisions.switchboard import inside_higher_order_op
-from torchblame.target.patching import resolve, wrapped
+from torchblame.target.patching import Patch, resolve, wrapped
 
 _COMPILE = "torch._dynamo.convert_frame:_compile"
 
@@ -22,7 +21,7 @@ class FailedFrame:
     """A call of a function that Dynamo could not compile. None of the function has run."""
 
     arguments: dict[str, Any]
-    """Those of Dynamo's `_compile`."""
+    """The arguments of Dynamo's `_compile`."""
 
     @property
     def code(self) -> CodeType:
@@ -79,9 +78,8 @@ def is_captured_backward() -> bool:
     return bool(resolve("torch._dynamo.compiled_autograd").in_compiled_autograd_region)
 
 
-@contextmanager
-def in_dynamo(is_cured: Callable[[Exception, FailedFrame], bool]) -> Iterator[None]:
-    """Tells `is_cured` of each error that Dynamo is about to raise. If it returns true, the frame is compiled anew."""
+def in_dynamo(is_cured: Callable[[Exception, FailedFrame], bool]) -> Patch:
+    """Calls `is_cured` with each error that Dynamo is about to raise. If that is true, the frame is compiled anew."""
 
     def compile_frame(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
@@ -93,13 +91,11 @@ def in_dynamo(is_cured: Callable[[Exception, FailedFrame], bool]) -> Iterator[No
                 raise
         return frame.compile(one_graph=False)
 
-    with wrapped(_COMPILE, compile_frame, takes=("code", "globals", "locals")):
-        yield
+    return wrapped(_COMPILE, compile_frame, takes=("code", "globals", "locals"))
 
 
-@contextmanager
-def in_backward(ended: Callable[[Exception | None], None]) -> Iterator[None]:
-    """Tells `ended` of the end of each outermost backward pass, with its error if it raised one."""
+def in_backward(ended: Callable[[Exception | None], None]) -> Patch:
+    """Calls `ended` at the end of each outermost backward pass, with its error if it raised one."""
     under_way = threading.Lock()
 
     def run_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -114,5 +110,4 @@ def in_backward(ended: Callable[[Exception | None], None]) -> Iterator[None]:
         ended(None)
         return result
 
-    with wrapped("torch.autograd:_engine_run_backward", run_backward):
-        yield
+    return wrapped("torch.autograd:_engine_run_backward", run_backward)

@@ -32,7 +32,7 @@ class KeptGraph:
     examples: list[Any] = field(default_factory=list)
     mode: Any = None
     has_twin: bool = False
-    """Whether it was compared by way of a twin that draws eager's random numbers."""
+    """Whether it was compiled a second time for the comparison, so as to draw eager's random numbers."""
 
     def note_inputs(self, example_inputs: list[Any]) -> None:
         """Keeps fakes of the inputs. Dynamo must still be compiling, since only it knows which sizes are symbolic."""

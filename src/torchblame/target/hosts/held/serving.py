@@ -1,22 +1,21 @@
-"""Inside the held process: runs each probe that the driver sends, in place or in a fork that it keeps for that."""
+"""Runs each probe that the driver sends to the held process, in place or in a fork that it keeps for that."""
 
 import gc
 import os
 import signal
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from torchblame.debug_log import swallowing
+from torchblame.debug_log import swallowed
 from torchblame.model.decisions.plan import Plan
 from torchblame.model.protocol.mail import End, Fork, GoOn, Mailbox, Probe, post
-from torchblame.target.agent import reporting
-from torchblame.target.agent.reporting import report_exception
+from torchblame.target.agent.exits import flush_streams
+from torchblame.target.agent.reporting import Emit, appender, report_exception
 from torchblame.target.hosts import forking
 
-RunProbe = Callable[[Probe, reporting.Emit], None]
+RunProbe = Callable[[Probe, Emit], None]
 """Makes the held call under the probe's plan. It raises what the call raises."""
 
 
@@ -60,13 +59,15 @@ def _forked(mailbox: Mailbox, run: RunProbe) -> dict[int, Mailbox]:
             gc.freeze()  # The job's garbage may have finalisers that delete files.
             post(mailbox.pid, b"%d" % os.getpid())
             serve(mailbox, run)
+        except Exception:
+            swallowed("serving probes in a fork of the held job")
         finally:
             os._exit(1)
     return {pid: mailbox}
 
 
 def _status_of(probe: Probe, server: str, run: RunProbe) -> int:
-    emit = reporting.appender(probe.spec.events)
+    emit = appender(probe.spec.events)
     with _output_to(probe.file(server, "output")):
         try:
             run(probe, emit)
@@ -79,17 +80,11 @@ def _status_of(probe: Probe, server: str, run: RunProbe) -> int:
 @contextmanager
 def _output_to(path: Path) -> Iterator[None]:
     """Keeps what a probe prints out of the job's own output."""
-
-    def flush() -> None:
-        for stream in (sys.stdout, sys.stderr):
-            with swallowing("flushing a stream"):
-                stream.flush()
-
-    flush()
+    flush_streams()
     with ExitStack() as stack, path.open("wb") as file:
         for descriptor in (1, 2):
             stack.callback(os.close, own := os.dup(descriptor))
             stack.callback(os.dup2, own, descriptor)
             os.dup2(file.fileno(), descriptor)
-        stack.callback(flush)
+        stack.callback(flush_streams)
         yield

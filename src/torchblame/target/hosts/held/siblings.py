@@ -8,14 +8,14 @@ from torchblame.target.hosts.held.recompiling import KeptGraph
 _MOST_NAMED = 2
 
 
-def what_sets_apart(recipe: KeptGraph, compiled: Sequence[KeptGraph]) -> str:
-    """Such as `graph 2 of 2, for input_ids [1, 1] where graph 1 has [1, 6]`. It is empty for an only graph."""
-    siblings = [each for each in compiled if each.graph.name == recipe.graph.name]
+def what_sets_apart(kept: KeptGraph, compiled: Sequence[KeptGraph]) -> str:
+    """Returns text like `graph 2 of 2, for input_ids [1, 1] where graph 1 has [1, 6]`, or none for an only graph."""
+    siblings = [each for each in compiled if each.graph.name == kept.graph.name]
     if len(siblings) < 2:
         return ""
-    place = next(index for index, each in enumerate(siblings) if each is recipe)
+    place = next(index for index, each in enumerate(siblings) if each is kept)
     other = place - 1 if place else 1
-    mine, theirs = recipe.shapes, siblings[other].shapes
+    mine, theirs = kept.shapes, siblings[other].shapes
     differing = [name for name in mine if theirs.get(name, mine[name]) != mine[name]][:_MOST_NAMED]
     text = f"graph {place + 1} of {len(siblings)}"
     if differing:
@@ -25,5 +25,5 @@ def what_sets_apart(recipe: KeptGraph, compiled: Sequence[KeptGraph]) -> str:
 
 
 def _plain(name: str) -> str:
-    """A keyword argument goes by its own name, and not by the dictionary that a wrapper keeps it in."""
+    """Turns `kwargs['mask']` into `mask`."""
     return re.sub(r"^kwargs\['(\w+)'\]", r"\1", name)
