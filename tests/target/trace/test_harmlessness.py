@@ -12,8 +12,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.graph import GraphLowering
 
 import torchblame
-from torchblame.driver.report import html
-from torchblame.driver.report.pictures import svg
+from torchblame.driver.report import html, tracefiles
 from torchblame.target.patching import wrapped
 from torchblame.target.trace import fx, kernels, schedules
 
@@ -73,9 +72,9 @@ def test_a_failure_in_recording_becomes_a_note(traced, monkeypatch):
 
 
 def test_a_failure_in_drawing_costs_only_the_svg_files(traced, out, monkeypatch):
-    monkeypatch.setattr(svg, "python_running", lambda module: ["false"])
+    monkeypatch.setattr(tracefiles, "svg_of", lambda drawing: 1 / 0)
     trace = traced(lambda: torch.compile(torch.mm)(torch.rand(4, 4), torch.rand(4, 4)))
-    assert trace.notes == ("2 of 2 SVG files could not be drawn: Graphviz ended with status 1",)
+    assert trace.notes == ("2 of 2 SVG files could not be drawn: ZeroDivisionError: division by zero",)
     assert len(list(out.glob("graphs/**/*.dot"))) == 2
     assert trace.notes[0] in (out / "report.html").read_text()
 

@@ -41,39 +41,31 @@ LabelledRow = tuple[str, str]
 
 
 def diagnosis_text(diagnosis: Diagnosis, out: Path) -> Text:
-    text = Text()
-    text.append(diagnosis.verdict.value.replace("_", " "), _COLOURS.get(diagnosis.verdict, "bold green"))
-    cost = f"{diagnosis.probes} probe{'s' * (diagnosis.probes != 1)}"
-    cost += f", {diagnosis.seconds:.0f} s" if diagnosis.workload else ""
+    text = Text().append(diagnosis.verdict.value.replace("_", " "), _COLOURS.get(diagnosis.verdict, "bold green"))
+    cost = counted(diagnosis.probes, "probe") + (f", {diagnosis.seconds:.0f} s" if diagnosis.workload else "")
     text.append(f": {printable(diagnosis.summary)}", "bold").append(f"  ({cost})\n", "dim")
     return text.append(labelled(rows(diagnosis, out)))
 
 
 def sequel_text(diagnosis: Diagnosis, out: Path, notes: Sequence[str]) -> Text:
-    """What was made after the diagnosis itself was printed."""
+    """Returns the rows for what is made after the diagnosis is printed: the workaround, the repro and the issue."""
     return labelled([*sequel_rows(diagnosis, out), *(("note", note) for note in notes)])
 
 
-def sequel_rows(diagnosis: Diagnosis, out: Path) -> list[LabelledRow]:
-    rows: list[LabelledRow] = []
+def sequel_rows(diagnosis: Diagnosis, out: Path) -> Iterator[LabelledRow]:
     if fix := diagnosis.workaround:
-        rows += [
-            ("fix", f"{short(out / WORKAROUND)}   ({fix.speed_text}; tried on {fix.tried_on})"),
-            ("fix", f"it does this: {fix.description}"),
-        ]
-    rows += [("or", f"{cure.description}   ({cure.speed_text})") for cure in diagnosis.cures if cure.code]
+        yield "fix", f"{short(out / WORKAROUND)}   ({fix.speed_text}; tried on {fix.tried_on})"
+        yield "fix", f"it does this: {fix.description}"
+    yield from (("or", f"{cure.description}   ({cure.speed_text})") for cure in diagnosis.cures if cure.code)
     if repro := diagnosis.repro:
-        facts = [f"{repro.ops} op{'s' * (repro.ops != 1)}"] if repro.ops else []
+        facts = [counted(repro.ops, "op")] if repro.ops else []
         facts += [f"{repro.lines} lines", "verified" if repro.fresh else "not checked in a fresh process"]
         facts += [] if repro.finished else ["might shrink further with a larger --reduce-seconds"]
-        rows.append(("repro", f"{short(out / REPRO)}   ({', '.join(facts)})"))
+        yield "repro", f"{short(out / REPRO)}   ({', '.join(facts)})"
         if repro.data:
-            rows.append(
-                ("warning", f"{short(out / repro.data)} holds values from your run. Think before you share it.")
-            )
+            yield "warning", f"{short(out / repro.data)} holds values from your run. Think before you share it."
     if (out / ISSUE).exists():
-        rows.append(("issue", f"{short(out / ISSUE)}   (a draft; nothing has been sent)"))
-    return rows
+        yield "issue", f"{short(out / ISSUE)}   (a draft; nothing has been sent)"
 
 
 def labelled(rows: Iterable[LabelledRow]) -> Text:
@@ -91,7 +83,7 @@ def decisions_text(decisions: Sequence[Decision]) -> Text:
         if of_kind := [decision for decision in decisions if decision.kind is kind]:
             text.append(f"{kind.value} ({len(of_kind)})\n", "bold cyan")
         for decision in of_kind:
-            where = f"  {place(decision.source[0])}" if decision.source else ""
+            where = f"  {_place(decision.source[0])}" if decision.source else ""
             text.append(printable(f"  {decision.name}{where}\n")).append(printable(f"      {decision.id}\n"), "dim")
     return text
 
@@ -142,12 +134,12 @@ def _proof_rows(diagnosis: Diagnosis, out: Path) -> Iterator[LabelledRow]:
     replay = diagnosis.replay
     if diagnosis.proof:
         yield "proof", diagnosis.proof.statement
-    if replay and diagnosis.proof and diagnosis.command != "replay":
-        yield "proof", _how_proven(replay)
+        if replay and diagnosis.command != "replay":
+            yield "proof", _how_proven(replay)
     if diagnosis.proof and diagnosis.workload and diagnosis.workload.form is not Form.CALL:
         for label, name in (("fails", FAILING_PLAN), ("passes", PASSING_PLAN)):
             command = ["probe", "--plan", short(out / name), *diagnosis.flags, *diagnosis.workload.words]
-            if replay and replay.folder and (label == "fails" or not replay.confirmed):
+            if replay and replay.folder and (name == FAILING_PLAN or not replay.confirmed):
                 limits = [flag for flag in diagnosis.flags if flag != "--whole-callable"]
                 command = ["replay", "--plan", short(out / name), *limits, short(Path(replay.folder))]
             yield label, shlex.join(["torchblame", *command])
@@ -156,9 +148,7 @@ def _proof_rows(diagnosis: Diagnosis, out: Path) -> Iterator[LabelledRow]:
 
 
 def _how_proven(replay: Replay) -> str:
-    where = f"shown on a replay of {replay.call}"
-    if replay.held:
-        where = f"shown in the job itself, held at {replay.call}"
+    where = f"shown in the job itself, held at {replay.call}" if replay.held else f"shown on a replay of {replay.call}"
     if replay.went_on:
         where += "; the job then ran to its end with the culprit off"
     if replay.confirmed:
@@ -178,6 +168,7 @@ def _tally_rows(diagnosis: Diagnosis) -> Iterator[LabelledRow]:
 
 
 def phrase_of(culprit: Culprit) -> str:
+    """Returns the words that name a culprit and its graph."""
     row = culprit.kind.row
     phrase = row.phrase.format(culprit.name)
     if culprit.graph:
@@ -217,17 +208,22 @@ def _mismatch_rows(mismatch: Mismatch, *, with_source: bool) -> Iterator[Labelle
 
 
 def _line(source: Source) -> str:
-    return f"{place(source)}   {source.text}" + (f"   (in {source.module})" if source.module else "")
+    return f"{_place(source)}   {source.text}" + (f"   (in {source.module})" if source.module else "")
 
 
-def place(source: Source) -> str:
+def _place(source: Source) -> str:
     return f"{short(Path(source.file))}:{source.line}"
 
 
 def short(path: Path) -> str:
+    """Returns the path from the working directory if it lies inside it, and otherwise as it is."""
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def printable(value: str) -> str:
-    """Source lines and error messages must not be able to steer the terminal."""
+    """Replaces control characters, so that source lines and error messages cannot steer the terminal."""
     return _CONTROL.sub("?", value)

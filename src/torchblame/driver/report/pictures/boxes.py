@@ -1,10 +1,11 @@
 """One box for each scheduler node, with a row for each of its members."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from msgspec import Struct
 
+from torchblame.driver.report.text import counted
 from torchblame.model.trace import FxGraph, Node, NodeKind, Op, OpKind, Schedule
 
 MOST_ROWS, MOST_INPUTS, LONGEST_LABEL = 8, 8, 30
@@ -23,6 +24,10 @@ class Row(Struct, frozen=True):
     after: tuple[int, ...] = ()
     """The rows of the same box whose results it reads."""
 
+    @property
+    def text(self) -> str:
+        return f"{self.label}  {self.value}".strip()
+
 
 class Box(Struct, frozen=True):
     name: str
@@ -31,14 +36,14 @@ class Box(Struct, frozen=True):
     rows: tuple[Row, ...]
     note: str = ""
     reads: tuple[str, ...] = ()
-    """The inputs of the graph that it reads and that are not drawn, parameters first."""
+    """The inputs of the graph that it reads and that have no box, parameters first. A parameter never has one."""
 
 
 Edge = tuple[int, int]
 
 
 def boxes_of(schedule: Schedule, graph: FxGraph) -> tuple[list[Box], list[Edge]]:
-    """Box `n` is node `n`. The inputs come after those, if they are few. Parameters are only ever counted."""
+    """Returns a box for each node, in order, then one for each input if those are few, and the edges between them."""
     ops = {op.name: op for op in graph.ops}
     reads = [dict.fromkeys(name for leaf in node.leaves() for name in leaf.reads) for node in schedule.nodes]
     writers = {
@@ -92,7 +97,7 @@ def _rows(leaves: list[Node], ops: Mapping[str, Op]) -> list[Row]:
 
 
 def _foreach_rows(leaves: list[Node], ops: Mapping[str, Op]) -> list[Row]:
-    """The members have as many shapes as there are tensors, so they are counted by what they do."""
+    """Returns a row and a count for each op of a foreach node, whose members have too many shapes to list."""
     alike: dict[str, list[str]] = {}
     for leaf in leaves:
         alike.setdefault(_label(leaf, ops), []).append(leaf.name)
@@ -100,23 +105,19 @@ def _foreach_rows(leaves: list[Node], ops: Mapping[str, Op]) -> list[Row]:
 
 
 def _label(leaf: Node, ops: Mapping[str, Op]) -> str:
-    """The op that the leaf stands for comes first, and those inlined into it follow from last to first."""
+    """Returns the names of a leaf's ops: its own first, then those inlined into it from last to first."""
     names = list(dict.fromkeys(_short(ops[name].target) for name in leaf.ops if name in ops))
-    return _listed([name for name in names if name not in _PLUMBING] or names) or leaf.name
-
-
-def _listed(names: Iterable[str]) -> str:
-    first, *rest = [*names] or [""]
+    first, *rest = [name for name in names if name not in _PLUMBING] or names or [""]
     label = clipped(first)
     for index, name in enumerate(rest):
         if len(label) + len(name) + 2 > LONGEST_LABEL - 4:
             return f"{label} +{len(rest) - index}"
         label += f", {name}"
-    return label
+    return label or leaf.name
 
 
 def _short(target: str) -> str:
-    """`aten.add.Tensor` is `add`. Another library's op keeps its namespace."""
+    """Returns `add` for `aten.add.Tensor`. Another library's op keeps its namespace."""
     space, _, rest = target.partition(".")
     name = rest.partition(".")[0]
     return name if space in ("aten", "prims") else ".".join(filter(None, (space, name)))
@@ -124,7 +125,3 @@ def _short(target: str) -> str:
 
 def clipped(text: str) -> str:
     return text if len(text) <= LONGEST_LABEL else f"…{text[1 - LONGEST_LABEL :]}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"

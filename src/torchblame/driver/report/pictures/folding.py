@@ -54,7 +54,7 @@ def picture_of(graph: TracedGraph, part: Part, schedule: Schedule) -> Picture:
 
 
 def _modules(schedule: Schedule, graph: FxGraph) -> list[str]:
-    """A fused node may straddle two layers. It goes to the one in which it ends. One that serves more is in none."""
+    """Returns each node's module path. A node in two layers goes to the one in which it ends, and in more to none."""
     paths = {op.name: source.module for op in graph.ops for source in graph.sources(op)[:1]}
     modules = []
     for node in schedule.nodes:
@@ -64,13 +64,13 @@ def _modules(schedule: Schedule, graph: FxGraph) -> list[str]:
 
 
 def _layer(module: str | None, depth: int) -> str | None:
-    """At depth 0, `encoder.3.heads.1.query` is in `encoder.3`. At depth 1 it is in `encoder.3.heads.1`."""
+    """Returns the numbered module at this depth: `encoder.3` at 0 and `encoder.3.heads.1` at 1, for a path in those."""
     indices = list(_INDEX.finditer(module or ""))
     return module[: indices[depth].end()] if module and depth < len(indices) else None
 
 
 def _layers(traced: FxGraph, modules: dict[int, str], depth: int) -> Iterator[Fold]:
-    """Numbered modules of one container that run much the same ops. Those of a Sequential often do not."""
+    """Finds numbered modules of one container that run much the same ops, as those of a Sequential often do not."""
     work: dict[str | None, set[tuple[str, int]]] = defaultdict(set)
     for op in traced.ops:
         for source in traced.sources(op)[:1]:
@@ -93,7 +93,7 @@ def _layers(traced: FxGraph, modules: dict[int, str], depth: int) -> Iterator[Fo
 
 
 def _copies(boxes: list[Box], edges: list[Edge], loose: set[int], parameters: set[str]) -> Iterator[Fold]:
-    """Strands that do the same side by side, as an optimizer's do. They may meet at a hub, such as a total norm."""
+    """Finds strands that do the same side by side, as an optimizer's do. They may meet at a hub, like a total norm."""
     degree = Counter(end for edge in edges for end in edge)
     free = {index for index in loose if degree[index] <= HUB}
     strand = {index: [index] for index in sorted(free)}
@@ -119,7 +119,7 @@ def _copies(boxes: list[Box], edges: list[Edge], loose: set[int], parameters: se
 
 
 def _stretches(boxes: list[Box], loose: list[int]) -> Iterator[Fold]:
-    """What is still too much for one picture is cut up in the order in which it runs."""
+    """Cuts the boxes that are in no fold into sections, in running order, if they are too many for one picture."""
     if len(loose) > MOST_LOOSE:
         cuts = (tuple(loose[start : start + STRETCH]) for start in range(0, len(loose), STRETCH))
         yield Fold("section", tuple(Section(clipped(boxes[cut[0]].name), cut) for cut in cuts))
