@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from fake_compiler import CRASH, WRONG
 
+from torchblame.driver.investigate.explanation import Cause
 from torchblame.driver.repro import shrinking, source
 from torchblame.model.decisions.decision import Decision
 from torchblame.model.decisions.kinds import Kind
@@ -17,7 +18,7 @@ from torchblame.model.protocol.probing import Variant
 CULPRIT = Decision(Kind.LOWERING, "lowering:neg", "neg")
 
 
-class Lab:
+class FormulaExperiments:
     """A script is a string of ops. `x` is the culprit, and goes wrong if there is an `s`.
 
     Without `b`, `y` is another bug that looks the same. Without `a`, `z` crashes. Without `k`, `s` raises in eager.
@@ -36,12 +37,12 @@ class Lab:
         is_on = "x" in ops and CULPRIT.id not in plan.off
         fails = (is_on and "s" in ops) or ("y" in ops and "b" not in ops)
         refused = plan.off if "x" in ops else ()
-        return Outcome(failure=WRONG if fails else None, decisions=(CULPRIT,) * is_on, refused=refused)
+        return Outcome(failure=WRONG if fails else None, decisions=(CULPRIT,) if is_on else (), refused=refused)
 
 
 def shrinker(deadline=math.inf):
-    cause = SimpleNamespace(decisions=(CULPRIT,), ids=(CULPRIT.id,), alike=())
-    return shrinking.Shrinker(Lab(), shrinking.Test(Plan(), cause, WRONG.same_as), Variant, deadline)
+    cause = Cause((CULPRIT,), stage=None, witness=None, controls=())
+    return shrinking.Shrinker(FormulaExperiments(), shrinking.Test(Plan(), cause, WRONG.same_as), Variant, deadline)
 
 
 def fewer(ops):
@@ -66,7 +67,7 @@ def test_the_best_so_far_outlasts_the_deadline():
 
 
 def test_the_control_also_has_off_the_like_of_the_culprit_that_the_failing_run_never_reached():
-    cause = SimpleNamespace(decisions=(CULPRIT,), ids=(CULPRIT.id, "lowering:later"), alike=("lowering:later",))
+    cause = Cause((CULPRIT,), stage=None, witness=None, controls=(), alike=("lowering:later",))
     control = shrinking.Test(Plan(), cause, WRONG.same_as).control(Outcome(failure=WRONG, decisions=(CULPRIT,)))
     assert set(control.off) == {CULPRIT.id, "lowering:*/neg"}
 

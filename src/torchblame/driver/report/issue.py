@@ -23,7 +23,7 @@ def issue_text(diagnosis: Diagnosis, repro: str | None, devices: Sequence[str]) 
 
 
 def anonymous(text: str) -> str:
-    """Without home directories, and without the user's name in any other path."""
+    """Removes home directories from the text, and the user's name from any other path."""
     home = os.path.expanduser("~")
     if len(home) > 1:
         text = re.sub(rf"{re.escape(home)}(?![\w-])", "~", text)
@@ -38,9 +38,9 @@ def _parts(diagnosis: Diagnosis, repro: str | None, devices: Sequence[str]) -> I
     first, failure = diagnosis.culprits[0], diagnosis.failure
     yield "<!-- A draft by torchblame. Read it before you post it: it holds lines of your code. -->"
     yield f"# torch.compile: {_escaped(diagnosis.summary)}: {_escaped(first.name)}"
-    if any(mismatch.custom for mismatch in diagnosis.mismatches):
+    if advice := [_escaped(mismatch.advice) for mismatch in diagnosis.mismatches if mismatch.custom]:
         yield "**This looks like a fault in a custom op, and not in PyTorch.**"
-        yield from (_escaped(mismatch.advice) for mismatch in diagnosis.mismatches if mismatch.custom)
+        yield from advice
 
     yield "## Repro"
     yield _fenced(repro, "python") if repro else "There is no standalone repro."
@@ -50,9 +50,8 @@ def _parts(diagnosis: Diagnosis, repro: str | None, devices: Sequence[str]) -> I
     if failure:
         yield "## Comparison with eager and float64" if failure.ending is Ending.WRONG else "## Error"
         yield "From the original program:"
-        yield _fenced(
-            f"{failure.what}: {failure.message}" if failure.ending is Ending.EXCEPTION else str(failure), "text"
-        )
+        text = f"{failure.what}: {failure.message}" if failure.ending is Ending.EXCEPTION else str(failure)
+        yield _fenced(text, "text")
 
     yield "## Culprit"
     yield "\n".join(line for culprit in diagnosis.culprits for line in _culprit(culprit))
@@ -86,7 +85,7 @@ def _parts(diagnosis: Diagnosis, repro: str | None, devices: Sequence[str]) -> I
 
 
 def _culprit(culprit: Culprit) -> Iterator[str]:
-    yield f"- {'Needs: ' * (culprit.role is Role.CONDITION)}{_escaped(phrase_of(culprit))}"
+    yield ("- Needs: " if culprit.role is Role.CONDITION else "- ") + _escaped(phrase_of(culprit))
     if culprit.detail and culprit.kind is not Kind.FAKE_KERNEL:
         yield f"  - {_escaped(culprit.detail)}"
     for source in culprit.source[:3] if culprit.role is Role.CAUSE else ():
@@ -104,6 +103,6 @@ def _fenced(text: str, language: str) -> str:
 
 
 def _escaped(text: str) -> str:
-    """An underscore inside a word starts no emphasis, and is left alone."""
+    """Returns the text as one anonymous line of Markdown. An underscore inside a word needs no escape."""
     text = anonymous(" ".join(printable(text).split()))
     return re.sub(r"[\\`*\[\]<>|#&~!@$]|(?<![^\W_])_|_(?![^\W_])", lambda found: f"\\{found[0]}", text)

@@ -49,14 +49,14 @@ class PlainProgress:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For printing to standard output, which may be the same terminal."""
+        """Hides the live line while the caller prints to standard output, which may be the same terminal."""
         yield
 
     def show(self, text: str) -> None:
         self.tell(f"[{time.monotonic() - self.started:4.0f} s, {self.probes:3} probes] {text}")
 
 
-class _Live(PlainProgress):
+class _LiveProgress(PlainProgress):
     def __init__(self, console: Console) -> None:
         super().__init__()
         self.console, self.spinner = console, Spinner("dots")
@@ -88,6 +88,6 @@ def showing_progress() -> Iterator[PlainProgress]:
     if not console.is_terminal or console.is_dumb_terminal:
         yield PlainProgress()
         return
-    progress = _Live(console)
+    progress = _LiveProgress(console)
     with progress.live:
         yield progress

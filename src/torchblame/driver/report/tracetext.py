@@ -5,8 +5,7 @@ from pathlib import Path
 
 from rich.text import Text
 
-from torchblame.driver.report.pictures.boxes import counted
-from torchblame.driver.report.text import LONGEST_FAILURE, LabelledRow, labelled, short
+from torchblame.driver.report.text import LONGEST_FAILURE, LabelledRow, counted, labelled, short
 from torchblame.model.results import GRAPHS, REPORT, TRACE
 from torchblame.model.source import Owner, Source, owner
 from torchblame.model.trace import Interruption, Trace, TracedGraph
@@ -29,14 +28,14 @@ def trace_text(trace: Trace, out: Path) -> Text:
 
 
 def file_name(file: str) -> str:
-    """A library's file goes by its path inside the library."""
+    """Returns a short name for a file: its path inside its library, or from the working directory."""
     if owner(file) in (Owner.LIBRARY, Owner.TORCH):
         return file.rpartition("-packages/")[2]
     return short(Path(file))
 
 
 def tallied(interruptions: Iterable[Interruption]) -> list[tuple[Interruption, int]]:
-    """The first of each kind, and how many there are. One break deep in a call recurs in every frame above it."""
+    """Returns the first of each group of like ones, and its count. A break recurs in every frame above its own."""
     alike: dict[object, list[Interruption]] = {}
     for found in interruptions:
         alike.setdefault((found.source[:1] or found.function, found.headline), []).append(found)
@@ -68,7 +67,7 @@ def _graph(graph: TracedGraph) -> str:
 
 def _interruption(found: Interruption, count: int) -> str:
     where = _place(found.source[0]) if found.source else found.function
-    return f"{where}   {found.headline[:LONGEST_FAILURE]}" + f" ({count} times)" * (count > 1)
+    return f"{where}   {found.headline[:LONGEST_FAILURE]}" + (f" ({count} times)" if count > 1 else "")
 
 
 def _place(source: Source) -> str:

@@ -1,7 +1,7 @@
 """Shrinks a captured call: its ops, then what surrounds it, its values and its sizes."""
 
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -32,7 +32,7 @@ class CallReduction:
 
     def shrink(self, difference: Difference | None) -> None:
         program, cause = self._program, self._test.cause
-        samples, file = self._sampled(program, program.inputs, program.steps)
+        samples, file = self._sampled(program)
         self._tensors.append(file)
         whole = _first_draft(program, difference)
         lines = {source for decision in cause.decisions for source in decision.source}
@@ -55,57 +55,42 @@ class CallReduction:
             ]
         )
 
-    @property
-    def needs_data(self) -> bool:
-        best = self.shrinker.best
-        return best is not None and any(map(is_stored, best.program.inputs))
-
     def finished(self, title: str) -> tuple[Variant, int]:
-        """The best draft as a script that stands alone, but for a file of the values that it needs, and its ops."""
+        """Returns the best draft as a script that needs at most a file of values beside it, and its number of ops."""
         draft = self.shrinker.best
         assert draft is not None
         # Every probe inherits these, so none could show that they are needed.
         inherited = [Statement(text) for text in as_statements(steering_variables())]
         draft = draft.with_(setup=(*inherited, *(each for each in draft.program.setup if each not in inherited)))
         beside: tuple[tuple[str, str], ...] = ()
-        if self.needs_data:
-            samples, file = self._values_of(draft.program)
-            draft = draft.with_inputs([_standing_alone(each, samples) for each in draft.program.inputs])
+        if stored := [Input(e.name, form=e.form, cropped=e.cropped) for e in draft.program.inputs if is_stored(e)]:
+            samples, file = self._sampled(Program(draft.program.identity, tuple(stored), (), (), ()), keep_inputs=True)
+            draft = draft.with_inputs([inputs.standing_alone(each, samples) for each in draft.program.inputs])
             if any(map(is_stored, draft.program.inputs)):
                 beside = ((REPRO_DATA, file),)
                 draft = draft.with_(setup=(Statement("from pathlib import Path"), *draft.program.setup))
                 title += f"\n\n{REPRO_DATA} holds values from the original run, which may be private.\n"
         script = repro_script(cuts.with_short_names(draft), [f'Path(__file__).with_name("{REPRO_DATA}")'], title)
-        return structs.replace(script.variant(draft.program), name=REPRO, beside=beside, disguise=None), len(
-            draft.program.steps
-        )
+        variant = structs.replace(script.variant(draft.program), name=REPRO, beside=beside, disguise=None)
+        return variant, len(draft.program.steps)
 
     def _variant(self, draft: Draft) -> Variant:
         return repro_script(draft, [repr(path) for path in self._tensors]).variant(draft.program)
 
-    def _values_of(self, program: Program) -> tuple[dict[str, Sample], str]:
-        stored = [Input(e.name, form=e.form, cropped=e.cropped) for e in program.inputs if is_stored(e)]
-        only_those = Program(program.identity, tuple(stored), (), (), ())
-        return self._sampled(only_those, stored, (), keep_inputs=True)
-
-    def _sampled(
-        self, program: Program, given: Sequence[Input], steps: Sequence[Step], *, keep_inputs: bool = False
-    ) -> tuple[dict[str, Sample], str]:
-        """Runs the program eagerly, and describes and stores the values of these inputs and steps."""
+    def _sampled(self, program: Program, *, keep_inputs: bool = False) -> tuple[dict[str, Sample], str]:
+        """Runs the program eagerly, and returns a sample of each input and step, and the file of their values."""
         # The file does not outlive this run, so a journal must not take a later run's probes for these.
         file = str(self._scratch / f"values-{uuid.uuid4().hex}.pt")
-        taking = [Step("", "", f"sampler.take({e.name!r}, {e.name}, keep={keep_inputs})", (e.name,)) for e in given]
-        for step in steps:
-            is_statement = step.op == "setitem"
-            taking += [
-                step,
-                *[Step("", "", f"sampler.take({step.name!r}, {step.name})", (step.name,))] * (not is_statement),
-            ]
+        arguments = tuple(each.name for each in program.inputs)
+        taking = [Step("", "", f"sampler.take({name!r}, {name}, keep={keep_inputs})", (name,)) for name in arguments]
+        for step in program.steps:
+            taking.append(step)
+            if step.op != "setitem":  # That is a statement, and has no value.
+                taking.append(Step("", "", f"sampler.take({step.name!r}, {step.name})", (step.name,)))
         setup = (
             Statement("import torchblame.target.timing"),
             Statement(f"sampler = torchblame.target.timing.Sampler(limited={not keep_inputs})"),
         )
-        arguments = tuple(each.name for each in given)
         program = structs.replace(
             program, steps=tuple(taking), arguments=arguments, gradients=(), setup=(*program.setup, *setup)
         )
@@ -119,7 +104,7 @@ class CallReduction:
 
 
 def _first_draft(program: Program, difference: Difference | None) -> Draft:
-    """Both sides of the check start from one seed, and so must draw alike."""
+    """Returns the whole call as a draft, whose eager and compiled runs draw the same random numbers from one seed."""
     settings = program.settings
     if draws(program):
         settings += ("torch._inductor.config.fallback_random = True",)
@@ -130,6 +115,7 @@ def _first_draft(program: Program, difference: Difference | None) -> Draft:
 
 
 def _less_around(draft: Draft) -> Iterator[Draft]:
+    """Yields drafts with less set-up, fewer settings and contexts, or no comparison of the arguments."""
     program = draft.program
     if draft.compares_arguments:
         yield replace(draft, compares_arguments=False)
@@ -139,15 +125,3 @@ def _less_around(draft: Draft) -> Iterator[Draft]:
             yield draft.with_(**{part: tuple(item for item in items if item not in chunk)})
     if any(step.within for step in program.steps):
         yield draft.with_(steps=tuple(structs.replace(step, within=()) for step in program.steps))
-
-
-def _standing_alone(each: Input, samples: dict[str, Sample]) -> Input:
-    if not is_stored(each) or each.form is None:
-        return each
-    form, literal = each.form, samples[each.name].literal
-    if not literal or form.strides != inputs.dense_strides(form.shape):
-        return structs.replace(each, cropped=False)
-    keywords = f", dtype={form.dtype}" * (form.dtype not in ("torch.float32", "torch.int64", "torch.bool"))
-    return structs.replace(
-        each, text=f"torch.tensor({literal}{keywords}" + f", device={form.device!r}" * (form.device != "cpu") + ")"
-    )

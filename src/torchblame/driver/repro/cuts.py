@@ -4,7 +4,9 @@ import builtins
 import keyword
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import count
+from typing import Any
 
 from msgspec import structs
 
@@ -12,7 +14,7 @@ from torchblame.driver.repro.drafts import Draft, needed
 from torchblame.driver.repro.inputs import dense_strides, made_up
 from torchblame.driver.repro.shrinking import chunks
 from torchblame.model.decisions.decision import steps_in
-from torchblame.model.programs.program import Input, Program, Sample, Step, TensorForm
+from torchblame.model.programs.program import Input, Sample, Step, TensorForm
 from torchblame.model.programs.script import identifiers, is_stored
 from torchblame.model.source import Source
 
@@ -23,12 +25,13 @@ _LONGEST_NAME = 16
 
 
 def neighbourhoods(draft: Draft, samples: Samples, lines: Collection[Source], ids: Collection[str]) -> Iterator[Draft]:
-    """The steps that the culprit names, and then more and more of those around them, up to the whole program."""
+    """Yields the steps that the culprit names, then more and more of those around them, up to the whole program."""
     steps = draft.program.steps
     words = {word for id in ids for word in steps_in(id)}
     on_lines = [step.name for step in steps if not set(step.source[:1]).isdisjoint(lines)]
     near = {step.name for step in steps if step.name in words} or set(on_lines[-1:])
-    yield from [cut(draft, samples, near)] if near else ()
+    if near:
+        yield cut(draft, samples, near)
     near |= set(on_lines)
     radius = 1
     while near and len(near) < len(steps):
@@ -51,11 +54,12 @@ def fewer_steps(draft: Draft, samples: Samples) -> Iterator[Draft]:
             yield smaller
             # A cut makes outputs of what the dropped steps read, and an output is compiled otherwise.
             kept = [name for name in smaller.program.outputs if name in draft.program.outputs]
-            yield from [_returning(smaller, kept)] if kept and len(kept) < len(smaller.program.outputs) else ()
+            if 0 < len(kept) < len(smaller.program.outputs):
+                yield _returning(smaller, kept)
 
 
 def bypassed_steps(draft: Draft, samples: Samples) -> Iterator[Draft]:
-    """Puts a step's operand in its place, which unlike a cut leaves what lies on either side connected."""
+    """Yields drafts with a step's operand in its place, which unlike a cut leaves the two sides connected."""
     program = draft.program
     forms = {name: sample.inputs[-1].form for name, sample in samples.items() if sample.inputs}
     forms |= {each.name: each.form for each in program.inputs if each.name not in forms}
@@ -63,11 +67,11 @@ def bypassed_steps(draft: Draft, samples: Samples) -> Iterator[Draft]:
         like = [name for name in step.uses if _is_like(forms.get(name), forms.get(step.name))]
         for operand in like if step.name not in program.outputs and len(program.steps) > 1 else ():
             steps = [_renamed(each, step.name, operand) for each in program.steps if each is not step]
-            yield _tidied(draft.with_(steps=tuple(steps)))
+            yield _tidied(draft, steps=tuple(steps))
 
 
 def shorter_lists(draft: Draft) -> Iterator[Draft]:
-    """A step that takes lists of one length, as a foreach op does, loses the same places in each."""
+    """Yields drafts in which a step with lists of one length, such as a foreach op, loses the same places in each."""
     steps = draft.program.steps
     for step in steps:
         lists = [found.split(", ") for found in _LIST.findall(step.text)]
@@ -79,11 +83,11 @@ def shorter_lists(draft: Draft) -> Iterator[Draft]:
 
             text = _LIST.sub(shortened, step.text)
             shorter = structs.replace(step, text=text, uses=tuple(n for n in step.uses if n in identifiers(text)))
-            yield _tidied(draft.with_(steps=tuple(shorter if each is step else each for each in steps)))
+            yield _tidied(draft, steps=tuple(shorter if each is step else each for each in steps))
 
 
 def with_short_names(draft: Draft) -> Draft:
-    """A name that spells out a path through the user's objects keeps its last word."""
+    """Renames each input whose name spells out a path through the user's objects, after its last word."""
     program = draft.program
     taken = identifiers(*(each.text for each in program.setup), *program.helpers, *dir(builtins), *keyword.kwlist)
     taken |= {*(each.name for each in program.inputs), *(step.name for step in program.steps)}
@@ -113,10 +117,11 @@ def fewer_outputs(draft: Draft) -> Iterator[Draft]:
     for chunk in chunks(program.outputs):
         yield _returning(draft, [name for name in program.outputs if name not in chunk])
     for dropped in chunks(program.gradients):
-        yield _tidied(draft.with_(gradients=tuple(pair for pair in program.gradients if pair not in dropped)))
+        yield _tidied(draft, gradients=tuple(pair for pair in program.gradients if pair not in dropped))
 
 
 def cut(draft: Draft, samples: Samples, names: Collection[str]) -> Draft:
+    """Keeps only the named steps. What they read from the rest becomes an input, and what the rest read an output."""
     program, kept = draft.program, set(names)
     made = {step.name: step for step in program.steps}
     for step in reversed(program.steps):
@@ -136,15 +141,8 @@ def cut(draft: Draft, samples: Samples, names: Collection[str]) -> Draft:
             form = TensorForm(form.dtype, form.shape, dense_strides(form.shape), device=form.device)
             inputs.append(Input(f"{name}_gradient", form=form, text=made_up(form, Sample((), -1.0, 1.0, 1.0))))
             gradients.append((name, inputs[-1].name))
-    return _tidied(
-        draft.with_(
-            inputs=tuple(inputs),
-            steps=tuple(steps),
-            outputs=tuple(outputs),
-            gradients=tuple(gradients),
-            arguments=(*program.arguments, *lacking),
-        )
-    )
+    draft = draft.with_(inputs=tuple(inputs), arguments=(*program.arguments, *lacking))
+    return _tidied(draft, steps=tuple(steps), outputs=tuple(outputs), gradients=tuple(gradients))
 
 
 def _form(samples: Samples, name: str) -> TensorForm | None:
@@ -165,7 +163,7 @@ def _renamed(step: Step, old: str, new: str) -> Step:
 
 
 def _returning(draft: Draft, outputs: list[str]) -> Draft:
-    """Also drops the steps that only the other outputs needed."""
+    """Returns the draft with only these outputs, and without the steps that only the others needed."""
     program = draft.program
     gone = set(program.outputs) - set(outputs)
     steps: list[Step] = []
@@ -177,16 +175,16 @@ def _returning(draft: Draft, outputs: list[str]) -> Draft:
         else:
             gone |= set(step.uses)
     gradients = tuple(pair for pair in program.gradients if pair[0] in outputs or pair[0] in program.arguments)
-    return _tidied(draft.with_(steps=tuple(steps), outputs=tuple(outputs), gradients=gradients))
+    return _tidied(draft, steps=tuple(steps), outputs=tuple(outputs), gradients=gradients)
 
 
 def _may_write(step: Step) -> bool:
     return bool(re.search(r"_\(|_\.\w+\(|\] = |operator\.i|out=|inplace=True", step.text))
 
 
-def _tidied(draft: Draft) -> Draft:
-    """Without the arguments, the inputs and the helpers that nothing uses."""
-    program: Program = draft.program
+def _tidied(draft: Draft, **changes: Any) -> Draft:
+    """Changes these fields of the program, and drops the arguments, inputs and helpers that nothing then uses."""
+    program = structs.replace(draft.program, **changes)
     used = {name for step in program.steps for name in step.uses} | identifiers(*program.outputs)
     arguments = tuple(name for name in program.arguments if name in used)
     gradients = tuple(pair for pair in program.gradients if pair[0] in (*program.outputs, *arguments))
@@ -197,6 +195,4 @@ def _tidied(draft: Draft) -> Draft:
             helpers.insert(0, helper)
             named |= identifiers(helper)
     program = structs.replace(program, arguments=arguments, gradients=gradients, helpers=tuple(helpers))
-    return draft.with_(
-        arguments=arguments, gradients=gradients, helpers=program.helpers, inputs=needed(program.inputs, program)
-    )
+    return replace(draft, program=structs.replace(program, inputs=needed(program.inputs, program)))

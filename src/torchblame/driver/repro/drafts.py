@@ -28,26 +28,28 @@ class Draft:
         return replace(self, program=structs.replace(self.program, **changes))
 
     def with_inputs(self, changed: Sequence[Input]) -> "Draft":
-        """Drops the memory that only the old form of an input needed."""
+        """Returns the draft with these inputs in place of their namesakes, less the bases that none needs now."""
         by_name = {each.name: each for each in changed}
         inputs = [by_name.get(each.name, each) for each in self.program.inputs]
         return self.with_(inputs=needed(inputs, self.program))
 
 
 def needed(inputs: Sequence[Input], program: Program) -> tuple[Input, ...]:
+    """Returns the inputs that are arguments or gradients of the program, and the bases of which they are views."""
     names = {*program.arguments, *(name for _, name in program.gradients)}
     names |= {each.base for each in inputs if each.name in names}
     return tuple(each for each in inputs if each.name in names)
 
 
 def is_narrow(program: Program) -> bool:
+    """Whether the program computes in less than float32."""
     texts = [*(each.form.dtype for each in program.inputs if each.form), *program.within]
     texts += [text for step in program.steps for text in (step.text, *step.within)]
     return any(word in text for text in texts for word in (*_NARROW, "autocast", ".half("))
 
 
 def repro_script(draft: Draft, tensors: Sequence[str], title: str = "") -> Script:
-    """`tensors` are expressions for the paths of the files that hold the stored ones."""
+    """Writes the draft as a script. `tensors` are expressions for the paths of the files of its stored inputs."""
     program, script = draft.program, Script()
     script.add(f'"""{title}"""')
     passed = [each for each in program.inputs if each.name in program.arguments and each.form]

@@ -16,12 +16,14 @@ _SMALL_SIZES = (2, 4, 8, 17)
 
 
 def seeded(draft: Draft, samples: Mapping[str, Sample]) -> Iterator[Draft]:
+    """Yields drafts in which stored inputs are made up from a seed."""
     stored = [each for each in draft.program.inputs if is_stored(each) and each.name in samples]
     for chunk in chunks(stored):
         yield draft.with_inputs([_seeded(each, samples[each.name]) for each in chunk])
 
 
 def plainer(draft: Draft, samples: Mapping[str, Sample]) -> Iterator[Draft]:
+    """Yields drafts whose inputs lose something special: being a view, a gradient, a symbolic size or odd strides."""
     inputs, program = draft.program.inputs, draft.program
     bases = {each.base for each in inputs}
     for chunk in chunks([each for each in inputs if each.base and each.name in samples]):
@@ -39,7 +41,7 @@ def plainer(draft: Draft, samples: Mapping[str, Sample]) -> Iterator[Draft]:
 
 
 def smaller(draft: Draft) -> Iterator[Draft]:
-    """Every dimension of one size shrinks together, and so does that number where a step spells it out."""
+    """Yields drafts in which all dimensions of one size shrink together, as does that number in the steps."""
     inputs = draft.program.inputs
     fixed = {each.base for each in inputs} | {each.name for each in inputs if each.base or not _can_shrink(each)}
     sizes = {size for each in inputs if each.form for size in each.form.shape}
@@ -55,21 +57,37 @@ def smaller(draft: Draft) -> Iterator[Draft]:
 
 
 def made_up(form: TensorForm, sample: Sample) -> str:
-    """An expression for random numbers that are about as large as the sample's, and of the same sign."""
-    keywords = f", dtype={form.dtype}" * (form.dtype not in ("torch.float32", "torch.int64"))
-    keywords += f", device={form.device!r}" * (form.device != "cpu")
-    low, high = sample.low, sample.high
+    """Returns an expression for random numbers that are about as large as the sample's, and of the same sign."""
+    keywords = _keywords(form, implied=("torch.float32", "torch.int64"))
+    low, high, is_whole = sample.low, sample.high, "int" in form.dtype or "bool" in form.dtype
     if low == high:
-        value = int(low) if "int" in form.dtype or "bool" in form.dtype else float(f"{low:.6g}")
+        value = int(low) if is_whole else float(f"{low:.6g}")
         return f"torch.full({SHAPE}, {value}{keywords})"
-    if "int" in form.dtype or "bool" in form.dtype:
+    if is_whole:
         return f"torch.randint({int(low)}, {int(high) + 1}, {SHAPE}{keywords})"
     if low < 0:
-        scale = f" * {sample.spread:.1g}" * (not 0.2 < sample.spread < 3)
+        scale = "" if 0.2 < sample.spread < 3 else f" * {sample.spread:.1g}"
         return f"torch.randn({SHAPE}{keywords}){scale}"
     offset = float(f"{low:.1g}") if low > high / 4 else 0
-    scale = f" * {high - offset:.1g}" * (not 0.5 < abs(high - offset) <= 1.5)
-    return f"torch.rand({SHAPE}{keywords}){scale}" + f" + {offset:g}" * bool(offset)
+    scale = "" if 0.5 < abs(high - offset) <= 1.5 else f" * {high - offset:.1g}"
+    return f"torch.rand({SHAPE}{keywords}){scale}" + (f" + {offset:g}" if offset else "")
+
+
+def standing_alone(each: Input, samples: Mapping[str, Sample]) -> Input:
+    """Returns a stored input as a literal if it has one and is dense, and otherwise as the whole of what is stored."""
+    if not is_stored(each) or each.form is None:
+        return each
+    form, literal = each.form, samples[each.name].literal
+    if not literal or form.strides != dense_strides(form.shape):
+        return structs.replace(each, cropped=False)
+    keywords = _keywords(form, implied=("torch.float32", "torch.int64", "torch.bool"))
+    return structs.replace(each, text=f"torch.tensor({literal}{keywords})")
+
+
+def _keywords(form: TensorForm, implied: Sequence[str]) -> str:
+    """Returns the keyword arguments that give a new tensor this dtype and device, without those that are implied."""
+    dtype = "" if form.dtype in implied else f", dtype={form.dtype}"
+    return dtype if form.device == "cpu" else f"{dtype}, device={form.device!r}"
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
@@ -104,7 +122,7 @@ def _resized(each: Input, change: Mapping[int, int]) -> Input:
     form = structs.replace(each.form, shape=shape, strides=dense_strides(shape, memory_order(each.form)))
 
     def within(limit: re.Match[str]) -> str:
-        """Indices into a dimension that shrinks must shrink with it."""
+        """Lowers the limit of random indices into a dimension that shrinks."""
         high = int(limit[2])
         new = next((small for size, small in change.items() if size / 2 < high <= size), high)
         return f"randint({min(int(limit[1]), new - 1)}, {new}"

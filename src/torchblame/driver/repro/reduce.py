@@ -58,10 +58,8 @@ def reduce(
     deadline = time.monotonic() + min(seconds, experiments.prober.seconds_left - _LAST_CHECKS)
     plan = structs.replace(cured(top, causes[1:]), watch=(), until=None)
     title = in_docstring(f"Fails under torch.compile, and passes without it. Culprit: {causes[0]}.")
-    task, why = (
-        _Task(experiments, top, causes[0], plan, title, deadline),
-        "no captured call shows the failure",
-    )
+    task = _Task(experiments, top, causes[0], plan, title, deadline)
+    why = "no captured call shows the failure"
     if found.capture:
         try:
             return _from_call(task, found.capture.program, scratch)
@@ -123,6 +121,7 @@ def _shrink(task: _Task, shrinker: Shrinker[Any], shrink: Callable[[], None]) ->
 
 
 def _lone_script(first: Outcome | None, diagnosis: Diagnosis) -> Path:
+    """Returns the path of the user's script. Raises NoReproError if it may not be shrunk."""
     workload = diagnosis.workload
     assert workload is not None and first is not None
     if workload.form is not Form.SCRIPT or workload.args:
@@ -136,13 +135,18 @@ def _lone_script(first: Outcome | None, diagnosis: Diagnosis) -> Path:
 
 def _is_like(original: Failure, failure: Failure) -> bool:
     """Whether a repro fails as the original did. A wrong result becomes a failed comparison, in any wording."""
-    is_comparison = [
-        each.what == "AssertionError" and "_comparison.py" in each.signature for each in (original, failure)
-    ]
-    return is_comparison[1] if original.ending is Ending.WRONG or is_comparison[0] else is_same(failure, original)
+    if original.ending is Ending.WRONG or _is_comparison(original):
+        return _is_comparison(failure)
+    return is_same(failure, original)
+
+
+def _is_comparison(failure: Failure) -> bool:
+    """Whether it was raised by `torch.testing.assert_close`."""
+    return failure.what == "AssertionError" and "_comparison.py" in failure.signature
 
 
 def _checked(experiments: Experiments, test: Test, variant: Variant, ops: int | None, finished: bool) -> Reduced:
+    """Returns the repro, once it has failed compiled and passed uncompiled in fresh processes, or time is up."""
     experiments.progress.question("Does the repro hold in a fresh process?")
     name, fresh = experiments.prober.name_of(variant), True
     try:
@@ -156,7 +160,5 @@ def _checked(experiments: Experiments, test: Test, variant: Variant, ops: int | 
     except (StoppedError, KeyboardInterrupt):
         fresh = False
     lines = sum(bool(line.strip()) for line in variant.script.splitlines())
-    data = next(iter(variant.beside), None)
-    return Reduced(
-        Repro(lines, ops, data[0] if data else None, fresh, finished), variant.script, Path(data[1]) if data else None
-    )
+    data, file = variant.beside[0] if variant.beside else (None, None)
+    return Reduced(Repro(lines, ops, data, fresh, finished), variant.script, Path(file) if file else None)

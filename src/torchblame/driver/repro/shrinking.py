@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class NoReproError(Exception):
-    """The message says why there is none."""
+    """Raised when there is no repro, with the reason as its message."""
 
 
 class OutOfTimeError(Exception):
@@ -28,7 +28,7 @@ class OutOfTimeError(Exception):
 
 @dataclass(frozen=True)
 class Test:
-    """A candidate is kept if it fails like the original, and passes both with the culprit off and uncompiled."""
+    """What a candidate must do: fail like the original, and pass both with the culprit off and uncompiled."""
 
     plan: Plan
     """Has the other faults of the program off."""
@@ -38,7 +38,10 @@ class Test:
     """For a candidate that runs eagerly first and then compares: under this plan, float64 must show it to be wrong."""
 
     def control(self, failing: Outcome) -> Plan | None:
-        """The culprit is known by its kind and name, since its id may move as the graph shrinks."""
+        """Returns the plan with the culprit off, or None if this outcome lacks the failure or the culprit.
+
+        The culprit is known by its kind and name, since its id may move as the graph shrinks.
+        """
         if failing.failure is None or not self.is_same(failing.failure):
             return None
         if self.cause.kind.has(Trait.SAME_IN_ANY_GRAPH):
@@ -64,7 +67,7 @@ class Shrinker(Generic[T]):
 
     def first(self, candidates: Iterable[T]) -> bool:
         """Takes the first candidate that will do, if there is one. They are tried side by side."""
-        untried = ((c, variant) for c in candidates if self._is_new(variant := self._variant_of(c)))
+        untried = ((c, variant) for c in candidates if (variant := self._variant_of(c)).script not in self._tried)
         width = 1
         while batch := list(islice(untried, width)):
             batch += islice(untried, (width := self._experiments.prober.width_of(batch[0][1])) - len(batch))
@@ -90,24 +93,24 @@ class Shrinker(Generic[T]):
                     moved = True
 
     def _needs_the_culprit(self, variant: Variant, control: Plan) -> bool:
-        """A cut can leave mere rounding, or an op that raises in eager and that the compiler drops as dead."""
+        """Whether the variant passes with the culprit off, and its failure is a true fault of the compiler.
+
+        A cut can leave mere rounding, or an op that raises in eager and that the compiler drops as dead.
+        """
         judged = self._test.judged
         cured, other = self._experiments.run_each([(variant, control), (variant, judged or UNCOMPILED)])
         is_wrong = other.failure is not None and other.failure.ending is Ending.WRONG
         return self._test.is_cured(control, cured) and (is_wrong if judged else other.passed)
 
-    def _is_new(self, variant: Variant) -> bool:
-        return variant.script not in self._tried
-
 
 def outlasting_edits(plan: Plan, cause: Cause) -> Plan:
-    """An edit renames the graph, and the script's other faults must stay off in the new one."""
+    """Returns a plan that keeps the script's other faults off after an edit, which renames the graph."""
     culprits = set(map(lasting_id, cause.ids))
     return plan.without(lasting for lasting in map(lasting_id, plan.off) if lasting not in culprits)
 
 
 def chunks(items: Sequence[T]) -> Iterable[Sequence[T]]:
-    """All of them, then each half, each quarter and so on down to each one."""
+    """Yields all the items, then each half, each quarter and so on down to each one."""
     size = len(items)
     while size:
         yield from (items[start : start + size] for start in range(0, len(items), size))

@@ -7,6 +7,7 @@ import ast
 import tokenize
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from torchblame.driver.repro.shrinking import NoReproError, chunks
 from torchblame.model.programs.program import Disguise
@@ -15,10 +16,14 @@ from torchblame.model.protocol.probing import Variant
 from torchblame.model.source import Source
 
 _BODIES = ("body", "orelse", "finalbody")
+_Node = TypeVar("_Node", bound=ast.AST)
 
 
 def read_script(path: Path) -> str:
-    """Half a statement can do what the whole would not, so only a script that merely computes is taken apart."""
+    """Returns the text of a script that merely computes, and raises NoReproError for any other.
+
+    No other is safe to take apart, since half a statement can do what the whole would not.
+    """
     try:
         with tokenize.open(path) as file:
             text = file.read()
@@ -43,11 +48,11 @@ def variant_of(text: str, path: Path, devices: tuple[str, ...], original: str, t
 
 
 def earlier_returns(text: str) -> Iterator[str]:
-    """A function returns one of its variables, and stops there. In place of a loss it may return the variable's sum."""
+    """Yields scripts in which a function stops early and returns a variable, or its sum in place of a loss."""
     tree = ast.parse(text)
-    trains = any(isinstance(node, ast.Attribute) and node.attr == "backward" for node in ast.walk(tree))
+    trains = any(node.attr == "backward" for node in _all(ast.Attribute, tree))
     endings = ("", ".sum()") if trains else ("",)
-    for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
+    for function in _all(ast.FunctionDef, tree):
         *body, last = function.body
         assigned = [(index, node) for index, node in enumerate(body) if isinstance(node, ast.Assign)]
         for index, node in assigned if isinstance(last, ast.Return) and last.value else ():
@@ -60,7 +65,7 @@ def earlier_returns(text: str) -> Iterator[str]:
 def fewer_statements(text: str) -> Iterator[str]:
     tree = ast.parse(text)
     # A `while` with a part of its body gone may never end.
-    looping = {inner for node in ast.walk(tree) if isinstance(node, ast.While) for inner in ast.walk(node)}
+    looping = {inner for node in _all(ast.While, tree) for inner in ast.walk(node)}
     for body in (getattr(node, name, None) for node in ast.walk(tree) if node not in looping for name in _BODIES):
         statements = [node for node in body if _may_go(node)] if isinstance(body, list) else []
         for chunk in chunks(statements[::-1]):
@@ -68,13 +73,13 @@ def fewer_statements(text: str) -> Iterator[str]:
 
 
 def simpler_expressions(text: str) -> Iterator[str]:
-    """A call or an operation gives way to one of its operands, and a list of values loses one."""
-    for function in (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef)):
+    """Yields scripts in which a call or an operation gives way to an operand, or a loop loses one of its values."""
+    for function in _all(ast.FunctionDef, ast.parse(text)):
         for statement in (node for node in ast.walk(function) if isinstance(node, (ast.Assign, ast.Return))):
             for node in ast.walk(statement):
                 for operand in _operands(node):
                     yield from _edited(text, [(node, f"({ast.unparse(operand)})")])
-    for loop in (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.For)):
+    for loop in _all(ast.For, ast.parse(text)):
         values = loop.iter.elts if isinstance(loop.iter, (ast.List, ast.Tuple)) else []
         for dropped in values if len(values) > 1 else ():
             kept = ast.List([value for value in values if value is not dropped])
@@ -82,7 +87,7 @@ def simpler_expressions(text: str) -> Iterator[str]:
 
 
 def tidied(text: str, title: str) -> str:
-    """Without the gaps, and with the blank lines that a person would leave."""
+    """Returns the script under this title, without the gaps that edits left, and with the usual blank lines."""
     tree = ast.parse(text)
     for node in ast.walk(tree):
         for name in _BODIES:
@@ -93,14 +98,22 @@ def tidied(text: str, title: str) -> str:
     for statement in tree.body:
         kind = "definition" if isinstance(statement, (ast.FunctionDef, ast.ClassDef)) else "statement"
         kind = "import" if isinstance(statement, (ast.Import, ast.ImportFrom)) else kind
-        lines += [""] * (2 if "definition" in (kind, previous) else kind != previous)
+        if "definition" in (kind, previous):
+            lines += ["", ""]
+        elif kind != previous:
+            lines.append("")
         lines.append(ast.unparse(statement).replace(":\n\n", ":\n"))
         previous = kind
     return "\n".join(lines) + "\n"
 
 
+def _all(kind: type[_Node], tree: ast.AST) -> Iterator[_Node]:
+    """Yields the nodes of this type, at any depth."""
+    return (node for node in ast.walk(tree) if isinstance(node, kind))
+
+
 def _may_go(node: ast.stmt) -> bool:
-    """Without its seed a script could fail in every trial, and still pass for its reader."""
+    """Whether a statement may be removed. A seed stays: without it a script could fail every trial, yet pass later."""
     return not isinstance(node, ast.Pass) and not (isinstance(node, ast.Expr) and "seed(" in ast.unparse(node))
 
 
@@ -126,7 +139,7 @@ def _operands(node: ast.AST) -> list[ast.expr]:
 
 
 def _edited(text: str, edits: Sequence[tuple[ast.AST, str]]) -> Iterator[str]:
-    """The text with these nodes replaced and all that is then unused taken out, unless a name is left undefined."""
+    """Yields the text with these nodes replaced and what is then unused removed, unless a name is left undefined."""
     try:
         edited = _replaced(text, edits)
         while unused := list(_unused(ast.parse(edited))):
@@ -154,19 +167,17 @@ def _span(node: ast.AST) -> tuple[int, int, int, int]:
 
 
 def _unused(tree: ast.Module) -> Iterator[ast.stmt]:
-    """Imports, plain definitions and a function's own assignments, where nothing names what they bind."""
+    """Yields the imports, plain definitions and assignments in functions whose names nothing reads."""
     read = _loaded(tree)
     for node in tree.body:
         if isinstance(node, (ast.Import, ast.ImportFrom)):
-            if (
-                read.isdisjoint(alias.asname or alias.name.partition(".")[0] for alias in node.names)
-                and "." not in node.names[0].name
-            ):
+            bound = (alias.asname or alias.name.partition(".")[0] for alias in node.names)
+            if read.isdisjoint(bound) and "." not in node.names[0].name:
                 yield node
         elif isinstance(node, (ast.FunctionDef, ast.ClassDef)) and not node.decorator_list and node.name not in read:
             yield node
         else:
-            for function in (each for each in ast.walk(node) if isinstance(each, ast.FunctionDef)):
+            for function in _all(ast.FunctionDef, node):
                 for each in function.body:
                     target = each.targets[0] if isinstance(each, ast.Assign) else None
                     if isinstance(target, ast.Name) and target.id not in _loaded(function):
@@ -174,11 +185,11 @@ def _unused(tree: ast.Module) -> Iterator[ast.stmt]:
 
 
 def _loaded(tree: ast.AST) -> set[str]:
-    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+    return {node.id for node in _all(ast.Name, tree) if isinstance(node.ctx, ast.Load)}
 
 
 def _undefined(tree: ast.Module) -> set[str]:
     bound = {getattr(node, "name", None) or getattr(node, "arg", None) for node in ast.walk(tree)}
-    bound |= {node.asname or node.name.partition(".")[0] for node in ast.walk(tree) if isinstance(node, ast.alias)}
-    bound |= {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    bound |= {node.asname or node.name.partition(".")[0] for node in _all(ast.alias, tree)}
+    bound |= {node.id for node in _all(ast.Name, tree) if isinstance(node.ctx, ast.Store)}
     return _loaded(tree) - bound

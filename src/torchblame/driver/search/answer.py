@@ -16,7 +16,7 @@ class Answer(Enum):
 
 
 Ask = Callable[[Sequence[frozenset[T]]], Sequence[Answer]]
-"""Answers for a batch of sets. The caller is free to try them at the same time."""
+"""Returns an answer for each set of a batch. It is free to try them at the same time."""
 
 Narrowed = Callable[[int], None]
 """Is told how many suspects are left."""

@@ -14,7 +14,7 @@ def first_true(
     guesses: Iterable[int] = (),
     narrowed: Narrowed | None = None,
 ) -> int:
-    """The least number above `low` for which `holds` is true.
+    """Finds the least number above `low` for which `holds` is true.
 
     It is taken to be false at `low` and true at `high`; neither is asked. Guesses are asked first, and change
     only the number of questions.

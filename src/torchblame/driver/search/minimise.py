@@ -35,7 +35,7 @@ def isolate(
     favourite: T | None = None,
     narrowed: Narrowed | None = None,
 ) -> Isolation[T] | None:
-    """A smallest set of items that fails with all the others off, or None if none can be shown.
+    """Finds a smallest set of items that fails with all the others off, or None if none can be shown.
 
     `ask` is given the items to leave on. The result rests on answers alone: the set was seen to fail, and the set
     less each needed member was seen to pass. The favourite is first tried alone.
@@ -51,7 +51,7 @@ def isolate(
 def smallest_cure(
     items: Sequence[T], ask: Ask[T], *, width: int = 1, narrowed: Narrowed | None = None
 ) -> tuple[T, ...] | None:
-    """A smallest set of switches that makes the failure go, favouring those that come first.
+    """Finds a smallest set of switches that makes the failure go, favouring those that come first.
 
     `ask` is given the switches to throw. They are tried all at once. A group that breaks the program in another
     way may hide a cure, so it is split.
@@ -78,7 +78,7 @@ def shortest_run(
     likely: Collection[T] = (),
     narrowed: Narrowed | None = None,
 ) -> tuple[T, ...] | None:
-    """A shortest run of neighbouring items that fails with all the others off.
+    """Finds a shortest run of neighbouring items that fails with all the others off.
 
     This is for items that act together only while nothing between them is off. The two ends are needed; those in
     between may be bystanders.
@@ -126,9 +126,10 @@ def _answers(ask: Ask[T], wanted: Answer) -> Holds[T]:
 def _smallest(
     items: Sequence[T], holds: Holds[T], width: int, likely: Collection[T], narrowed: Narrowed | None
 ) -> list[T]:
-    """Invariant: `kept` with all of `pool` holds, and `kept` alone does not.
+    """Finds a small set that holds, with one binary search for each member. Returns an empty one if it gives up.
 
-    The last item of the shortest prefix that holds cannot be spared, and nothing after it is needed.
+    Invariant: `kept` with all of `pool` holds, and `kept` alone does not. The last item of the shortest prefix that
+    holds cannot be spared, and nothing after it is needed.
     """
     first = [item for item in items if item in likely]
     pool = first + [item for item in items if item not in likely]

@@ -7,7 +7,7 @@ DOUBT = 0.005
 
 
 def passes_needed(failures: int, runs: int) -> int:
-    """The number of passes in a row that luck does not explain, when failing plans failed in `failures` of `runs`.
+    """Returns how many passes in a row luck does not explain, when failing plans failed in `failures` of `runs`.
 
     The rate is estimated with one pass and one failure added, so that a short record does not look certain.
     """

@@ -19,9 +19,8 @@ from torchblame.driver.report.html.explorer import packed
 from torchblame.driver.report.html.focus import guilty_passes
 from torchblame.driver.report.html.listings import listings_of, tokenised
 from torchblame.driver.report.html.plot import plot_of
-from torchblame.driver.report.html.proof import RecordedProbe, of_the_search, plan_words, probe_rows
-from torchblame.driver.report.pictures.boxes import counted
-from torchblame.driver.report.text import MOST_LINES, RUNGS, phrase_of, rows
+from torchblame.driver.report.html.proof import RecordedProbe, decisions_in, of_the_search, plan_words, probe_rows
+from torchblame.driver.report.text import MOST_LINES, RUNGS, counted, phrase_of, rows
 from torchblame.driver.report.tracetext import file_name, tallied, trace_summary
 from torchblame.model.diagnosis import Diagnosis
 from torchblame.model.results import REPRO, WORKAROUND
@@ -50,6 +49,7 @@ class PageFacts:
 
 
 def page(trace: Trace | None, findings: PageFacts | None = None) -> bytes:
+    """Returns report.html for a trace, for a diagnosis, or for both."""
     culprits = findings.diagnosis.culprits if findings else ()
     explorable = trace if trace and any(graph.dynamo for graph in trace.graphs) else None
     scripts = ["(() => {\n'use strict';\n" + "".join(_asset(f"static/{name}.js") for name in _SCRIPTS) + "})();\n"]
@@ -84,7 +84,6 @@ def _of_findings(findings: PageFacts, trace: Trace | None) -> dict[str, Any]:
     for culprit in diagnosis.culprits[:1]:
         sentence += f": {phrase_of(culprit)}" + "".join(f", at {_place(source)}" for source in culprit.source[:1])
     facts = sorted(rows(diagnosis, findings.out), key=lambda row: row[0] not in ("failure", "at"))
-    known = {decision.id: decision for _, outcome in findings.probes for decision in outcome.decisions}
     return {
         "verdict": diagnosis.verdict.value,
         "sentence": f"{sentence}.",
@@ -97,7 +96,7 @@ def _of_findings(findings: PageFacts, trace: Trace | None) -> dict[str, Any]:
         "ladder": [(RUNGS[step.rung], step) for step in diagnosis.ladder],
         "probes": probe_rows(of_the_search(findings.probes), diagnosis),
         "plot": plot_of(diagnosis.kernels),
-        "plan": plan_words(trace.plan, known) if trace and trace.plan else None,
+        "plan": plan_words(trace.plan, decisions_in(findings.probes)) if trace and trace.plan else None,
         **_marked(blamed or (diagnosis.failure.source if diagnosis.failure else ())),
     }
 
@@ -119,12 +118,11 @@ def _captions(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
 
 def _of_trace(trace: Trace) -> dict[str, Any]:
     ending = f" The run ended with {str(trace.failure).rstrip('.')[:200]}." if trace.failure else ""
+    command = shlex.join(["torchblame", "trace", *trace.workload.words]) if trace.workload else "torchblame.trace()"
     return {
         "verdict": "trace",
         "sentence": f"{trace_summary(trace)}.{ending}",
-        "command": shlex.join(["torchblame", "trace", *trace.workload.words])
-        if trace.workload
-        else "torchblame.trace()",
+        "command": command,
         "torch": trace.torch,
         "failure": trace.failure,
         "facts": [],
@@ -135,7 +133,7 @@ def _of_trace(trace: Trace) -> dict[str, Any]:
 
 
 def _marked(sources: Sequence[Source]) -> dict[str, Any]:
-    """The first line is the guilty one, and the others are involved."""
+    """Returns listings of these lines, with the first marked as guilty and the others as involved."""
     marks = {(source.file, source.line): "involved" for source in sources}
     marks |= {(source.file, source.line): "guilty" for source in sources[:1]}
     return {"listings": listings_of(sources, context=3), "marks": marks}

@@ -17,7 +17,7 @@ from torchblame.model.trace import FxGraph, Part, Trace, TracedGraph
 
 
 def packed(trace: Trace, culprits: Sequence[Culprit]) -> str:
-    """Compressed and in base64, which keeps the page small and leaves nothing in it that HTML could misread."""
+    """Returns the data as gzipped JSON in base64, which is small and holds nothing that HTML could misread."""
     code: dict[str, int] = {}  # That of each kernel is held once, however often it is launched.
     blamed = [source for culprit in culprits for source in culprit.source]
     data = {
@@ -59,7 +59,7 @@ def _bare(fx: FxGraph | None) -> FxGraph | None:
 
 
 def _sources(trace: Trace) -> Iterator[Source]:
-    """Innermost lines first, which puts the files of the model before the script that calls it."""
+    """Yields the source lines of all ops, innermost first, so that the model's files come before the script."""
     every = [
         fx
         for graph in trace.graphs

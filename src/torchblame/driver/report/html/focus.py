@@ -24,7 +24,7 @@ class Focus(Struct, frozen=True):
 
 
 def focus_on(culprits: Sequence[Culprit], trace: Trace) -> Focus | None:
-    """The first culprit that can be found, with the other causes that lie in the same graph."""
+    """Returns where the first culprit that can be found lies, with the ops of the other causes in that graph."""
     causes = [culprit for culprit in culprits if culprit.role is Role.CAUSE]
     found = [focus for culprit in causes if (focus := _find(culprit, trace))]
     if not found:
@@ -35,7 +35,7 @@ def focus_on(culprits: Sequence[Culprit], trace: Trace) -> Focus | None:
 
 
 def _find(culprit: Culprit, trace: Trace) -> Focus | None:
-    """The latest stage that has the culprit's ops on its lines, or else the latest that has its lines."""
+    """Finds the latest stage that has the culprit's ops on its lines, or else the latest that has its lines."""
     for by_op in (True, False):
         for number, graph in _graphs(culprit, trace):
             parts = sorted(enumerate(graph.parts), key=lambda p: not p[1].name.startswith(culprit.direction or ""))
@@ -47,7 +47,7 @@ def _find(culprit: Culprit, trace: Trace) -> Focus | None:
 
 
 def guilty_passes(culprits: Sequence[Culprit], trace: Trace) -> list[tuple[int, int]]:
-    """The graph and the index of each run of a pass that is a culprit, or in which a guilty pattern matched."""
+    """Returns the graph and the index of each run of a pass that is a culprit, or in which a guilty pattern matched."""
     found = (
         (number, index)
         for culprit in culprits
@@ -76,7 +76,10 @@ def _graphs(culprit: Culprit, trace: Trace) -> list[tuple[int, TracedGraph]]:
 
 
 def _guilty(culprit: Culprit, fx: FxGraph, ops: Sequence[Op], *, by_op: bool) -> tuple[str, ...]:
-    """A library's line is called from a line of the user's that leads to every other op too, so it counts alone."""
+    """Returns the names of the ops on the culprit's lines. With `by_op` they must also be among the culprit's ops.
+
+    Without it only the innermost line counts, since the user's line that calls a library leads to every other op too.
+    """
     lines = culprit.source if by_op else culprit.source[:1]
     for depth in (slice(1), slice(None)):
         if found := tuple(

@@ -21,7 +21,7 @@ Tokens = list[tuple[str, str]]
 
 
 class SourceListing(Struct, frozen=True):
-    """Only the lines that matter and a few around them: a report gets passed on, and a script may hold secrets."""
+    """The lines of a file that matter, and only a few more: a report gets passed on, and a script may hold secrets."""
 
     file: str
     name: str
@@ -72,7 +72,10 @@ def _excerpt(file: str, wanted: dict[int, str], context: int) -> list[tuple[int,
 
 
 def _coloured(text: list[str], numbers: list[int]) -> dict[int, Tokens]:
-    """Each line is read from the `def` above it, since it may be inside a string. Whole files would take too long."""
+    """Returns the tokens of these lines, each read from the `def` above it, since it may be inside a string.
+
+    Reading whole files would take too long.
+    """
     starts = [1, *(number for number, line in enumerate(text, 1) if line.lstrip().startswith("def "))]
     ends = {starts[bisect_right(starts, number) - 1]: number for number in numbers}
     return {

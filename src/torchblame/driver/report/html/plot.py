@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torchblame.model.checks.kernels import KernelError
 
-WIDTH, HEIGHT, LEFT, TOP, BOTTOM = 1000, 230, 56, 26, 30
+WIDTH, HEIGHT, LEFT, TOP, FLOOR = 1000, 230, 56, 26, 200
 WIDEST_STEP, MOST_TICKS = 90, 6
 
 
@@ -26,22 +26,21 @@ class Plot:
     width: int = WIDTH
     height: int = HEIGHT
     left: int = LEFT
-    floor: int = HEIGHT - BOTTOM
+    floor: int = FLOOR
 
 
 def plot_of(readings: Sequence[KernelError]) -> Plot | None:
-    """The scale is logarithmic. No error at all sits on the floor, and an infinite one or a NaN at the ceiling."""
+    """Places the errors on a logarithmic scale, with zero on the floor, and infinity and NaN at the ceiling."""
     if not readings:
         return None
     powers = [math.log10(reading.error) for reading in readings if 0 < reading.error < math.inf] or [-7.0]
     low, high = math.floor(min(powers)) - 1, math.floor(max(powers)) + 1
-    floor = HEIGHT - BOTTOM
 
     def height(power: float) -> float:
-        return round(floor - (floor - TOP) * (power - low) / (high - low), 1)
+        return round(FLOOR - (FLOOR - TOP) * (power - low) / (high - low), 1)
 
     def level(error: float) -> float:
-        return floor if error <= 0 else height(math.log10(error)) if math.isfinite(error) else TOP
+        return FLOOR if error <= 0 else height(math.log10(error)) if math.isfinite(error) else TOP
 
     step = min(WIDEST_STEP, (WIDTH - LEFT - 10) / len(readings))
     marks = [
@@ -50,4 +49,4 @@ def plot_of(readings: Sequence[KernelError]) -> Plot | None:
     ]
     every = math.ceil((high - low) / MOST_TICKS)
     ticks = [(height(power), f"1e{power}" if power else "1") for power in range(high, low, -every)]
-    return Plot(marks, [*ticks, (floor, "0")], max(1.5, min(5.0, step / 2.5)))
+    return Plot(marks, [*ticks, (FLOOR, "0")], max(1.5, min(5.0, step / 2.5)))

@@ -28,15 +28,19 @@ class ProbeRow:
 
 
 def of_the_search(probes: Sequence[RecordedProbe]) -> list[RecordedProbe]:
-    """The search runs the script, its held call and its replays. Other variants try workarounds and repros."""
+    """Returns the probes of the script, its held call and its replays, without trials of workarounds and repros."""
     # Only the search ever stops a variant at one of the compiler's stages.
     stages = (Rung.DYNAMO, Rung.AOT_AUTOGRAD, Rung.DECOMPOSITION)
     searched = {"", *(request.variant for request, _ in probes if request.plan.rung in stages)}
     return [(request, outcome) for request, outcome in probes if request.variant in searched or request.is_in_held_job]
 
 
+def decisions_in(probes: Sequence[RecordedProbe]) -> dict[str, Decision]:
+    return {decision.id: decision for _, outcome in probes for decision in outcome.decisions}
+
+
 def probe_rows(probes: Sequence[RecordedProbe], diagnosis: Diagnosis) -> list[ProbeRow]:
-    known = {decision.id: decision for _, outcome in probes for decision in outcome.decisions}
+    known = decisions_in(probes)
     proof = (diagnosis.proof.failing, diagnosis.proof.passing) if diagnosis.proof else ()
     # A replay may show the failure in another way than the script did, and so may each rung of the ladder.
     failures = [diagnosis.failure, *(outcome.failure for request, outcome in probes if request.plan in proof[:1])]
