@@ -16,7 +16,7 @@ from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Plan, Rung
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.protocol.outcome import Outcome
-from torchblame.model.protocol.probing import Request, Silence, Variant
+from torchblame.model.protocol.probing import Progress, Request, Variant
 
 DECISIONS = tuple(Decision(Kind.LOWERING, f"lowering:{number}", f"op{number}") for number in range(10_000))
 TRIALS = 20
@@ -64,7 +64,7 @@ def main() -> None:
         formulas = [Formula(guilty, width) for guilty in random.Random(0).sample(DECISIONS, TRIALS)]
         for formula in formulas:
             scope = Scope(culprit_only=True, compare=False)
-            diagnosis, _ = investigate(find_cause, Experiments(formula, Silence(), scope))
+            diagnosis, _ = investigate(find_cause, Experiments(formula, Progress(), scope))
             assert [culprit.id for culprit in diagnosis.culprits] == [formula.guilty.id]
         rounds, probes = [each.rounds for each in formulas], [each.count for each in formulas]
         print(f"| {width} | {statistics.median(rounds):g} | {max(rounds)} | {statistics.median(probes):g} |")

@@ -22,7 +22,7 @@ OPENINGS = 5
 
 
 def cpu_time() -> float:
-    """Of this process and of those that it has waited for: the C++ compiler and Graphviz."""
+    """Of this process and of those that it has waited for: the C++ compiler."""
     return sum(os.times()[:4])
 
 

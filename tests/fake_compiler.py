@@ -14,7 +14,7 @@ from torchblame.model.failure import Ending, Failure
 from torchblame.model.programs.capture import Capture
 from torchblame.model.programs.program import Identity, Program
 from torchblame.model.protocol.outcome import Outcome
-from torchblame.model.protocol.probing import Silence, StoppedError
+from torchblame.model.protocol.probing import Progress, StoppedError
 from torchblame.model.source import Source
 
 WRONG = Failure(Ending.EXCEPTION, "AssertionError", "train.py:9")
@@ -104,7 +104,7 @@ class FakeCompiler:
         )
 
     def diagnose(self, repeat=1, **scope):
-        self.experiments = Experiments(self, Silence(), Scope(**{"culprit_only": True, **scope}), repeat)
+        self.experiments = Experiments(self, Progress(), Scope(**{"culprit_only": True, **scope}), repeat)
         diagnosis, self.explanation = investigate(find_cause, self.experiments)
         return diagnosis
 

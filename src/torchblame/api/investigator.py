@@ -37,7 +37,7 @@ class Investigator:
         for name in ("timeout", "budget", "repeat", "jobs"):
             value, kind = getattr(self, name), int if name in ("repeat", "jobs") else (int, float)
             if (value is not None or name == "repeat") and not (isinstance(value, kind) and 0 < value < math.inf):
-                raise ValueError(f"{name} must be a positive {'whole ' * (kind is int)}number, not {value!r}")
+                raise ValueError(f"{name} must be a positive {'whole ' if kind is int else ''}number, not {value!r}")
 
     def diagnose(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Diagnosis:
         """Finds what makes `torch.compile(fn)(*args, **kwargs)`, or its backward pass, fail or differ from eager.

@@ -11,7 +11,7 @@ from torchblame.model.results import REPORT
 
 
 class Diagnosis(diagnosis.Diagnosis, frozen=True, kw_only=True):
-    """It has the fields of diagnosis.json."""
+    """The fields of diagnosis.json, and the folder that holds it."""
 
     out: str
     """The folder that holds its files."""

@@ -118,7 +118,7 @@ def replay(folder: Path, once: bool, plan: Path | None, show: bool, **options: A
 
 
 def _checks(options: dict[str, Any]) -> CheckOptions:
-    """Takes its own options out of those given, as `_scope` does."""
+    """Takes the options of the comparison out of those given, and returns them."""
     checking = Checking(
         options.pop("check_first", None),
         options.pop("check_every", 1),
@@ -215,7 +215,7 @@ def start(
     """
     from torchblame.cli import byhand
 
-    words = [f"--repeat={repeat}", *[f"--stage={stage}"] * bool(stage)]
+    words = [f"--repeat={repeat}", *([f"--stage={stage}"] if stage else [])]
     words += [*(f"--only={kind}" for kind in only), *(f"--try={setting}" for setting in tries)]
     sys.exit(byhand.start(out, words, _options_of_start, resume=resume))
 

@@ -28,7 +28,7 @@ from torchblame.model.checks.options import CheckOptions
 from torchblame.model.decisions.plan import Watch
 from torchblame.model.diagnosis import Diagnosis
 from torchblame.model.errors import UsageError
-from torchblame.model.protocol.probing import Silence
+from torchblame.model.protocol.probing import Progress
 from torchblame.model.results import DEFAULT_FOLDER, DIAGNOSIS, TRACE
 from torchblame.model.workload import Form, Workload
 
@@ -37,7 +37,7 @@ ReadOptions = Callable[[Sequence[str]], tuple[Scope, int]]
 """Turns the options of `start` into a scope and a number of repeats."""
 
 
-class _Questions(Silence):
+class _Questions(Progress):
     last = ""
 
     def question(self, text: str) -> None:

@@ -27,7 +27,7 @@ _LONGEST_NAME = 100
 
 
 class Diagnosing:
-    """Under xdist each worker marks its reports, and the controller diagnoses them."""
+    """Diagnoses the tests that fail. Under xdist each worker marks its reports, and the controller does the rest."""
 
     def __init__(self, config: pytest.Config) -> None:
         try:
@@ -61,7 +61,7 @@ class Diagnosing:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, exitstatus: int) -> None:
-        """By now the fixtures have let go of their ports and their GPU memory, and no failure has been printed."""
+        """Diagnoses the failures, now that fixtures have let go of their ports and GPUs, and before any is printed."""
         was_interrupted = exitstatus == pytest.ExitCode.INTERRUPTED and not self._config.getoption("maxfail")
         if hasattr(self._config, "workerinput") or was_interrupted:
             return
@@ -69,7 +69,7 @@ class Diagnosing:
         with suppress(KeyboardInterrupt):  # The failures themselves are still wanted.
             for number, (test, report) in enumerate(self._failures.items(), 1):
                 if terminal:
-                    terminal.write("\n" * (number == 1))
+                    terminal.write("\n" if number == 1 else "")
                     terminal.write(f"torchblame: diagnosing {test} ({number} of {len(self._failures)})\n")
                     terminal.flush()
                 self._attach(report, self._diagnosis_of(test), terminal)
@@ -112,7 +112,7 @@ def _verdict_in(out: Path) -> Verdict | None:
 
 
 def _folder_name(test: str) -> str:
-    """Parameters that differ only in punctuation must not share a folder."""
+    """Returns a name of the test's own, even if its parameters differ from another's only in punctuation."""
     name = re.sub(r"[^\w.]+", "-", os.path.basename(test.partition("::")[0]) + "::" + test.partition("::")[2]).strip(
         "-"
     )
@@ -120,13 +120,13 @@ def _folder_name(test: str) -> str:
 
 
 def _options_of(config: pytest.Config) -> list[str]:
-    """The user's command line without its tests. A conftest.py may define options that the test needs."""
+    """Returns the user's command line without its tests. A conftest.py may define options that the test needs."""
     words = [str(word) for word in config.invocation_params.args]
     for path in config.option.file_or_dir or ():
         places = [index for index, word in enumerate(words) if word == path]
         if places:  # The same word may also be the value of an option.
             del words[max(places, key=lambda index: index == 0 or not words[index - 1].startswith("-"))]
-    return [*_without_ours(words), *["--no-cov"] * bool(getattr(config.option, "cov_source", None))]
+    return [*_without_ours(words), *(["--no-cov"] if getattr(config.option, "cov_source", None) else [])]
 
 
 def _without_ours(words: Sequence[str]) -> list[str]:

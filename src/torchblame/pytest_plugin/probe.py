@@ -31,7 +31,7 @@ class InProbe:
             self._first_error = call.excinfo.value
 
     def settle(self, outcome: Any) -> None:
-        """That a test was not found, or an option not understood, says nothing about the test."""
+        """Makes the run void if the test was not found, or an option not understood."""
         if outcome.excinfo:
             is_misused = isinstance(outcome.excinfo[1], pytest.UsageError)
             print(outcome.excinfo[1], file=sys.stderr)
@@ -41,6 +41,6 @@ class InProbe:
             outcome.force_result(CANNOT_TEST)
 
     def pytest_unconfigure(self) -> None:
-        """An exit status of 1 would make all failures look alike."""
+        """Reports the first error as the process's own, since exit status 1 would make all failures look alike."""
         if self._first_error is not None:
             sys.last_value = self._first_error

@@ -21,14 +21,14 @@ from torchblame.model.decisions.plan import Plan, Rung, check_ids
 from torchblame.model.diagnosis import Diagnosis, RungResult
 from torchblame.model.errors import UsageError
 from torchblame.model.protocol.outcome import Outcome
-from torchblame.model.protocol.probing import Silence
+from torchblame.model.protocol.probing import Progress
 
 WHOLE = FailingRun(Plan(), Outcome(WRONG))
 NARROW = replace(WHOLE, plan=Plan(Rung.DYNAMO))
 
 
 def asked(*questions, kinds=()):
-    experiments = Experiments(FakeCompiler(needs()), Silence(), Scope(kinds=frozenset(kinds)))
+    experiments = Experiments(FakeCompiler(needs()), Progress(), Scope(kinds=frozenset(kinds)))
     return [(found, run.plan.rung) for found, run in conclusions(questions, experiments, WHOLE)]
 
 

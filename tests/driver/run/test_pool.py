@@ -12,7 +12,7 @@ from torchblame.model.checks.options import CheckOptions
 from torchblame.model.decisions.plan import COMPARED
 from torchblame.model.programs import capture
 from torchblame.model.protocol.outcome import Outcome
-from torchblame.model.protocol.probing import Request, Silence
+from torchblame.model.protocol.probing import Progress, Request
 from torchblame.model.workload import Form, Workload
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "capture-1"
@@ -34,7 +34,7 @@ class FailingOnRepeats:
 def test_repeats_of_the_first_run_may_capture_the_call_at_once(tmp_path):
     with claimed(tmp_path) as folder:
         header = journal.header_for(Workload(Form.COMMAND, "true", (), str(tmp_path)), "2.13.0", None, CheckOptions())
-        pool = Pool(FailingOnRepeats(), journal.start(folder.journal, header), Silence(), Limits(jobs=2), folder)
+        pool = Pool(FailingOnRepeats(), journal.start(folder.journal, header), Progress(), Limits(jobs=2), folder)
         pool.run([Request(COMPARED, fresh=True)])
         outcomes = pool.run([Request(COMPARED, attempt, fresh=True) for attempt in (1, 2)])
         assert [outcome.capture for outcome in outcomes] == [capture.load(folder.capture)] * 2

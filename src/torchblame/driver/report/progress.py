@@ -11,13 +11,14 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from torchblame.driver.report.text import printable
+from torchblame.model.protocol.probing import Progress
 
 _LONGEST_LINE = 200
 _ECHO_EVERY = 2.0
 """Where there is no terminal, the seconds between two of the job's lines."""
 
 
-class PlainProgress:
+class PlainProgress(Progress):
     def __init__(self) -> None:
         self.started = time.monotonic()
         self.asking = ""

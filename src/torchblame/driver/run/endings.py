@@ -23,10 +23,10 @@ _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 class Process:
     """The events of one process."""
 
-    told: list[Event] = field(default_factory=list)
+    reported: list[Event] = field(default_factory=list)
 
     def each(self, kind: type[E]) -> list[E]:
-        return [event for event in self.told if isinstance(event, kind)]
+        return [event for event in self.reported if isinstance(event, kind)]
 
     @property
     def rank(self) -> int | None:
@@ -43,7 +43,7 @@ def processes_in(run_events: Sequence[Event]) -> list[Process]:
         if isinstance(event, events.Speaker):
             processes.append(Process())
         else:
-            processes[-1].told.append(event)
+            processes[-1].reported.append(event)
     return processes
 
 

@@ -41,8 +41,9 @@ _LEAST_ROOM = 64 << 10
 
 
 class Pool:
-    """`tensors` are those of a capture from elsewhere. One that the script's first run leaves goes to `folder`.
+    """The prober of a search that torchblame runs itself.
 
+    `tensors` are those of a capture from elsewhere. One that the script's first run leaves goes to `folder`.
     `consent` is asked whether the job may be started again, although these files cannot be kept from harm.
     """
 

@@ -17,7 +17,7 @@ from torchblame.model.checks.mismatch import Coverage
 from torchblame.model.decisions.decision import Decision
 from torchblame.model.failure import Failure
 from torchblame.model.protocol import events
-from torchblame.model.protocol.events import Event
+from torchblame.model.protocol.events import DECODER, Event
 from torchblame.model.protocol.outcome import Footprint, Outcome
 from torchblame.model.results import STATE
 from torchblame.model.source import Owner, owner
@@ -26,7 +26,6 @@ E = TypeVar("E")
 
 _HOUSEKEEPING = {STATE, "__pycache__", ".pytest_cache", ".locks", "precompiled_headers"}
 _OF_A_FAILURE = (events.Compared, events.CompileError, events.Holding, events.RanOut)
-_decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
 
 
 def read_events(path: Path) -> list[Event]:
@@ -34,7 +33,7 @@ def read_events(path: Path) -> list[Event]:
     files = sorted(path.parent.glob(f"{path.name}*"))
     processes = [Process(_since_the_last_cure(list(_decoded(file.read_bytes().splitlines())))) for file in files]
     processes.sort(key=lambda process: process.rank or 0)
-    return [event for process in processes for event in (events.Speaker(), *process.told)]
+    return [event for process in processes for event in (events.Speaker(), *process.reported)]
 
 
 class EventTail:
@@ -63,7 +62,7 @@ def _since_the_last_cure(run_events: list[Event]) -> list[Event]:
 def _decoded(lines: Iterable[bytes]) -> Iterator[Event]:
     for line in lines:
         with suppress(msgspec.DecodeError):  # The process may have died in the middle of a line.
-            yield _decoder.decode(line)
+            yield DECODER.decode(line)
 
 
 def outcome_of(run_events: list[Event], end: Exit, *, fresh: bool, ours: Path) -> Outcome:
@@ -128,7 +127,7 @@ def outcome_of(run_events: list[Event], end: Exit, *, fresh: bool, ours: Path) -
 
 def _decisions(process: Process) -> dict[str, Decision]:
     decisions: dict[str, Decision] = {}
-    for event in process.told:
+    for event in process.reported:
         if isinstance(event, events.Met):
             decisions[event.decision.id] = event.decision
         elif isinstance(event, events.Withdrawn):

@@ -167,7 +167,7 @@ def _put_back(launcher: Launcher, files: UsersFiles) -> None:
     """Ends what is left of the job, and leaves the user's files as its first start did."""
     launcher.close()
     failed = files.close()
-    for note in (*files.notes(), *[f"torchblame could not put back {named(failed)}."] * bool(failed)):
+    for note in (*files.notes(), *([f"torchblame could not put back {named(failed)}."] if failed else [])):
         click.echo(printable(note), err=True)
 
 

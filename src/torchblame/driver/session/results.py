@@ -34,7 +34,7 @@ class Tracing:
 
 
 def store_trace(trace: Trace, folder: Folder) -> Trace:
-    """Returns the trace with a note on any file that could not be made."""
+    """Writes its files, and returns the trace with a note on any file that could not be made."""
     files, missing = files_of(trace)
     notes = [missing] if missing else []
     try:
@@ -58,7 +58,7 @@ def store_diagnosis(diagnosis: Diagnosis, folder: Folder) -> None:
 
 
 def write_report(diagnosis: Diagnosis, folder: Folder, record: Path, console: Console, tracing: Tracing | str) -> None:
-    """`tracing` may be a reason to do without the traced run. The verdict is out, and nothing here changes it."""
+    """Writes report.html, and never raises, since the verdict is out. `tracing` may be a reason to trace no run."""
     try:
         probes = [(entry.request, entry.outcome) for entry in journal.read(record)[1]]
         trace, untraced = None, tracing if isinstance(tracing, str) else _nothing_to_trace(diagnosis, probes)
@@ -88,7 +88,7 @@ def _nothing_to_trace(diagnosis: Diagnosis, probes: list[RecordedProbe]) -> str:
 
 
 def _trace_failure(diagnosis: Diagnosis, tracing: Tracing) -> Trace:
-    """Where the search ran on a capture, so does this: the script may take hours to reach its failure."""
+    """Traces the failing plan: on the capture if there is one, since the script may take hours to go wrong."""
     assert diagnosis.workload is not None
     click.echo("Tracing one more run for the report. Ctrl-C ends it early.", err=True)
     plan = diagnosis.proof.failing if diagnosis.proof else Plan()

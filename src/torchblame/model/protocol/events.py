@@ -1,6 +1,10 @@
 """What a probe tells the outside while it runs. Each event is written at once, since the process may die."""
 
+from functools import reduce
+from operator import or_
+
 from msgspec import Struct
+from msgspec.json import Decoder
 
 from torchblame.model.checks.comparison import Tally
 from torchblame.model.checks.kernels import KernelError
@@ -12,64 +16,64 @@ from torchblame.model.protocol.held import HeldCall
 from torchblame.model.protocol.outcome import Flow, Shortage
 
 
-class _Event(Struct, frozen=True, tag=True):
+class Event(Struct, frozen=True, tag=True):
     pass
 
 
-class Speaker(_Event, frozen=True):
+class Speaker(Event, frozen=True):
     """The events from here on are those of another process."""
 
 
-class Ranked(_Event, frozen=True):
+class Ranked(Event, frozen=True):
     """This process is one rank of a job."""
 
     rank: int
 
 
-class Hooked(_Event, frozen=True):
+class Hooked(Event, frozen=True):
     """The script called torch.compile."""
 
     torch: str
 
 
-class Met(_Event, frozen=True):
+class Met(Event, frozen=True):
     """The compiler came to a decision that is on. A later event for the same id adds to what is known."""
 
     decision: Decision
 
 
-class Refused(_Event, frozen=True):
+class Refused(Event, frozen=True):
     id: str
 
 
-class Withdrawn(_Event, frozen=True):
+class Withdrawn(Event, frozen=True):
     """What looked like a decision turned out to do nothing."""
 
     id: str
 
 
-class GraphSeen(_Event, frozen=True):
+class GraphSeen(Event, frozen=True):
     backend: str
     devices: tuple[str, ...]
     gpus: int = 0
     """One more than the highest index of a GPU among its inputs."""
 
 
-class Traced(_Event, frozen=True):
+class Traced(Event, frozen=True):
     """AOTAutograd took a graph."""
 
 
-class Compiling(_Event, frozen=True):
+class Compiling(Event, frozen=True):
     busy: bool
 
 
-class CompileError(_Event, frozen=True):
+class CompileError(Event, frozen=True):
     """The compiler raised. The script, or Dynamo, may go on to swallow it."""
 
     failure: Failure
 
 
-class Raised(_Event, frozen=True):
+class Raised(Event, frozen=True):
     """The process ended with this exception."""
 
     failure: Failure
@@ -78,152 +82,116 @@ class Raised(_Event, frozen=True):
     """Whether it may only say that another process has gone."""
 
 
-class RankEnded(_Event, frozen=True):
+class RankEnded(Event, frozen=True):
     """What the launcher of a job saw."""
 
     rank: int
     status: int
 
 
-class Waiting(_Event, frozen=True):
+class Waiting(Event, frozen=True):
     """When the probe's time was up, this rank was waiting for the others."""
 
 
-class Noticed(_Event, frozen=True):
+class Noticed(Event, frozen=True):
     """A compiled call has just gone wrong."""
 
     failure: Failure
     may_be_caught: bool = False
 
 
-class Holding(_Event, frozen=True):
+class Holding(Event, frozen=True):
     """This process has stopped at that call, and waits for probes."""
 
     call: HeldCall
 
 
-class WentOn(_Event, frozen=True):
+class WentOn(Event, frozen=True):
     """This process has been given a cure. What went wrong before no longer counts."""
 
 
-class Sufficed(_Event, frozen=True):
+class Sufficed(Event, frozen=True):
     """The process got as far as its plan asks, and ends itself."""
 
 
-class Flowed(_Event, frozen=True):
+class Flowed(Event, frozen=True):
     flow: Flow
 
 
-class Mismatched(_Event, frozen=True):
+class Mismatched(Event, frozen=True):
     """A later event for the same op and call site takes its place."""
 
     mismatch: Mismatch
 
 
-class Crosschecked(_Event, frozen=True):
+class Crosschecked(Event, frozen=True):
     coverage: Coverage
 
 
-class Compared(_Event, frozen=True):
+class Compared(Event, frozen=True):
     """A later event from the same process takes its place."""
 
     process: int
     tally: Tally
 
 
-class KernelRan(_Event, frozen=True):
+class KernelRan(Event, frozen=True):
     kernel: KernelError
 
 
-class Sampled(_Event, frozen=True):
+class Sampled(Event, frozen=True):
     samples: dict[str, Sample]
 
 
-class Timed(_Event, frozen=True):
+class Timed(Event, frozen=True):
     seconds: float
 
 
-class FellBack(_Event, frozen=True):
+class FellBack(Event, frozen=True):
     reason: str
 
 
-class Void(_Event, frozen=True):
+class Void(Event, frozen=True):
     reason: str
 
 
-class Unavailable(_Event, frozen=True):
+class Unavailable(Event, frozen=True):
     what: str
     is_setting: bool = False
 
 
-class RanOut(_Event, frozen=True):
+class RanOut(Event, frozen=True):
     """An error that has been reported says that there is too little of something."""
 
     shortage: Shortage
 
 
-class Note(_Event, frozen=True):
+class Note(Event, frozen=True):
     text: str
 
 
-class Wrote(_Event, frozen=True):
+class Wrote(Event, frozen=True):
     path: str
 
 
-class Read(_Event, frozen=True):
+class Read(Event, frozen=True):
     path: str
 
 
-class Listened(_Event, frozen=True):
+class Listened(Event, frozen=True):
     port: int
 
 
-class Connected(_Event, frozen=True):
+class Connected(Event, frozen=True):
     pass
 
 
-class SetEnvironment(_Event, frozen=True):
+class SetEnvironment(Event, frozen=True):
     """The script set a variable before it imported torch."""
 
 
-class Imported(_Event, frozen=True):
+class Imported(Event, frozen=True):
     paths: tuple[str, ...]
 
 
-Event = (
-    Speaker
-    | Ranked
-    | Hooked
-    | Met
-    | Refused
-    | Withdrawn
-    | GraphSeen
-    | Traced
-    | Compiling
-    | CompileError
-    | Raised
-    | RankEnded
-    | Waiting
-    | Noticed
-    | Holding
-    | WentOn
-    | Sufficed
-    | Flowed
-    | Mismatched
-    | Crosschecked
-    | Compared
-    | KernelRan
-    | Sampled
-    | Timed
-    | FellBack
-    | Void
-    | Unavailable
-    | RanOut
-    | Note
-    | Wrote
-    | Read
-    | Listened
-    | Connected
-    | SetEnvironment
-    | Imported
-)
+DECODER: Decoder[Event] = Decoder(reduce(or_, Event.__subclasses__()))

@@ -68,7 +68,7 @@ class Prober(Protocol):
         """How many probes have run."""
 
     def run(self, requests: Sequence[Request], *, hold: bool = False) -> list[Outcome]:
-        """With `hold`, a start of the job that compares its calls may stop at the first that goes wrong, and wait."""
+        """Returns their outcomes. With `hold`, the job may stop at the first call that goes wrong, and wait."""
 
     @property
     def seconds_left(self) -> float:
@@ -79,7 +79,7 @@ class Prober(Protocol):
         """The files that hold the tensors of the captured call."""
 
     def name_of(self, variant: Variant | HeldProbe) -> str:
-        """What a request calls this variant of the workload."""
+        """Returns what a request calls this variant of the workload."""
 
     def width_of(self, variant: Variant | HeldProbe) -> int: ...
 
@@ -90,13 +90,15 @@ class Prober(Protocol):
         """
 
     def stand_by(self) -> None:
-        """A hint that a fresh run of the workload will be asked for."""
+        """Prepares for a fresh run of the workload, which will probably be asked for."""
 
     def expect(self, plan: Plan) -> None:
-        """A hint that this will be its plan."""
+        """Lets that run go ahead under the plan that it will probably have."""
 
 
-class Progress(Protocol):
+class Progress:
+    """Is told how the search is getting on. By itself it shows nothing."""
+
     def question(self, text: str) -> None: ...
 
     def suspects(self, count: int) -> None: ...
@@ -106,22 +108,3 @@ class Progress(Protocol):
     def tell(self, text: str) -> None: ...
 
     def job_printed(self, line: str) -> None: ...
-
-
-class Silence:
-    """Progress that goes nowhere."""
-
-    def question(self, text: str) -> None:
-        pass
-
-    def suspects(self, count: int) -> None:
-        pass
-
-    def probed(self, count: int) -> None:
-        pass
-
-    def tell(self, text: str) -> None:
-        pass
-
-    def job_printed(self, line: str) -> None:
-        pass

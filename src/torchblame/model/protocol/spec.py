@@ -82,7 +82,7 @@ def environment_for(spec: ProbeSpec, folder: Path) -> dict[str, str]:
 
 
 def plain_environment(places: Places, *, as_it_is: bool = False) -> dict[str, str]:
-    """Our own environment, less whatever would make torch write outside `places`."""
+    """Returns our own environment, less whatever would make torch write outside `places`."""
     dropped = (*_DUMP_VARIABLES, SPEC_VARIABLE)
     environment = {
         name: value
@@ -96,9 +96,10 @@ def plain_environment(places: Places, *, as_it_is: bool = False) -> dict[str, st
 
 
 def places_for(plan: Plan, shared: Path, own: Path, *, is_cure: bool = False) -> Places:
-    """The first run's folder links to the user's built kernels, one of which could be corrupt.
+    """Returns the folders that a probe compiles into.
 
-    So it serves only probes that convict nobody by failing: a hint, and a cure, which must pass.
+    The first run's links to the user's built kernels, one of which could be corrupt. So it serves only probes that
+    convict nobody by failing: a hint, and a cure, which must pass.
     """
     first = shared / "first"
     may_borrow = is_cure or Watch.KERNELS in plan.watch or (plan.off and not plan.closed and plan.caches is Caches.OFF)
@@ -117,7 +118,7 @@ def users_cache() -> str:
 
 
 def plan_behind(gate: str) -> Plan:
-    """Inside the script's process: waits for the gate to open."""
+    """Waits, in the script's process, for the plan of a run that was started before it was known."""
     while not Path(gate).exists():
         time.sleep(0.02)
     return msgspec.json.decode(Path(gate).read_bytes(), type=Plan)

@@ -68,7 +68,7 @@ class ByHand:
         """Nor anything that could be sent ahead."""
 
     def offer(self) -> None:
-        """From now on, a Python that has `boot` on its path follows the wanted plan, or none if none is wanted."""
+        """Makes any Python that has `boot` on its path follow the wanted plan, if there is one."""
         self.boot.mkdir(exist_ok=True)
         shutil.copy(Path(BOOT_FOLDER, "sitecustomize.py"), self.boot)
         (self.boot / SPEC).unlink(missing_ok=True)
@@ -84,10 +84,10 @@ class ByHand:
             (self.boot / SPEC).symlink_to(step / SPEC)
 
     def record(self, is_good: bool | None) -> None:
-        """None means that the wanted plan cannot be tested."""
+        """Enters the person's verdict on the wanted plan. None means that it cannot be tested."""
         assert self.wanted is not None
-        told = list(_of_the_last_launch(read_events(self._step(self.wanted) / EVENTS)))
-        outcome = outcome_of(told, Exit(0 if is_good else 1), fresh=True, ours=self._folder)
+        reported = list(_of_the_last_launch(read_events(self._step(self.wanted) / EVENTS)))
+        outcome = outcome_of(reported, Exit(0 if is_good else 1), fresh=True, ours=self._folder)
         if is_good is None:
             outcome = Outcome(void="it was skipped")
         elif not outcome.called_compile:
@@ -104,19 +104,19 @@ class ByHand:
         return self._folder / "steps" / hashlib.sha256(msgspec.json.encode(request)).hexdigest()[:12]
 
 
-def _of_the_last_launch(told: list[events.Event]) -> Iterator[events.Event]:
-    """A step may have been launched more than once, and only its last ending is the one that was judged."""
-    processes = processes_in(told)
+def _of_the_last_launch(reported: list[events.Event]) -> Iterator[events.Event]:
+    """Yields a step's events less the endings of earlier launches, since only the last was judged."""
+    processes = processes_in(reported)
     for index, process in enumerate(processes):
         later = [each for each in processes[index + 1 :] if (each.rank or 0) == (process.rank or 0)]
         outdated = _ENDINGS if any(each.each(events.Hooked) for each in later) else ()
         yield events.Speaker()
         yield from (
-            event for event in process.told if not isinstance(event, outdated) and not _is_the_persons_doing(event)
+            event for event in process.reported if not isinstance(event, outdated) and not _is_the_persons_doing(event)
         )
 
 
 def _is_the_persons_doing(event: events.Event) -> bool:
-    """A job is often stopped as soon as its curve has been seen."""
+    """Whether the event only says that the job was stopped, as it often is once its curve has been seen."""
     is_stop = isinstance(event, events.Raised) and (event.secondhand or event.failure.what == "KeyboardInterrupt")
     return is_stop or (isinstance(event, events.RankEnded) and -event.status in _STOPS)

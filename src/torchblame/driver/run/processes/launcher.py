@@ -66,7 +66,7 @@ class _Ready:
 
 
 class Launcher:
-    """Keeps all that it writes under `scratch`. It may be called from several threads."""
+    """Starts the processes of probes, from any thread, and keeps all that they write under `scratch`."""
 
     def __init__(
         self,
@@ -205,7 +205,7 @@ class Launcher:
 
     @contextmanager
     def prepared(self, plan: Plan, variant: str = "", **more: Any) -> Iterator[tuple[ProbeSpec, dict[str, str]]]:
-        """The spec, with `more` of its fields, and the environment for one run."""
+        """Yields the spec, with `more` of its fields, and the environment for one run."""
         with tempfile.TemporaryDirectory(prefix="probe-", dir=self.scratch, ignore_cleanup_errors=True) as name:
             folder = Path(name)
             checks, ready = self._checks, self._variants[variant]
@@ -261,10 +261,10 @@ class Launcher:
         return structs.replace(outcome, footprint=structs.replace(outcome.footprint, changes=self.files.changes(start)))
 
     def _start(self, request: Request, environment: dict[str, str], input: int, output: int) -> tuple[Child, bool]:
-        """The child, and whether it is the workload exactly as the user would start it."""
+        """Returns the child, and whether it is the workload exactly as the user would start it."""
         workload = self.workload_of(request.variant)
         with self._lock:
-            self.starts += workload == self.workload
+            self.starts += 1 if workload == self.workload else 0
         if workload.form is Form.CALL:
             if child := self.host.copy and self.host.copy.fork(workload, environment, input, output, self.cancelled):
                 return child, True
@@ -288,7 +288,7 @@ def launching(
     hosting: Hosting | None = None,
     input: int | None = None,
 ) -> Iterator[Launcher]:
-    """On the way out, no process of the workload's is left. Each probe gets to read what comes from `input`."""
+    """Yields a launcher whose probes each read what comes from `input`, and leaves none of their processes."""
     with ExitStack() as stack:
         mark, plain = stack.enter_context(reaping(scratch))
         host = hosting(plain, places_for(Plan(), plain, plain)) if hosting else FunctionHost()

@@ -56,7 +56,7 @@ class Running:
         outcome = outcome_of(run_events, end or self.supervision.so_far(1), fresh=self._fresh, ours=self._scratch)
         if end:
             return outcome
-        holder = next(each for each in processes_in(run_events) if events.Holding(waiting[0]) in each.told)
+        holder = next(each for each in processes_in(run_events) if events.Holding(waiting[0]) in each.reported)
         failure = structs.replace(waiting[0].failure, ranks=() if holder.rank is None else (holder.rank,))
         faulty = [event.tally for event in holder.each(events.Compared) if event.tally.fault]
         tally = structs.replace(outcome.tally, fault=faulty[-1].fault) if outcome.tally and faulty else outcome.tally

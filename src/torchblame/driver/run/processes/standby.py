@@ -33,7 +33,7 @@ class Gate:
 
 
 class Standby:
-    """It serves one request."""
+    """A run that waits at its first torch.compile, and then serves one request."""
 
     def __init__(self, path: Path, run: Callable[[Gate], Outcome]) -> None:
         self._gate, self._lock = Gate(path), threading.Lock()
@@ -50,7 +50,7 @@ class Standby:
                 self._gate.open(plan, limit)
 
     def passing_run(self, request: Request, limit: float, cancelled: threading.Event) -> Outcome | None:
-        """Only a pass in which a switch fired is believed, since the wait itself may have upset the script."""
+        """Returns its outcome for the request if it passes with a switch fired. The wait itself may cause a failure."""
         plan = request.plan
         if request.variant:
             return None
