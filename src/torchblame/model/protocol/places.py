@@ -1,7 +1,5 @@
 """The folders that one probe compiles into."""
 
-from pathlib import Path
-
 from msgspec import Struct
 
 CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
@@ -15,7 +13,3 @@ class Places(Struct, frozen=True):
     first_kernels: str
     """The kernels of the run that may read the user's cache."""
     users_cache: str
-
-    def shared(self, name: str) -> Path:
-        """A folder for answers that every process of the run would otherwise work out for itself."""
-        return Path(self.first_kernels, name)

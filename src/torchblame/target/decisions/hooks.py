@@ -24,7 +24,6 @@ from torchblame.target.decisions.inductor import (
 )
 from torchblame.target.decisions.switchboard import Adapt, Switchboard
 from torchblame.target.frontends import torch_compile
-from torchblame.target.hosts import algebra, toolchain
 from torchblame.target.patching import UnavailableError
 
 Hook = Callable[[Switchboard], AbstractContextManager[None]]
@@ -61,9 +60,7 @@ def in_force(
                 stack.enter_context(essential(board))
         except UnavailableError as error:
             emit(Void(f"torchblame cannot steer this torch: {error}"))
-        stack.enter_context(toolchain.shared_in(places.shared("toolchain")))
         if not plan.is_undisturbed:
-            stack.enter_context(algebra.shared_in(places.shared("algebra")))
             stack.enter_context(deciding(board))
         yield board
 

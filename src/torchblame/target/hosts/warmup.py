@@ -9,12 +9,11 @@ from unittest import mock
 
 from torchblame.debug_log import swallowing
 from torchblame.model.protocol.places import CACHE_VARIABLE, Places
-from torchblame.target.hosts import toolchain
 from torchblame.target.patching import resolve, wrapped
 
 
 def warm_up(places: Places) -> Callable[[], None]:
-    """Returns what each child must call first. Raises RuntimeError if this process is not safe to fork."""
+    """Warms up torch, and returns what each child must call first. Raises RuntimeError if it is not safe to fork."""
     # Counting GPUs through the driver would initialise it, and that does not survive a fork.
     with mock.patch.dict(os.environ, {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
         import torch
@@ -45,7 +44,7 @@ def warm_up(places: Places) -> Callable[[], None]:
 
 
 def warm_up_copy(places: Places) -> None:
-    """For a fork of the user's process. It compiles nothing, since the user's patches may make any compile crash."""
+    """Warms up a fork of the user's process. It compiles nothing, since their patches may make any compile crash."""
     prepare(places)
     _forget()
     resolve("torch._inductor.async_compile:AsyncCompile.pool").cache_clear()  # Its threads have stayed behind.
@@ -61,7 +60,6 @@ def prepare(places: Places) -> None:
     with (
         mock.patch.dict(os.environ, {CACHE_VARIABLE: places.first_kernels}),
         borrowing_kernels(Path(places.users_cache), links=True),
-        toolchain.shared_in(places.shared("toolchain")),
         swallowing("learning what the CPU can do"),
     ):
         resolve("torch._inductor.cpu_vec_isa:valid_vec_isa_list")()
@@ -81,7 +79,6 @@ def _compile_something(places: Places) -> None:
     layer = torch.nn.Linear(4, 4)
     with (
         borrowing_kernels(Path(places.users_cache), links=True),
-        toolchain.shared_in(places.shared("toolchain")),
         torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
