@@ -69,14 +69,11 @@ class StorageBlock:
 
     def copy(self, dtype: Any, wanted: Any) -> Any:
         """Returns a new storage with these numbers, converted from `dtype` to `wanted`."""
-        start, size = self.start - self.shift, self.size
-        if wanted is dtype:
-            room = allocate_bytes(start + size, self._device)
-            room[start:].copy_(self._bytes())
-        else:
-            start, size = (each // dtype.itemsize * wanted.itemsize for each in (start, size))
-            room = allocate_bytes(start + size, self._device)
-            room[start:].view(wanted).copy_(self._bytes().view(dtype))
+        if wanted is dtype:  # The block may hold several dtypes, so it is copied byte by byte.
+            dtype = wanted = torch.uint8
+        start, size = (each // dtype.itemsize * wanted.itemsize for each in (self.start - self.shift, self.size))
+        room = allocate_bytes(start + size, self._device)
+        room[start:].view(wanted).copy_(self._bytes().view(dtype))
         return room.untyped_storage()
 
     def restore(self, storage: Any) -> None:

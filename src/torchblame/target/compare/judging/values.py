@@ -40,7 +40,8 @@ def _sift(
     """Returns the values to judge in float64, and undecided differences for those that are wrapped differently."""
     differing, unalike = [], []
     for index, (value, actual, expected) in enumerate(zip(values, actuals, expecteds, strict=True)):
-        found = list(_suspects(call, index, value, actual, expected))
+        paths = list(wrappers.parts_of(actual if expected is None else expected))
+        found = [suspect for path in paths if (suspect := _suspect(call, index, value, path, actual, expected))]
         if actual is None or expected is None or wrappers.arranged_alike(actual, expected):
             differing += found
         elif _shapes(actual) != _shapes(expected) or not all(suspect.tolerated for suspect in found):
@@ -115,13 +116,8 @@ def _conclude(call: ComparedCall, suspect: Suspect, verdict: Ruling) -> Differen
     )
 
 
-def _suspects(call: ComparedCall, index: int, value: Value, actual: Any, expected: Any) -> Iterator[Suspect]:
-    for path in wrappers.parts_of(actual if expected is None else expected):
-        if suspect := _suspect(call, index, value, path, _part(actual, path), _part(expected, path)):
-            yield suspect
-
-
 def _suspect(call: ComparedCall, index: int, value: Value, part: str, actual: Any, expected: Any) -> Suspect | None:
+    actual, expected = _part(actual, part), _part(expected, part)
     for each in (actual, expected):
         if isinstance(each, torch.Tensor) and not (is_plain(each) or wrappers.is_sparse(each)):
             call.ledger.unsupported(wrappers.type_name(each))
@@ -148,9 +144,7 @@ def _differs_in_any_order(call: ComparedCall, suspect: Suspect, rerun: Rerun) ->
     """Whether the value still differs when each random op starts from one state. Equal-shaped masks may swap."""
     functions = call.inputs.twin or call.inputs.compiled or call.inputs.eager, call.inputs.eager
     actual, expected = (rerun(function, Reseeding(call.ambient.random), [suspect.index])[0] for function in functions)
-    again = _suspect(
-        call, suspect.index, suspect.value, suspect.part, _part(actual, suspect.part), _part(expected, suspect.part)
-    )
+    again = _suspect(call, suspect.index, suspect.value, suspect.part, actual, expected)
     return again is not None and (again.gap.non_finite or again.gap.relative > suspect.gap.relative / 4)
 
 

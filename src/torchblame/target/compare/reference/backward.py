@@ -13,6 +13,7 @@ from torch._dynamo import compiled_autograd
 
 from torchblame.debug_log import swallowed
 from torchblame.model.checks.comparison import NotCompared
+from torchblame.target.compare.copies.snapshots import is_tracked
 from torchblame.target.compare.copies.wrappers import arranged_alike, is_sparse, is_wrapper, map_parts, parts_of
 from torchblame.target.compare.reference.ambient import never_traced
 from torchblame.target.compare.reference.collectives import CollectiveLog
@@ -32,12 +33,10 @@ class _LeafReader(torch.autograd.Function):
 
 
 def _edge(tensor: Any) -> GradientEdge | None:
-    if not isinstance(tensor, torch.Tensor) or not tensor.requires_grad:
+    if not isinstance(tensor, torch.Tensor) or not is_tracked(tensor):
         return None
     if tensor.grad_fn is not None:
         return tensor.grad_fn, tensor.output_nr
-    if tensor._is_view() and tensor._base.requires_grad:  # Taken under no_grad, so nothing flows through it.
-        return None
     if is_wrapper(tensor) or is_sparse(tensor):
         with torch.enable_grad():
             read = _LeafReader.apply(tensor)
@@ -54,9 +53,9 @@ class Boundary:
         self.bases = {edge for tensor in inputs if tensor.requires_grad and (edge := _edge(tensor._base))}
         self.first_node = torch.autograd._get_sequence_nr()
 
-    def precedes(self, node: Any) -> bool:
-        """Whether the call made this node. Each thread numbers its own nodes, and leaves have the top number."""
-        return bool(self.first_node <= node._sequence_nr() < torch.autograd._get_sequence_nr())
+    def precedes(self, edge: GradientEdge) -> bool:
+        """Whether the call made this edge's node. Each thread numbers its own nodes, and leaves have the top number."""
+        return edge not in self.inputs and self.first_node <= edge[0]._sequence_nr() < torch.autograd._get_sequence_nr()
 
 
 class BackwardHooks:
@@ -92,13 +91,13 @@ class BackwardHooks:
         """Hooks the nodes that the call made. `results` are its outputs, and its inputs as they are now."""
         entries: dict[GradientEdge, int] = {}
         for index, result in enumerate(results):
-            if (edge := _edge(result)) and edge not in boundary.inputs and boundary.precedes(edge[0]):
+            if (edge := _edge(result)) and boundary.precedes(edge):
                 entries.setdefault(edge, index)
         if not entries:
             return
         # A later write to a view sends its gradient straight to the base. Such entries get negative numbers.
         for index in list(entries.values()):
-            if (edge := _edge(results[index]._base)) and edge not in boundary.inputs and boundary.precedes(edge[0]):
+            if (edge := _edge(results[index]._base)) and boundary.precedes(edge):
                 entries.setdefault(edge, -1 - index)
         nodes = _made_by_call(boundary, [node for node, _ in entries])
         reached = {edge for node in nodes for edge in node.next_functions}
@@ -154,7 +153,7 @@ class BackwardHooks:
                 if (gradient := gradients[slot]) is not None and index in sums:
                     sums[index] = _sum(sums[index], gradient)
                 elif gradient is not None:
-                    sums[index] = map_parts(_as_it_is if last else _cloned, gradient)
+                    sums[index] = map_parts(lambda _, part: part if last else part.clone(), gradient)
         except Exception:  # Whatever goes wrong on our side, the program carries on.
             swallowed("summing gradients")
             self.close(NotCompared.FAILED)
@@ -185,18 +184,10 @@ class BackwardHooks:
             listener(came, wanted)
 
 
-def _as_it_is(path: str, part: Any) -> Any:
-    return part
-
-
-def _cloned(path: str, part: Any) -> Any:
-    return part.clone()
-
-
 def _sum(total: Any, gradient: Any, sign: int = 1) -> Any:
     """Returns `total + sign * gradient`. DTensors are added part by part, since their own addition may communicate."""
     if not hasattr(total, "placements"):
-        return total.add(map_parts(_as_it_is, gradient), alpha=sign)
+        return total.add(map_parts(lambda _, part: part, gradient), alpha=sign)
     if not arranged_alike(total, gradient):
         raise TypeError("these gradients cannot be added without the other ranks")
     others = parts_of(gradient)
@@ -209,7 +200,7 @@ def _made_by_call(boundary: Boundary, roots: list[Any]) -> list[Any]:
     while unseen:
         for edge in unseen.pop().next_functions:
             node = edge[0]
-            if node is not None and node not in found and edge not in boundary.inputs and boundary.precedes(node):
+            if node is not None and node not in found and boundary.precedes(edge):
                 found[node] = None
                 unseen.append(node)
     return list(found)

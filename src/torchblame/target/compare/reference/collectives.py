@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from torchblame.target.compare.reference.exchanges import Exchange, Matching, fold
+from torchblame.target.patching import assigned
 
 _FUNCTIONAL = ("_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 _SIMULATED = re.compile(
@@ -52,12 +53,8 @@ class CollectiveLog:
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Records what this thread communicates."""
-        before, _thread.log = _thread.log, self
-        try:
-            with _kernels.installed():
-                yield
-        finally:
-            _thread.log = before
+        with assigned(_thread, log=self), _kernels.installed():
+            yield
 
     @contextmanager
     def recording_in(self, nodes: Iterable[Any]) -> Iterator[None]:
@@ -102,17 +99,15 @@ class Simulation:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Simulates this thread's collectives. Raises CommunicationError for one that needs the other ranks."""
-        before = _thread.simulation, _thread.log
-        _thread.simulation, _thread.log, self._refused = self, None, None
-        try:
-            with _kernels.installed(), torch.autograd.set_multithreading_enabled(False):
-                yield
-        except Exception as error:
-            if self._refused is None or isinstance(error, CommunicationError):
-                raise
-            raise CommunicationError(self._refused) from error
-        finally:
-            _thread.simulation, _thread.log = before
+        self._refused = None
+        with assigned(_thread, simulation=self, log=None):
+            try:
+                with _kernels.installed(), torch.autograd.set_multithreading_enabled(False):
+                    yield
+            except Exception as error:
+                if self._refused is None or isinstance(error, CommunicationError):
+                    raise
+                raise CommunicationError(self._refused) from error
 
     def refuse(self, op: Any) -> CommunicationError:
         self._refused = f"{op} needs the other ranks"
