@@ -58,7 +58,7 @@ class CrossChecker:
         if reason := self._selection.excludes(call.operator) or call.obstacle:
             self.skip(reason)
             return run()
-        record = self._history.record_for(call.family, call.numbers)
+        record = self._history.record_for(tuple(call.family), tuple(call.numbers))
         return (self._observe_custom if call.operator.custom else self._observe_built_in)(call, run, record)
 
     def report_missing_fakes(self) -> None:

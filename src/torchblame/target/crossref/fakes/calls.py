@@ -27,20 +27,12 @@ class OpCall:
         self.has_data = True
         """False when an argument is a fake, functional or meta tensor, so that no real kernel will run."""
         self.obstacle: Skip | None = None
-        self._family: list[Hashable] = [operator.name, *kwargs]
-        self._numbers: list[Hashable] = []
+        self.family: list[Hashable] = [operator.name, *kwargs]
+        """The op and its arguments, less the numbers."""
+        self.numbers: list[Hashable] = []
+        """Scalars and storage offsets, which a loop may change at every step."""
         self._read(args)
         self._read(tuple(kwargs.values()))
-
-    @property
-    def family(self) -> Hashable:
-        """The op and its arguments, less the numbers."""
-        return tuple(self._family)
-
-    @property
-    def numbers(self) -> Hashable:
-        """Scalars and storage offsets, which a loop may change at every step."""
-        return tuple(self._numbers)
 
     def named_arguments(self) -> dict[str, Any]:
         return dict(zip(self.operator.arguments, self.args, strict=False)) | self.kwargs
@@ -51,14 +43,14 @@ class OpCall:
         return NamedInputs(named, len(self.args))
 
     def _read(self, values: Any) -> None:
-        family = self._family
+        family = self.family
         family.append(len(values))
         for value in values:
             if isinstance(value, torch.Tensor):
                 self._read_tensor(value)
             elif type(value) in _NUMBERS:
                 family.append(type(value).__name__)
-                self._numbers.append(value)
+                self.numbers.append(value)
             elif isinstance(value, _CONSTANTS):
                 family.append(repr(value))
             elif isinstance(value, (list, tuple)):
@@ -80,10 +72,10 @@ class OpCall:
         elif not is_strided(tensor):
             self.obstacle = self.obstacle or Skip.NOT_STRIDED
         else:
-            self._family.append(
+            self.family.append(
                 (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg())
             )
-            self._numbers.append(tensor.storage_offset())
+            self.numbers.append(tensor.storage_offset())
 
 
 def _describe_input(value: Any) -> Any:

@@ -5,7 +5,7 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from torchblame.target.crossref.fakes.calls import NamedInputs
 from torchblame.target.crossref.fakes.kernels import default_dispatch
 from torchblame.target.crossref.fakes.operators import Operator
 from torchblame.target.crossref.fakes.tensors import Metadata, describe, leaves, map_leaves
+from torchblame.target.patching import assigned
 
 _NO_FAKE = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException, NotImplementedError)
 _NEEDS_DATA = (
@@ -62,11 +63,9 @@ def outputs_of(result: Any, named_arguments: dict[str, Any]) -> Outputs:
 
 
 def promise_of(operator: Operator, inputs: NamedInputs) -> Promise:
-    with _one_at_a_time, _quietly(), _disable_current_modes(), ExitStack() as stack:
-        # Tracing swaps some built-in ops for others at autograd's level, so their fake run starts from the top.
-        # A custom op's fake kernel is called below autograd, like its real kernel.
-        if not operator.custom:
-            stack.enter_context(default_dispatch())
+    # Tracing swaps some built-in ops for others at autograd's level, so their fake run starts from the top.
+    # A custom op's fake kernel is called below autograd, like its real kernel.
+    with _one_at_a_time, _quietly(), _disable_current_modes(), nullcontext() if operator.custom else default_dispatch():
         mode = _new_fake_mode()
         made: dict[int, Any] = {}
         fake = partial(_fake, mode, made, operator.custom)
@@ -117,11 +116,6 @@ def _skip_reason(operator: Operator, error: Exception) -> Skip | None:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """Silences warnings, which the real run has given already, and torch's log of a fake that raises."""
-    logger = logging.getLogger(fake_tensor.__name__)
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logger.disabled = was_disabled
+    with assigned(logging.getLogger(fake_tensor.__name__), disabled=True), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
