@@ -125,10 +125,6 @@ def _binds(node: ast.AST) -> Iterator[str]:
             yield from _binds(child)
 
 
-def _modules(node: ast.Import | ast.ImportFrom) -> list[str]:
-    return [alias.name for alias in node.names] if isinstance(node, ast.Import) else [str(node.module)]
-
-
 def _reads(node: ast.AST) -> frozenset[str]:
     """Returns the free names of the node."""
     if isinstance(node, ast.Name):
@@ -152,11 +148,11 @@ class _NameReader:
         self._functions = {piece.node.name: piece.node for piece in pieces if isinstance(piece.node, _DEFINITIONS)}
         for piece in pieces:
             for node in ast.walk(piece.node):
-                if isinstance(node, (ast.Import, ast.ImportFrom)):
-                    self._imported |= {name.partition(".")[0] for name in _modules(node)}
                 if isinstance(node, ast.Import):
+                    self._imported |= {alias.name.partition(".")[0] for alias in node.names}
                     self._paths |= {alias.asname: alias.name for alias in node.names if alias.asname}
                 elif isinstance(node, ast.ImportFrom):
+                    self._imported.add(str(node.module).partition(".")[0])
                     self._paths |= {alias.asname or alias.name: f"{node.module}.{alias.name}" for alias in node.names}
             self._follow(piece)
 
