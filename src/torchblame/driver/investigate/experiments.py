@@ -15,8 +15,6 @@ from torchblame.model.checks.kernels import KernelError, first_wrong
 from torchblame.model.decisions.decision import Decision
 from torchblame.model.decisions.plan import Plan, Rung
 from torchblame.model.diagnosis import RungResult
-from torchblame.model.programs.program import Program
-from torchblame.model.programs.script import replay_variant
 from torchblame.model.protocol.held import HeldPart, HeldProbe
 from torchblame.model.protocol.outcome import Outcome
 from torchblame.model.protocol.probing import Prober, Progress, Request, Variant
@@ -36,7 +34,7 @@ class _Latest:
 
 
 class Experiments:
-    """Runs plans on one workload, and gathers the findings. Those of `on` and `replaying` add to the same findings."""
+    """Runs plans on one workload, and gathers the findings. Those of `on` add to the same findings."""
 
     def __init__(
         self,
@@ -140,9 +138,6 @@ class Experiments:
         experiments.met, experiments._told, experiments._latest = self.met, self._told, self._latest
         return experiments
 
-    def replaying(self, program: Program) -> "Experiments":
-        return self.on(replay_variant(program, self.prober.tensors))
-
     def run_each(self, trials: Sequence[tuple[Variant, Plan]]) -> list[Outcome]:
         """Runs variants of the workload side by side, each with the repeats of `run`."""
         names = [self.prober.name_of(variant) for variant, _ in trials]
@@ -180,8 +175,8 @@ class Experiments:
         """Runs each plan with no repeats, for what it records and not for whether it passes."""
         return self.prober.run([Request(plan, fresh=self.fresh_only, variant=self._name) for plan in plans])
 
-    def once_more(self, plan: Plan, *, hold: bool) -> Outcome:
-        return self._repeat([self._key(plan, True)], [self.repeat], hold)[0]
+    def hold_anew(self, plan: Plan) -> Outcome:
+        return self._repeat([self._key(plan, True)], [self.repeat], hold=True)[0]
 
     def rerun(self, plans: Sequence[Plan], *, fresh: Sequence[Plan] = ()) -> list[Outcome]:
         """Runs plans anew, with as many repeats as it takes to rule out luck. A plan named twice is run twice.
@@ -195,6 +190,10 @@ class Experiments:
     def failing_run(self, plan: Plan) -> FailingRun:
         """Returns the run of a plan that is known to fail."""
         return FailingRun(plan, self.run([plan])[0])
+
+    def still_failing(self, run: FailingRun, plan: Plan) -> FailingRun | None:
+        """Returns the run of the plan, if it fails as `run` does."""
+        return self.failing_run(plan) if self.answer(run, plan) is Answer.FAILS else None
 
     def answers(self, run: FailingRun, plans: Sequence[Plan]) -> list[Answer]:
         return [run.judge(plan, outcome) for plan, outcome in zip(plans, self.run(plans), strict=True)]

@@ -107,6 +107,10 @@ class Explanation:
     """How the job's calls compared with eager, if it went on to its end."""
 
     @property
+    def ids(self) -> tuple[str, ...]:
+        return tuple(id for cause in self.causes for id in cause.ids)
+
+    @property
     def cure(self) -> Plan:
         return cured(self.run, self.causes)
 

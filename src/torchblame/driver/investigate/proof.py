@@ -40,11 +40,8 @@ def remove(experiments: Experiments, top: FailingRun, cause: Cause) -> tuple[Cau
     """
     experiments.progress.question("Does the script pass with only that off?")
     plan = top.plan.without(cause.ids)
-    if (
-        not top.plan.off
-        and not _alike(top, top.outcome, cause)
-        and sum(kernel.wrong for kernel in experiments.kernels) < 2
-    ):
+    wrong_kernels = sum(kernel.wrong for kernel in experiments.kernels)
+    if not top.plan.off and not _alike(top, top.outcome, cause) and wrong_kernels < 2:
         experiments.announce_cure(plan)
     experiments.run_ahead(plan, [*_repeats(experiments, [cause]), *filter(None, [without_rewrites(cause)])])
     outcome = experiments.run([plan])[0]
@@ -67,7 +64,7 @@ def remove(experiments: Experiments, top: FailingRun, cause: Cause) -> tuple[Cau
 
 def necessary(experiments: Experiments, top: FailingRun, causes: list[Cause]) -> list[Cause]:
     """Drops any cause that the script passes without removing: that one showed only with other decisions off."""
-    for cause in list(causes) if len(causes) > 1 else ():
+    for cause in list(causes):
         others = [other for other in causes if other is not cause]
         if others and experiments.answer(top, cured(top, others)) is Answer.PASSES:
             causes = others
@@ -85,9 +82,8 @@ def confirm(
     claims, plans = _claims(causes), _repeats(experiments, causes)
     if experiments.repeat > 1 and cure not in claims:
         claims[cure], plans = (top, Answer.PASSES), [cure, *plans]
-    in_fresh = in_fresh and not (
-        experiments.is_held and experiments.run([cure])[0].fresh
-    )  # It has already been shown in place.
+    if in_fresh and experiments.is_held and experiments.run([cure])[0].fresh:
+        in_fresh = False  # It has already been shown in place.
     fresh = [cure] if in_fresh else []
     outcomes = experiments.rerun(plans, fresh=fresh)
     for plan, outcome in zip(plans, outcomes[len(fresh) :], strict=True):

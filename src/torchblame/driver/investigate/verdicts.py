@@ -27,15 +27,14 @@ _PLACES = {
 
 def fault(causes: Sequence[Cause], cure: Plan) -> Diagnosis:
     first = causes[0]
+    summary = f"{_symptom(first.witness.failure)}, {_PLACES[first.stage]}"
+    statement = _statement(first)
     if len(causes) > 1:
-        summary = f"{len(causes)} separate causes, the first {_PLACES[first.stage]}"
-        if _look_like_one_bug(causes):
-            summary = f"{_symptom(first.witness.failure)}, {_PLACES[first.stage]}, from any of {len(causes)} decisions"
-            summary += " on one line"
         statement = "each fails with the others of its kind off; the script passes with only these off"
-    else:
-        summary = f"{_symptom(first.witness.failure)}, {_PLACES[first.stage]}"
-        statement = _statement(first)
+        if _look_like_one_bug(causes):
+            summary += f", from any of {len(causes)} decisions on one line"
+        else:
+            summary = f"{len(causes)} separate causes, the first {_PLACES[first.stage]}"
     culprits = [culprit for number, cause in enumerate(causes, 1) for culprit in _culprits(cause, number)]
     return Diagnosis(
         verdict=Verdict.FAULT,
@@ -85,10 +84,9 @@ def too_strict(noisy: Plan, exact: Plan) -> Diagnosis:
 def lying_fakes(proven: Cause | None, custom: Sequence[Decision]) -> Diagnosis:
     """Returns the verdict of `crossref`. `custom` are the user's ops that lie, but were not shown to do harm."""
     detail = "not shown to make this script fail, but the compiler relies on what it declares"
-    first = 2 if proven else 1
     others = [
         _culprit(structs.replace(decision, detail=detail), Role.CAUSE, number)
-        for number, decision in enumerate(custom, first)
+        for number, decision in enumerate(custom, 2 if proven else 1)
     ]
     if proven:
         diagnosis = fault([proven], proven.control)
@@ -180,9 +178,8 @@ def _symptom(failure: Failure) -> str:
 def _statement(cause: Cause) -> str:
     alike = f" and {len(cause.alike)} like it" if cause.alike else ""
     alike = " and all like it" if namesakes_id(cause.decisions[0]) in cause.alike else alike
-    return cause.proof or cause.kind.row.proof.format(
-        these="this" if len(cause.decisions) == 1 else "these", alike=alike
-    )
+    these = "this" if len(cause.decisions) == 1 else "these"
+    return cause.proof or cause.kind.row.proof.format(these=these, alike=alike)
 
 
 def _culprits(cause: Cause, number: int) -> Iterator[Culprit]:

@@ -67,9 +67,8 @@ def _guilty_statement(experiments: Experiments, run: FailingRun) -> Cause | None
     if experiments.answers(run, [plans[count], plans[count - 1]]) != [Answer.FAILS, Answer.PASSES]:
         return None
     guilty, is_last = _sharpened(statements[count - 1], run), run.failure.compiling and count == len(ids)
-    return Cause(
-        (guilty,), Stage.DYNAMO, experiments.failing_run(plans[count]), (plans[count - 1],), is_foretold=is_last
-    )
+    witness = experiments.failing_run(plans[count])
+    return Cause((guilty,), Stage.DYNAMO, witness, (plans[count - 1],), is_foretold=is_last)
 
 
 def statement_in_held_frame(experiments: Experiments, run: FailingRun) -> Cause | None:
@@ -108,6 +107,5 @@ def _sharpened(statement: Decision, run: FailingRun) -> Decision:
     """Returns the statement with the line of the error, which may be inside a loop or a call that it holds."""
     if not run.failure.compiling or run.outcome.of(Kind.STATEMENT)[-1].id != statement.id:
         return statement
-    return structs.replace(
-        statement, ops=statement.ops[:1], source=distinct([*run.failure.traced_source, *statement.source])
-    )
+    source = distinct([*run.failure.traced_source, *statement.source])
+    return structs.replace(statement, ops=statement.ops[:1], source=source)

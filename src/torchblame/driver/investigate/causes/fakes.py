@@ -20,8 +20,7 @@ from torchblame.model.protocol.outcome import Outcome
 from torchblame.model.source import distinct
 
 IN_EAGER = UNCOMPILED.watching(Watch.FAKES)
-IN_DECOMPOSED_GRAPHS = Plan(Rung.DECOMPOSITION).watching(Watch.FAKES)
-SURVEY = (IN_EAGER, IN_DECOMPOSED_GRAPHS)
+SURVEY = (IN_EAGER, IN_EAGER.at(Rung.DECOMPOSITION))
 
 _OF_MEMORY = {Aspect.STRIDES, Aspect.STORAGE_OFFSET, Aspect.ALIASING, Aspect.UNDECLARED_ALIAS}
 _OF_SCHEMA = {Aspect.UNDECLARED_MUTATION, Aspect.UNDECLARED_ALIAS}
@@ -80,14 +79,8 @@ def guilty_fakes(experiments: Experiments, top: FailingRun) -> Cause | None:
 
 
 def as_decision(mismatch: Mismatch, id: str = "") -> Decision:
-    return Decision(
-        Kind.FAKE_KERNEL,
-        id,
-        mismatch.op,
-        (mismatch.op,),
-        distinct(mismatch.source),
-        direction="backward" if mismatch.backward else None,
-    )
+    direction = "backward" if mismatch.backward else None
+    return Decision(Kind.FAKE_KERNEL, id, mismatch.op, (mismatch.op,), distinct(mismatch.source), direction=direction)
 
 
 def _remedy(how: RemedyKind, mismatch: Mismatch) -> Remedy | None:

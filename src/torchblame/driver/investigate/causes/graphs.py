@@ -36,8 +36,7 @@ def guilty_backend(experiments: Experiments, run: FailingRun) -> Cause | None:
 def naming_no_graph(experiments: Experiments, run: FailingRun) -> FailingRun | None:
     """Returns the run under a plan that holds no graph's id, since shapes and some settings rename the graphs."""
     plan = run.plan.reopened([Kind.GRAPH])
-    plan = (run.with_all_graphs or run).plan if plan.on else plan
-    return experiments.failing_run(plan) if experiments.answer(run, plan) is Answer.FAILS else None
+    return experiments.still_failing(run, (run.with_all_graphs or run).plan if plan.on else plan)
 
 
 def guilty_shape(experiments: Experiments, run: FailingRun) -> Cause | None:

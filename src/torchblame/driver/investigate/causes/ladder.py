@@ -11,13 +11,6 @@ from torchblame.model.decisions.kinds import Kind, Stage
 from torchblame.model.decisions.plan import Rung
 from torchblame.model.protocol.outcome import Outcome
 
-_STAGES = {
-    Rung.DYNAMO: Stage.DYNAMO,
-    Rung.AOT_AUTOGRAD: Stage.AOT_AUTOGRAD,
-    Rung.DECOMPOSITION: Stage.DECOMPOSITION,
-    Rung.INDUCTOR: Stage.INDUCTOR,
-}
-
 
 class OtherStageError(InconclusiveError):
     """The failure enters at a stage that the user has ruled out."""
@@ -77,8 +70,7 @@ def _descend(experiments: Experiments, top: FailingRun) -> tuple[list[FailingRun
             else:
                 is_certain = False
                 experiments.note(
-                    f"The run up to {_STAGES[rung].value} proved nothing ({outcome.void}), "
-                    "so the failure may enter there."
+                    f"The run up to {rung.value} proved nothing ({outcome.void}), so the failure may enter there."
                 )
     return failing, is_certain
 
@@ -87,7 +79,7 @@ def stage_of(run: FailingRun) -> Stage | None:
     """Returns the last stage that the run goes through, or None for a custom backend, which is no stage of torch's."""
     if run.plan.rung is Rung.FULL:
         return None if has_custom_backend(run.outcome) else Stage.INDUCTOR
-    return _STAGES[run.plan.rung]
+    return Stage(run.plan.rung.value)  # A lower rung is named after its last stage.
 
 
 def has_custom_backend(outcome: Outcome) -> bool:

@@ -76,14 +76,14 @@ def search_layer(experiments: Experiments, run: FailingRun, layer: Layer) -> tup
     )
     if found is None:
         return None, run
-    witness = experiments.failing_run(run.plan.only(layer, [*found.needed, *found.supporting]))
+    on = {*found.needed, *found.supporting}
+    witness = experiments.failing_run(run.plan.only(layer, on))
     # An enclosing decomposition is needed only to get to the one inside it.
     parents = {suspects[id].parent for id in found.needed}
     as_seen = suspects | {decision.id: decision for decision in witness.outcome.decisions}
     guilty = tuple(as_seen[id] for id in found.needed if id not in parents)
     if not guilty:
         return None, witness
-    on = {*found.needed, *found.supporting}
     controls = tuple(run.plan.only(layer, on - {decision.id}) for decision in guilty)
     is_foretold = len(on) == 1 and is_pointed_at(experiments, run, guilty[0])
     return Cause(guilty, guilty[0].kind.row.stage, witness, controls, is_foretold=is_foretold), witness
@@ -118,10 +118,10 @@ def _in_the_wrong_kernel(experiments: Experiments, run: FailingRun, layers: Sequ
         return search_layer(experiments, experiments.failing_run(scalar), (Kind.LOWERING,))[0]
     if answers[0] is not Answer.PASSES or (Kind.VECTORIZATION,) not in present:
         return None
-    if experiments.answer(run, vectorized := scalar.reopened([Kind.VECTORIZATION])) is not Answer.FAILS:
+    if (vectorized := experiments.still_failing(run, scalar.reopened([Kind.VECTORIZATION]))) is None:
         return None
     # Any other loop may exist only because the ops around it are not lowered.
-    cause = search_layer(experiments, experiments.failing_run(vectorized), (Kind.VECTORIZATION,))[0]
+    cause = search_layer(experiments, vectorized, (Kind.VECTORIZATION,))[0]
     return cause if cause and len(cause.decisions) == 1 and loop_of(experiments.divergence, cause.decisions) else None
 
 
@@ -143,9 +143,9 @@ def _past_other_failures(
     experiments: Experiments, run: FailingRun, layer: Layer, earlier: Sequence[Layer]
 ) -> FailingRun:
     """Returns the run with the earlier layers off, if a second fault in those shows once this layer is off."""
-    plan = _closing(run.plan, earlier)
-    masked = earlier and experiments.answer(run, run.plan.only(layer)) is Answer.OTHER
-    return experiments.failing_run(plan) if masked and experiments.answer(run, plan) is Answer.FAILS else run
+    if earlier and experiments.answer(run, run.plan.only(layer)) is Answer.OTHER:
+        return experiments.still_failing(run, _closing(run.plan, earlier)) or run
+    return run
 
 
 def _closing(plan: Plan, layers: Sequence[Layer]) -> Plan:

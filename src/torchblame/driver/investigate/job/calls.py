@@ -98,12 +98,12 @@ def _reproduce(call: OneCall) -> FailingRun:
 
 def failing(call: OneCall) -> tuple[Experiments, FailingRun] | None:
     """Returns the call's experiments and its run, if it fails there as it did in the job."""
-    failure = call.experiments.run([call.plan])[0].failure
-    return (
-        (call.experiments, call.experiments.failing_run(call.plan))
-        if failure and is_same(failure, call.failure)
-        else None
-    )
+    return failing_like(call.experiments, call.plan, call.failure)
+
+
+def failing_like(experiments: Experiments, plan: Plan, original: Failure) -> tuple[Experiments, FailingRun] | None:
+    outcome = experiments.run([plan])[0]
+    return (experiments, FailingRun(plan, outcome)) if outcome.failure and is_same(outcome.failure, original) else None
 
 
 def is_same(replayed: Failure, original: Failure) -> bool:
@@ -132,7 +132,7 @@ def _lower(call: OneCall) -> Plan:
 
 def _in_window(call: OneCall, top: FailingRun) -> Explanation | None:
     experiments, known = call.experiments, call.experiments.findings
-    if (narrowed := windows.around_hint(experiments, top, call.steps, call.window)) is None:
+    if call.is_small or (narrowed := windows.around_hint(experiments, top, call.steps, call.window)) is None:
         return None
     near = narrowed[0].aside(Findings(known.first, ladder=known.ladder))
     try:

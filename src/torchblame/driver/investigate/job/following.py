@@ -47,7 +47,10 @@ def in_the_job(experiments: Experiments, first: Outcome, found: Explanation) -> 
             if own_fault := job.go_on(first):
                 return own_fault
         else:
-            first = _ended(experiments, first)
+            if (ended := held.as_it_ended(experiments, first)).failure:
+                first = ended
+            else:
+                experiments.note("The job catches this error and goes on. With --go-on it would go on compiled.")
             if scope.go_on:
                 experiments.note("The job could not go on, because it was not held at that call.")
         if replays.is_affordable(first, scope):
@@ -56,13 +59,6 @@ def in_the_job(experiments: Experiments, first: Outcome, found: Explanation) -> 
         experiments.record_stop(stop)
         experiments.note(f"The cure was not seen through in the job: {str(stop) or 'it was interrupted'}.")
     return job.found
-
-
-def _ended(experiments: Experiments, first: Outcome) -> Outcome:
-    ended = held.as_it_ended(experiments, first)
-    if ended.failure is None:
-        experiments.note("The job catches this error and goes on. With --go-on it would go on compiled.")
-    return first if ended.failure is None else ended
 
 
 class _CuredJob:
@@ -92,7 +88,7 @@ class _CuredJob:
             if not call.is_redone:
                 experiments.note(f"The cure came too late for {call}: the job went on from what that call gave.")
             experiments.progress.question("Does the job run to its end with that off?")
-            plan = Plan().watching(Watch.EAGER).without(_ids(self.found.with_each(Cause.with_namesakes)))
+            plan = Plan().watching(Watch.EAGER).without(self.found.with_each(Cause.with_namesakes).ids)
             try:
                 outcome = experiments.on(HeldProbe(call.id, HeldPart.REST)).once([plan])[0]
             except HoldLostError as stop:
@@ -117,7 +113,7 @@ class _CuredJob:
         experiments = self._experiments
         for _ in range(2 * MOST_FAULTS):
             experiments.progress.question("Does the script itself pass with that off?")
-            plan = replays.confirming_plan(first, _ids(self.found))
+            plan = replays.confirming_plan(first, self.found.ids)
             outcome = experiments.run([plan], fresh=True, hold=True)[0]
             if FailingRun(Plan(), first).judge(plan, outcome) is Answer.PASSES:
                 self.found = replace(self._shown(confirmed=True), passing=plan)
@@ -133,7 +129,7 @@ class _CuredJob:
             if outcome.held and self._add_causes_of(outcome):
                 continue
             widened = self.found.with_each(self._widened)
-            if outcome.held or _ids(widened) == _ids(self.found):
+            if outcome.held or widened.ids == self.found.ids:
                 break
             self.found = widened
         if _is_the_same_call(first, outcome):
@@ -146,10 +142,9 @@ class _CuredJob:
         """Extends the causes to a call that went wrong with them off. Returns whether they now cover it."""
         assert outcome.held is not None
         experiments, scope, causes = self._experiments, self._experiments.scope, list(self.found.causes)
-        off = _ids(self.found.with_each(Cause.with_namesakes) if scope.go_on else self.found)
-        call = held.as_call(
-            experiments, outcome.held, HeldPart.GRAPH if outcome.held.has_graph else HeldPart.FRAME, off
-        )
+        off = self.found.with_each(Cause.with_namesakes).ids if scope.go_on else self.found.ids
+        part = HeldPart.GRAPH if outcome.held.has_graph else HeldPart.FRAME
+        call = held.as_call(experiments, outcome.held, part, off)
         aside = experiments.aside(Findings(outcome), replace(scope, confirm=False))
         try:
             experiments.progress.question("Is it the same op in another place?")
@@ -181,9 +176,9 @@ class _CuredJob:
             if failure.ending is not Ending.WRONG and not aside.run([UNCOMPILED], fresh=True)[0].passed:
                 raise InconclusiveError("the script does not pass without the compiler either")
             plan = structs.replace(rest.plan, until=None) if failure.ending is not Ending.WRONG else rest.plan
-            if aside.answer(rest, plan) is not Answer.FAILS:
+            if (again := aside.still_failing(rest, plan)) is None:
                 raise InconclusiveError("that did not happen again")
-            more = first_conclusion(WHOLE_SCRIPT, aside, aside.failing_run(plan))
+            more = first_conclusion(WHOLE_SCRIPT, aside, again)
             if isinstance(more, Diagnosis):
                 raise InconclusiveError(more.summary)
         except (InconclusiveError, proof.ForkDisagreesError) as stop:
@@ -203,10 +198,6 @@ class _CuredJob:
     def _shown(self, **proofs: object) -> Explanation:
         assert self.found.replay is not None
         return replace(self.found, replay=structs.replace(self.found.replay, **proofs))
-
-
-def _ids(found: Explanation) -> tuple[str, ...]:
-    return tuple(id for cause in found.causes for id in cause.ids)
 
 
 def _raises_uncompiled(call: HeldCall, later: Failure) -> bool:

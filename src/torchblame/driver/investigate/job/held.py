@@ -157,9 +157,9 @@ def _retracing(
 
 def _with_shapes(experiments: Experiments, whole: FailingRun, causes: Sequence[Cause], cause: Cause) -> Cause:
     others_off = cured(whole, [other for other in causes if other is not cause])
-    if cause.kind.has(Trait.SELF_SUFFICIENT) or experiments.answer(whole, others_off) is not Answer.FAILS:
+    if cause.kind.has(Trait.SELF_SUFFICIENT) or (run := experiments.still_failing(whole, others_off)) is None:
         return cause
-    return shapes.with_shapes_needed(experiments, experiments.failing_run(others_off), cause)
+    return shapes.with_shapes_needed(experiments, run, cause)
 
 
 def _lying_fake(experiments: Experiments, outcome: Outcome) -> Explanation | None:
@@ -177,9 +177,7 @@ def _lying_fake(experiments: Experiments, outcome: Outcome) -> Explanation | Non
     if failing is None and (may_restart or replays.is_affordable(outcome, scope)):
         assert outcome.failure is not None
         plan = structs.replace(reruns.baseline_for(outcome.failure), until=reruns.far_enough(outcome))
-        failure = experiments.run([plan])[0].failure
-        if failure and calls.is_same(failure, outcome.failure):
-            failing = experiments, experiments.failing_run(plan)
+        failing = calls.failing_like(experiments, plan, outcome.failure)
     if failing is None or (cause := fakes.guilty_fakes(*failing)) is None:
         return None
     proof.confirm(*failing, [cause], cause.control)

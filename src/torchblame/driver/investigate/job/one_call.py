@@ -55,7 +55,7 @@ def _in_held_call(experiments: Experiments, first: Outcome) -> Conclusion:
                 return found
             return in_the_job(experiments, first, replace(found, capture=capture))
         except NotHeldError:
-            if first.capture or (again := experiments.once_more(COMPARED, hold=True)).held is None:
+            if first.capture or (again := experiments.hold_anew(COMPARED)).held is None:
                 raise
             first = structs.replace(again, footprint=first.footprint)
 

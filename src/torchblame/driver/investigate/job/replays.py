@@ -9,6 +9,7 @@ from torchblame.driver.investigate.scope import Scope
 from torchblame.model.decisions.plan import Plan, Watch
 from torchblame.model.diagnosis import Replay
 from torchblame.model.programs.capture import Capture
+from torchblame.model.programs.script import replay_variant
 from torchblame.model.programs.window import window_script
 from torchblame.model.protocol.outcome import Outcome
 
@@ -17,13 +18,13 @@ QUICK = 60.0
 
 
 def as_call(experiments: Experiments, capture: Capture) -> OneCall:
-    program = capture.program
+    program, tensors = capture.program, experiments.prober.tensors
     return OneCall(
-        experiments.replaying(program),
+        experiments.on(replay_variant(program, tensors)),
         Replay(str(capture)),
         capture.failure,
         tuple(step.name for step in program.steps),
-        lambda window: experiments.on(window_script(program, experiments.prober.tensors, window).variant(program)),
+        lambda window: experiments.on(window_script(program, tensors, window).variant(program)),
         needs_environment=any("environ" in statement.text for statement in program.setup),
         lacking=capture.left_behind,
     )

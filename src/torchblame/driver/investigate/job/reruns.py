@@ -41,13 +41,12 @@ def far_enough(first: Outcome) -> tuple[str, int] | None:
 
 def own_fault(experiments: Experiments, run: FailingRun) -> Diagnosis | None:
     """Blames the script if it fails with no compiler too. That is believed only from a fresh process."""
-    first = run.outcome
-    assert first.failure is not None
-    if first.failure.ending is Ending.WRONG:  # It disagrees with eager, and uncompiled it might run for days.
+    first, failure = run.outcome, run.failure
+    if failure.ending is Ending.WRONG:  # It disagrees with eager, and uncompiled it might run for days.
         experiments.record_rung(Rung.FULL, first)
         return None
-    if not first.called_compile and first.failure.ending is not Ending.TIMEOUT:
-        return verdicts.fails_without_compile(first.failure, "it fails before it ever calls torch.compile")
+    if not first.called_compile and failure.ending is not Ending.TIMEOUT:
+        return verdicts.fails_without_compile(failure, "it fails before it ever calls torch.compile")
     experiments.progress.question("Does it pass without the compiler?")
     plain = experiments.run([UNCOMPILED])[0]
     if not plain.passed and not plain.fresh:
@@ -63,12 +62,12 @@ def own_fault(experiments: Experiments, run: FailingRun) -> Diagnosis | None:
         raise InconclusiveError(
             f"even without the compiler the script has {plain.failure}", "Run again with a larger --timeout."
         )
-    if not plain.failure.same_as(first.failure):
+    if not plain.failure.same_as(failure):
         # Only if a compiled start still fails as the first did is this the script's doing, and not the rerun's.
         again = experiments.run([BASELINE], fresh=True)[0]
-        if again.failure is None or not again.failure.same_as(first.failure):
+        if again.failure is None or not again.failure.same_as(failure):
             raise _unlike_the_first(again if again.failure else plain)
-        experiments.note(f"Compiled, it ends in another way: {first.failure}")
+        experiments.note(f"Compiled, it ends in another way: {failure}")
     return verdicts.fails_without_compile(plain.failure, "it also fails with no compiler at all")
 
 

@@ -18,12 +18,12 @@ def around_hint(
     experiments: Experiments, top: FailingRun, steps: Sequence[str], experiments_for: Callable[[range], Experiments]
 ) -> tuple[Experiments, FailingRun] | None:
     """Returns experiments on those steps, and the run in which they fail as the whole call does."""
-    if len(steps) < LEAST_STEPS or (window := _window(experiments, top, steps)) is None:
+    if (window := _window(experiments, top, steps)) is None:
         return None
     experiments.progress.question(f"Does it show in {len(window)} of the {len(steps)} ops alone?")
     near = experiments_for(window)
     near.kernels = experiments.kernels
-    return (near, near.failing_run(top.plan)) if near.answer(top, top.plan) is Answer.FAILS else None
+    return (near, run) if (run := near.still_failing(top, top.plan)) else None
 
 
 def in_the_whole(experiments: Experiments, top: FailingRun, causes: Sequence[Cause]) -> list[Cause] | None:
