@@ -40,7 +40,6 @@ from torchblame.model.programs import capture
 from torchblame.model.protocol.outcome import Outcome
 from torchblame.model.workload import Workload
 
-_OPENING = "Running {}."
 CAPTURE_IS_CODE = "A capture is code, and {} will now be run. `torchblame replay --show` prints it without running it."
 
 
@@ -68,7 +67,7 @@ def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
     if saved:
         inquiry, warning = cause_in(capture.load(saved)), CAPTURE_IS_CODE
     else:
-        inquiry, warning = cross_check if command == "crossref" else find_cause, _OPENING
+        inquiry, warning = cross_check if command == "crossref" else find_cause, "Running {}."
         preflight.check_workload(workload)
     torch = preflight.torch_version()
     preflight.check_settings(options.scope.extra_settings)
@@ -132,9 +131,7 @@ def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
             console.print(sequel_text(diagnosis, folder.path, diagnosis.notes[told:]))
             seconds, starts = round(time.monotonic() - started, 1), 0 if saved else launcher.starts
             store_diagnosis(diagnosis := structs.replace(diagnosis, seconds=seconds, starts=starts), folder)
-        was_cut_short = (
-            was_cut_short or launcher.cancelled.is_set() or experiments.findings.interrupted or pool.seconds_left <= 0
-        )
+        was_cut_short |= launcher.cancelled.is_set() or experiments.findings.interrupted or pool.seconds_left <= 0
         tracing = "the search was cut short" if was_cut_short else _tracing(launcher, pool, first, diagnosis, options)
         write_report(diagnosis, folder, folder.journal, console, tracing)
     return diagnosis

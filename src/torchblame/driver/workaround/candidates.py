@@ -46,14 +46,14 @@ class Edit:
 def candidates(found: Explanation, ladder: Sequence[RungResult], torch: str) -> list[Edit]:
     causes = found.causes
     flips = [settings_in(ids) for ids in found.curing_settings] if len(causes) == 1 else []
-    is_blunt = [any(setting.name in _BLUNT for setting in flip) for flip in flips]
+    blunt = [flip for flip in flips if any(setting.name in _BLUNT for setting in flip)]
     plain = [_in_plain_torch(cause) for cause in causes]
     is_only_settings = all(cause.kind.has(Trait.CONFIGURES) for cause in causes)
     edits = [
         *([_joined([change for change in plain if change])] if all(plain) else []),
-        *(_assigning(flip) for flip, blunt in zip(flips, is_blunt, strict=True) if not blunt),
+        *(_assigning(flip) for flip in flips if flip not in blunt),
         *(switching_off(causes, torch) if not is_only_settings else ()),
-        *(_assigning(flip) for flip, blunt in zip(flips, is_blunt, strict=True) if blunt),
+        *map(_assigning, blunt),
         *(_forcing(causes, torch) if is_only_settings else ()),
         *_stopping_early(ladder),
     ]
@@ -99,11 +99,9 @@ def _by_recipe(decision: Decision) -> Edit | None:
 
 
 def switching_off(causes: Sequence[Cause], torch: str) -> Iterator[Edit]:
-    names = " and ".join(dict.fromkeys(_phrase(cause.decisions[0]) for cause in causes))
-    ids = [id for cause in causes for id in cause.lasting_ids]
-    if not all(cause.kind.row.can_switch_off for cause in causes):
-        return
-    yield _call(f"switch off only {names}", ids, torch)
+    if all(cause.kind.row.can_switch_off for cause in causes):
+        names = " and ".join(dict.fromkeys(_phrase(cause.decisions[0]) for cause in causes))
+        yield _call(f"switch off only {names}", [id for cause in causes for id in cause.lasting_ids], torch)
 
 
 def _forcing(causes: Sequence[Cause], torch: str) -> Iterator[Edit]:
@@ -124,7 +122,6 @@ def _call(description: str, ids: Sequence[str], torch: str) -> Edit:
 def _stopping_early(ladder: Sequence[RungResult]) -> Iterator[Edit]:
     for rung, (backend, description) in _BACKENDS.items():
         if any(step.rung is rung and step.passes for step in ladder):
-            yield Edit(
-                description, (), (f'torch.compiler.set_stance(force_backend="{backend}")',), keeps_compiling=False
-            )
+            stance = f'torch.compiler.set_stance(force_backend="{backend}")'
+            yield Edit(description, (), (stance,), keeps_compiling=False)
             return

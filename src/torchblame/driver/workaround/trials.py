@@ -39,12 +39,12 @@ def verified_cures(experiments: Experiments, found: Explanation, torch: str) -> 
     plan = Plan(watch=found.run.plan.watch)
     plan = plan.watching(Watch.EAGER) if experiments.scope.compare else plan
     captured = calls.failing(replays.as_call(experiments, capture)) if capture else None
-    timer, chosen = _Timer(experiments, capture), False
     if not (on_script or captured):
         if found.lasting_cure == tuple(id for cause in found.causes for id in cause.lasting_ids):
             for change in switching_off(found.causes, torch):
-                yield structs.replace(timer.measured(change), tried_on="the held call"), True
+                yield structs.replace(_measured(experiments, capture, change), tried_on="the held call"), True
         return
+    chosen = False
     for change in candidates(found, experiments.findings.ladder, torch):
         experiments.progress.question(f"Does it help to {change.description}?")
         answer = None
@@ -58,7 +58,7 @@ def verified_cures(experiments: Experiments, found: Explanation, torch: str) -> 
             is_cure = answer is Answer.PASSES
         if is_cure:
             chosen |= is_workaround
-            cure = timer.measured(change)
+            cure = _measured(experiments, capture, change)
             yield cure if on_script else structs.replace(cure, tried_on="the captured call"), is_workaround
 
 
@@ -84,31 +84,25 @@ def _cures_the_script(experiments: Experiments, first: Outcome, plan: Plan, chan
     return True
 
 
-class _Timer:
-    def __init__(self, experiments: Experiments, capture: Capture | None) -> None:
-        self._experiments, self._program = experiments, capture.program if capture else None
+def _measured(experiments: Experiments, capture: Capture | None, change: Edit) -> Cure:
+    cure = Cure(change.description, change.code)
+    if capture is None:
+        return structs.replace(cure, unmeasured="speed not measured, as there is no captured call")
+    experiments.progress.question("How fast is it?")
+    if (before := _seconds(experiments, capture.program, "")) is None:
+        return structs.replace(cure, unmeasured="speed not measured, as the call does not run without it")
+    if before < SHORTEST_CALL:
+        return structs.replace(cure, unmeasured="too short to measure")
+    if (after := _seconds(experiments, capture.program, change.code)) is None:
+        return structs.replace(cure, unmeasured="speed not measured, as the call cannot be repeated")
+    return structs.replace(cure, speed=round(before / after, 2))
 
-    def measured(self, change: Edit) -> Cure:
-        cure = Cure(change.description, change.code)
-        if self._program is None:
-            return structs.replace(cure, unmeasured="speed not measured, as there is no captured call")
-        self._experiments.progress.question("How fast is it?")
-        if (before := self._seconds(self._program, "")) is None:
-            return structs.replace(cure, unmeasured="speed not measured, as the call does not run without it")
-        if before < SHORTEST_CALL:
-            return structs.replace(cure, unmeasured="too short to measure")
-        if (after := self._seconds(self._program, change.code)) is None:
-            return structs.replace(cure, unmeasured="speed not measured, as the call cannot be repeated")
-        return structs.replace(cure, speed=round(before / after, 2))
 
-    def _seconds(self, program: Program, prelude: str) -> float | None:
-        clock = Statement("import torchblame.target.timing")
-        program, script = structs.replace(program, setup=(*program.setup, clock)), Script(lines=["# Timing"])
-        tensors = [repr(path) for path in self._experiments.prober.tensors]
-        run = write_definitions(script, program, tensors, loop="for _ in torchblame.target.timing.rounds():")
-        script.add(f"{run}({compiled(script, program)})")
-        return (
-            self._experiments.on(structs.replace(script.variant(program), prelude=prelude))
-            .once([Plan()])[0]
-            .call_seconds
-        )
+def _seconds(experiments: Experiments, program: Program, prelude: str) -> float | None:
+    clock = Statement("import torchblame.target.timing")
+    program, script = structs.replace(program, setup=(*program.setup, clock)), Script(lines=["# Timing"])
+    tensors = [repr(path) for path in experiments.prober.tensors]
+    run = write_definitions(script, program, tensors, loop="for _ in torchblame.target.timing.rounds():")
+    script.add(f"{run}({compiled(script, program)})")
+    timed = structs.replace(script.variant(program), prelude=prelude)
+    return experiments.on(timed).once([Plan()])[0].call_seconds

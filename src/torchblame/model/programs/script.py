@@ -231,11 +231,10 @@ def _expression(each: Input, base: Input | None) -> str:
     form = each.form
     if form is None:
         return each.text
-    text = (
-        f"{base.name}.as_strided({form.shape}, {form.strides}, {form.offset})"
-        if base
-        else _standalone_tensor(each, form)
-    )
+    if base:
+        text = f"{base.name}.as_strided({form.shape}, {form.strides}, {form.offset})"
+    else:
+        text = _standalone_tensor(each, form)
     text = f"{_parenthesized(text)}.conj()" if each.conjugate else text
     text = f"torch._neg_view({text})" if each.negative else text
     if base and base.requires_grad:
