@@ -7,7 +7,7 @@ import sys
 import pytest
 from command_line import diagnosis_in, is_gone, torchblame, write
 
-from torchblame.driver.run.endings import KILLED, ending_of, processes_in
+from torchblame.driver.run.endings import KILLED, Process, ending_of
 from torchblame.driver.run.processes.supervision import Exit
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.protocol import events
@@ -126,10 +126,9 @@ LAUNCHER = events.Raised(Failure(Ending.EXCEPTION, "ChildFailedError"), at=3, se
 
 
 def ending(first, second, statuses=(), end=None):
-    told = [LAUNCHER, *(events.RankEnded(*pair) for pair in enumerate(statuses))]
-    for rank, own in enumerate((first, second)):
-        told += [events.Speaker(), events.Ranked(rank), *own]
-    found = ending_of(processes_in(told), end or Exit(1))
+    launcher = Process([LAUNCHER, *(events.RankEnded(*pair) for pair in enumerate(statuses))])
+    ranks = [Process([events.Ranked(rank), *own]) for rank, own in enumerate((first, second))]
+    found = ending_of([launcher, *ranks], end or Exit(1))
     return str(found) if found else None
 
 

@@ -9,7 +9,7 @@ from torchblame.driver.investigate.job.reruns import baseline_for
 from torchblame.driver.run import preflight
 from torchblame.driver.run.folder import claimed
 from torchblame.driver.run.processes.launcher import Launcher, launching
-from torchblame.driver.run.reading import read_events
+from torchblame.driver.run.reading import read_processes
 from torchblame.driver.session.diagnosing import CAPTURE_IS_CODE
 from torchblame.model.checks.options import CheckOptions
 from torchblame.model.decisions import plan as plans
@@ -47,7 +47,7 @@ def replay_once(workload: Workload, out: Path, plan_file: Path | None, checks: C
 def _run(launcher: Launcher, plan: Plan, variant: str) -> int:
     with launcher.prepared(plan, variant) as (spec, environment):
         status = subprocess.run(launcher.workload_of(variant).argv, env=environment, check=False).returncode
-        fired = {event.id for event in read_events(Path(spec.events)) if isinstance(event, Refused)}
+        fired = {event.id for process in read_processes(Path(spec.events)) for event in process.each(Refused)}
     for id in plan.off:
         if id not in fired:
             click.echo(f"torchblame: the compiler never came to {id}", err=True)

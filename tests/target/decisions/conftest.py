@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from torchblame.driver.run.endings import Process
 from torchblame.driver.run.processes.supervision import Exit
 from torchblame.driver.run.reading import outcome_of
 from torchblame.model.decisions.plan import Plan
@@ -37,7 +38,7 @@ def under(places, tmp_path):
         torch.manual_seed(0)
         with in_force(plan, places, events.append):
             result = function()
-        return result, outcome_of(events, Exit(0), fresh=False, ours=tmp_path)
+        return result, outcome_of([Process(events)], Exit(0), fresh=False, ours=tmp_path)
 
     yield run
     torch._dynamo.reset()

@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -23,7 +23,7 @@ _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 class Process:
     """The events of one process."""
 
-    reported: list[Event] = field(default_factory=list)
+    reported: list[Event]
 
     def each(self, kind: type[E]) -> list[E]:
         return [event for event in self.reported if isinstance(event, kind)]
@@ -35,16 +35,6 @@ class Process:
     @property
     def is_compiling(self) -> bool:
         return sum(1 if event.busy else -1 for event in self.each(events.Compiling)) > 0
-
-
-def processes_in(run_events: Sequence[Event]) -> list[Process]:
-    processes = [Process()]
-    for event in run_events:
-        if isinstance(event, events.Speaker):
-            processes.append(Process())
-        else:
-            processes[-1].reported.append(event)
-    return processes
 
 
 def ending_of(processes: Sequence[Process], end: Exit) -> Failure | str | None:

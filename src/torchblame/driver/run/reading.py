@@ -3,14 +3,14 @@
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
-from torchblame.driver.run.endings import KILLED, LOST, Process, ending_of, processes_in
+from torchblame.driver.run.endings import KILLED, LOST, Process, ending_of
 from torchblame.driver.run.processes.supervision import Exit
 from torchblame.model.checks.comparison import Tally
 from torchblame.model.checks.mismatch import Coverage
@@ -28,12 +28,11 @@ _HOUSEKEEPING = {STATE, "__pycache__", ".pytest_cache", ".locks", "precompiled_h
 _OF_A_FAILURE = (events.Compared, events.CompileError, events.Holding, events.RanOut)
 
 
-def read_events(path: Path) -> list[Event]:
+def read_processes(path: Path) -> list[Process]:
     """Returns the events of each process in turn: by rank, and otherwise in the order of their first events."""
     files = sorted(path.parent.glob(f"{path.name}*"))
     processes = [Process(_since_the_last_cure(list(_decoded(file.read_bytes().splitlines())))) for file in files]
-    processes.sort(key=lambda process: process.rank or 0)
-    return [event for process in processes for event in (events.Speaker(), *process.reported)]
+    return sorted(processes, key=lambda process: process.rank or 0)
 
 
 class EventTail:
@@ -65,13 +64,13 @@ def _decoded(lines: Iterable[bytes]) -> Iterator[Event]:
             yield DECODER.decode(line)
 
 
-def outcome_of(run_events: list[Event], end: Exit, *, fresh: bool, ours: Path) -> Outcome:
+def outcome_of(processes: Sequence[Process], end: Exit, *, fresh: bool, ours: Path) -> Outcome:
     """Returns the outcome of a run. Files in `ours`, which is torchblame's folder, do not count as the script's."""
+    run_events = [event for process in processes for event in process.reported]
 
     def each(kind: type[E]) -> list[E]:
         return list(dict.fromkeys(event for event in run_events if isinstance(event, kind)))
 
-    processes = processes_in(run_events)
     ending = ending_of(processes, end)
     failure = ending if isinstance(ending, Failure) else None
     decisions = {id: decision for process in processes for id, decision in _decisions(process).items()}

@@ -11,10 +11,10 @@ import msgspec
 from msgspec import structs
 
 from torchblame import debug_log
-from torchblame.driver.run.endings import processes_in
+from torchblame.driver.run.endings import Process
 from torchblame.driver.run.journal import Journal
 from torchblame.driver.run.processes.supervision import Exit
-from torchblame.driver.run.reading import outcome_of, read_events
+from torchblame.driver.run.reading import outcome_of, read_processes
 from torchblame.model.decisions.plan import Plan
 from torchblame.model.errors import UsageError
 from torchblame.model.failure import Ending, Failure
@@ -86,8 +86,8 @@ class ByHand:
     def record(self, is_good: bool | None) -> None:
         """Enters the person's verdict on the wanted plan. None means that it cannot be tested."""
         assert self.wanted is not None
-        reported = list(_of_the_last_launch(read_events(self._step(self.wanted) / EVENTS)))
-        outcome = outcome_of(reported, Exit(0 if is_good else 1), fresh=True, ours=self._folder)
+        processes = list(_of_the_last_launch(read_processes(self._step(self.wanted) / EVENTS)))
+        outcome = outcome_of(processes, Exit(0 if is_good else 1), fresh=True, ours=self._folder)
         if is_good is None:
             outcome = Outcome(void="it was skipped")
         elif not outcome.called_compile:
@@ -104,16 +104,13 @@ class ByHand:
         return self._folder / "steps" / hashlib.sha256(msgspec.json.encode(request)).hexdigest()[:12]
 
 
-def _of_the_last_launch(reported: list[events.Event]) -> Iterator[events.Event]:
-    """Yields a step's events less the endings of earlier launches, since only the last was judged."""
-    processes = processes_in(reported)
+def _of_the_last_launch(processes: list[Process]) -> Iterator[Process]:
+    """Yields a step's processes less the endings of earlier launches, since only the last was judged."""
     for index, process in enumerate(processes):
         later = [each for each in processes[index + 1 :] if (each.rank or 0) == (process.rank or 0)]
         outdated = _ENDINGS if any(each.each(events.Hooked) for each in later) else ()
-        yield events.Speaker()
-        yield from (
-            event for event in process.reported if not isinstance(event, outdated) and not _is_the_persons_doing(event)
-        )
+        current = (event for event in process.reported if not isinstance(event, outdated))
+        yield Process([event for event in current if not _is_the_persons_doing(event)])
 
 
 def _is_the_persons_doing(event: events.Event) -> bool:

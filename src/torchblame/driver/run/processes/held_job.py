@@ -7,11 +7,10 @@ import time
 from collections import defaultdict
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import NoReturn
 
 from torchblame.driver.run.processes.running import Running
 from torchblame.driver.run.processes.supervision import KEPT_OUTPUT, CancelledError, Exit
-from torchblame.driver.run.reading import outcome_of, read_events
+from torchblame.driver.run.reading import outcome_of, read_processes
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Plan, Rung
 from torchblame.model.failure import Ending
@@ -63,7 +62,7 @@ class HeldJob:
             end = self._run(server := self._take_fork(call), probe, limit, cancelled)
             self._idle_forks[call].append(server)
         events = Path(probe.spec.events)
-        return outcome_of(read_events(events), end, fresh=in_place, ours=events.parent)
+        return outcome_of(read_processes(events), end, fresh=in_place, ours=events.parent)
 
     def go_on(self, call: str, cure: Plan, limit: float, cancelled: threading.Event) -> Outcome:
         """Lets the job continue under the cure, and returns when it has ended or is held again."""
@@ -127,8 +126,12 @@ class HeldJob:
         while not (ending := next(filter(Path.exists, (status, server.status)), None)):
             if cancelled.is_set():
                 raise CancelledError
-            if time.monotonic() > started + (limit if server is holder else min(limit, self._fork_timeout)):
-                self._give_up(server, holder, limit)
+            if server is holder and time.monotonic() > started + limit:
+                raise self._lost(f"a probe in the job's own process had no end after {limit:g} s")
+            if server is not holder and time.monotonic() > started + min(limit, self._fork_timeout):
+                with suppress(ProcessLookupError, FileNotFoundError):
+                    os.kill(int(server.pid.read_bytes()), signal.SIGKILL)
+                raise ForkFailedError
             with self._lock:
                 if not holder.is_attended() and not status.exists():
                     raise self._lost("the job's process ended while it was held")
@@ -142,13 +145,6 @@ class HeldJob:
         printed = probe.file(server.name, "output")
         output = printed.read_bytes()[-KEPT_OUTPUT:].decode(errors="replace") if printed.exists() else ""
         return Exit(int(ending.read_bytes()), seconds=time.monotonic() - started, output=output)
-
-    def _give_up(self, server: Mailbox, holder: Mailbox, limit: float) -> NoReturn:
-        if server is holder:
-            raise self._lost(f"a probe in the job's own process had no end after {limit:g} s")
-        with suppress(ProcessLookupError, FileNotFoundError):
-            os.kill(int(server.pid.read_bytes()), signal.SIGKILL)
-        raise ForkFailedError
 
     def _lost(self, reason: str) -> HoldLostError:
         self._loss = self._loss or reason

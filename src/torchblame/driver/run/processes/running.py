@@ -7,9 +7,8 @@ from pathlib import Path
 
 from msgspec import structs
 
-from torchblame.driver.run.endings import processes_in
 from torchblame.driver.run.processes.supervision import CancelledError, Child, Limit, Supervision
-from torchblame.driver.run.reading import EventTail, outcome_of, read_events
+from torchblame.driver.run.reading import EventTail, outcome_of, read_processes
 from torchblame.model.protocol import events
 from torchblame.model.protocol.held import HeldCall
 from torchblame.model.protocol.outcome import Outcome
@@ -52,11 +51,11 @@ class Running:
             if self.spec.goes_on:  # It is the user's real run, and may want to save its work.
                 self.supervision.interrupt(_TIME_TO_SAVE)
             raise
-        waiting, run_events = self.waiting(), read_events(Path(self.spec.events))
-        outcome = outcome_of(run_events, end or self.supervision.so_far(1), fresh=self._fresh, ours=self._scratch)
+        waiting, processes = self.waiting(), read_processes(Path(self.spec.events))
+        outcome = outcome_of(processes, end or self.supervision.so_far(1), fresh=self._fresh, ours=self._scratch)
         if end:
             return outcome
-        holder = next(each for each in processes_in(run_events) if events.Holding(waiting[0]) in each.reported)
+        holder = next(each for each in processes if events.Holding(waiting[0]) in each.reported)
         failure = structs.replace(waiting[0].failure, ranks=() if holder.rank is None else (holder.rank,))
         faulty = [event.tally for event in holder.each(events.Compared) if event.tally.fault]
         tally = structs.replace(outcome.tally, fault=faulty[-1].fault) if outcome.tally and faulty else outcome.tally
