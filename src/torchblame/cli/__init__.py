@@ -104,9 +104,8 @@ def replay(folder: Path, once: bool, plan: Path | None, show: bool, **options: A
         from torchblame.driver.report.text import printable
         from torchblame.model.programs.script import replay_script
 
-        click.echo(
-            printable(replay_script(capture.load(folder).program, [str(folder / capture.TENSORS)]).text), nl=False
-        )
+        script = replay_script(capture.load(folder).program, [str(folder / capture.TENSORS)])
+        click.echo(printable(script.text), nl=False)
     elif once or plan:
         from torchblame.cli.probe import replay_once
 
@@ -160,9 +159,8 @@ def _diagnose(
 
     capture_limit = int(options.pop("capture_limit", capture.DEFAULT_LIMIT / _MIB) * _MIB)
     limits = Limits(timeout, jobs, budget and budget * 60, capture_limit, "scope" in options and options["scope"].go_on)
-    sys.exit(
-        diagnose(command, workload, Options(limits=limits, input=repeatable_input(), **options)).verdict.exit_status
-    )
+    diagnosis = diagnose(command, workload, Options(limits=limits, input=repeatable_input(), **options))
+    sys.exit(diagnosis.verdict.exit_status)
 
 
 @main.command(cls=WorkloadCommand)

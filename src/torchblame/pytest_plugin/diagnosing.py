@@ -113,9 +113,8 @@ def _verdict_in(out: Path) -> Verdict | None:
 
 def _folder_name(test: str) -> str:
     """Returns a name of the test's own, even if its parameters differ from another's only in punctuation."""
-    name = re.sub(r"[^\w.]+", "-", os.path.basename(test.partition("::")[0]) + "::" + test.partition("::")[2]).strip(
-        "-"
-    )
+    path, _, rest = test.partition("::")
+    name = re.sub(r"[^\w.]+", "-", f"{os.path.basename(path)}::{rest}").strip("-")
     return f"{name[:_LONGEST_NAME]}-{hashlib.sha256(os.fsencode(test)).hexdigest()[:6]}"
 
 

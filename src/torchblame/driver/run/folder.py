@@ -96,10 +96,10 @@ class Folder:
                 with suppress(OSError):  # It goes only if it is empty.
                     (root / parent).rmdir()
 
-    def clear_results(self, names: Sequence[str] = RESULTS) -> None:
+    def clear_results(self) -> None:
         """Removes results of an earlier run, and the files of its graphs, so that none is taken for this run's."""
-        self.check_results(names)
-        for name in (*names, *self._graph_files()):
+        self.check_results(RESULTS)
+        for name in (*RESULTS, *self._graph_files()):
             (self.path / name).unlink(missing_ok=True)
             self._forget(name)
 

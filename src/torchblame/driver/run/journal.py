@@ -46,29 +46,22 @@ def header_for(workload: Workload, torch: str | None, timeout: float | None, che
     return Header(workload=workload, torch=torch, timeout=timeout, checks=checks, files=files)
 
 
-class Journal:
+class Journal(dict[Request, Outcome]):
+    """The outcome of each request so far. Only `add` writes one to the file."""
+
     def __init__(self, path: Path, outcomes: dict[Request, Outcome]) -> None:
-        self._path, self._outcomes = path, outcomes
-        self._lock = threading.Lock()
-
-    def __len__(self) -> int:
-        return len(self._outcomes)
-
-    def __contains__(self, request: Request) -> bool:
-        return request in self._outcomes
-
-    def __getitem__(self, request: Request) -> Outcome:
-        return self._outcomes[request]
+        super().__init__(outcomes)
+        self._path, self._lock = path, threading.Lock()
 
     @property
     def has_capture(self) -> bool:
-        return any(outcome.capture for outcome in self._outcomes.values())
+        return any(outcome.capture for outcome in self.values())
 
     def add(self, request: Request, outcome: Outcome) -> None:
         line = msgspec.json.encode(_Entry(request, outcome, _digests(outcome.footprint.imported)))
         with self._lock, self._path.open("ab") as file:
             file.write(line + b"\n")
-            self._outcomes[request] = outcome
+            self[request] = outcome
 
 
 def start(path: Path, header: Header) -> Journal:

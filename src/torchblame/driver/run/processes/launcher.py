@@ -58,11 +58,10 @@ Hosting = Callable[[Path, Places], FunctionHost]
 
 @dataclass(frozen=True)
 class _Ready:
+    variant: Variant
     workload: Workload
     disguise: Disguise | None = None
     prelude: str | None = None
-    is_replay: bool = False
-    runs_users_code: bool = True
 
 
 class Launcher:
@@ -80,7 +79,7 @@ class Launcher:
     ) -> None:
         self._checks, self._may_warm, self.host = checks, warm, host
         started = Workload(Form.SCRIPT, host.script, (), workload.cwd) if host.script else workload
-        self._variants = {"": _Ready(started)}
+        self._variants = {"": _Ready(Variant(), started)}
         self.workload, self.scratch, self._mark = started, scratch, mark
         self._for_the_script = bisector.variables_for(workload)
         self._feeder = RepeatedStdin(input, scratch / "input")
@@ -116,13 +115,7 @@ class Launcher:
         for link, target in variant.beside:
             (folder / link).symlink_to(target)
         disguise = structs.replace(variant.disguise, file=str(script)) if variant.disguise else None
-        self._variants[name] = _Ready(
-            workload,
-            disguise,
-            str(prelude) if variant.prelude else None,
-            is_replay=bool(variant.script),
-            runs_users_code=not variant.script or variant.is_the_job or variant.imports_users_code,
-        )
+        self._variants[name] = _Ready(variant, workload, disguise, str(prelude) if variant.prelude else None)
         return name
 
     def start_warming(self) -> None:
@@ -209,10 +202,9 @@ class Launcher:
         with tempfile.TemporaryDirectory(prefix="probe-", dir=self.scratch, ignore_cleanup_errors=True) as name:
             folder = Path(name)
             checks, ready = self._checks, self._variants[variant]
-            if ready.is_replay:  # Calls are counted otherwise than in the script.
-                checks = structs.replace(
-                    checks, checking=Checking(rtol=checks.checking.rtol, atol=checks.checking.atol)
-                )
+            if ready.variant.script:  # Calls are counted otherwise than in the script.
+                tolerances = Checking(rtol=checks.checking.rtol, atol=checks.checking.atol)
+                checks = structs.replace(checks, checking=tolerances)
             # A workaround must not be defeated by what the first run left in the graph caches.
             shares = plan.caches is Caches.USER and (ready.prelude is not None or more.get("watch_footprint"))
             places = places_for(plan, self.scratch, self.scratch if shares else folder, is_cure="gate" in more)
@@ -235,8 +227,10 @@ class Launcher:
         listener: Listener | None = None,
         **more: Any,
     ) -> Outcome:
+        variant = self._variants[request.variant].variant
+        runs_users_code = not variant.script or variant.is_the_job or variant.imports_users_code
         with ExitStack() as stack:
-            start = self.files.begin() if self.files and self._variants[request.variant].runs_users_code else None
+            start = self.files.begin() if self.files and runs_users_code else None
             if self.files and start:
                 stack.callback(self.files.end, start)
             prepared = self.prepared(request.plan, request.variant, undo_log=start and start.log, **more)

@@ -29,7 +29,10 @@ MARK_VARIABLE = "TORCHBLAME_RUN"
 def reaping(scratch: Path) -> Iterator[tuple[dict[str, str], Path]]:
     """Yields the mark, as variables to add to the environment of each process, and a plain path to `scratch`."""
     mark = uuid.uuid4().hex
-    link = "" if is_plain(scratch) else os.path.join(_plain_temporary_folder(), f"torchblame-{mark}")
+    link = ""
+    if not is_plain(scratch):
+        temporary = tempfile.gettempdir()
+        link = os.path.join(temporary if is_plain(Path(temporary)) else "/tmp", f"torchblame-{mark}")
     folder = Folder(scratch.parent.parent)
     is_in_folder = folder.scratch == scratch
     with ExitStack() as stack:
@@ -48,10 +51,6 @@ def reaping(scratch: Path) -> Iterator[tuple[dict[str, str], Path]]:
         if link:
             os.symlink(scratch, link)
         yield {MARK_VARIABLE: mark}, Path(link or scratch)
-
-
-def _plain_temporary_folder() -> str:
-    return tempfile.gettempdir() if is_plain(Path(tempfile.gettempdir())) else "/tmp"
 
 
 def main(mark: str, link: str, originals: str) -> None:

@@ -90,9 +90,13 @@ class RayCluster:
                 outcome: Outcome = ray.get(result)
             except RayError as error:
                 self._progress.tell(f"A worker was lost, so its probe will run again: {_reason(error)}")
-                self._release(worker, is_lost=True)
+                with self._lock:
+                    self._busy.remove(worker)
+                    ray.kill(worker)
             else:
-                self._release(worker, is_lost=False)
+                with self._lock:
+                    self._busy.remove(worker)
+                    self._idle.append(worker)
                 return outcome
         raise StoppedError(f"{MOST_LOSSES} workers in a row were lost on one probe")
 
@@ -137,14 +141,6 @@ class RayCluster:
             resources = {"num_cpus": needs["CPU"], "num_gpus": needs["GPU"], "memory": int(needs["memory"]) or None}
             worker = ray.remote(Worker).options(**resources, max_concurrency=2).remote()
             self._starting[worker.unpack.remote(self._setup)] = worker
-
-    def _release(self, worker: Any, *, is_lost: bool) -> None:
-        with self._lock:
-            self._busy.remove(worker)
-            if is_lost:
-                ray.kill(worker)
-            else:
-                self._idle.append(worker)
 
     def _pack(self, footprint: Footprint) -> WorkerSetup:
         """Returns what a worker needs to run the workload: its files, its import paths and its variables."""
