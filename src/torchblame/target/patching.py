@@ -25,6 +25,7 @@ def resolve(path: str) -> Any:
 
 
 def _holder(path: str) -> tuple[Any, str]:
+    resolve(path)  # Raises if the attribute itself is missing.
     module, _, attributes = path.partition(":")
     parents, _, name = attributes.rpartition(".")
     return resolve(f"{module}:{parents}"), name
@@ -33,7 +34,6 @@ def _holder(path: str) -> tuple[Any, str]:
 @contextmanager
 def replaced(path: str, value: object) -> Iterator[None]:
     """Puts `value` at `path`, and afterwards restores exactly what was there, unless another has taken its place."""
-    resolve(path)
     holder, name = _holder(path)
     inherited = name not in vars(holder)
     found = inspect.getattr_static(holder, name)
@@ -54,7 +54,6 @@ def wrapped(path: str, around: Callable[..., Any], *, takes: tuple[str, ...] = (
 
     `takes` names the leading parameters that `around` relies on.
     """
-    resolve(path)
     found = inspect.getattr_static(*_holder(path))
     binding = type(found) if isinstance(found, (staticmethod, classmethod)) else None
     original = found.__func__ if binding else found

@@ -12,8 +12,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
-
 from torchblame.model.decisions.decision import Decision, decision_id
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import STORED_ENTRIES, Caches
@@ -24,17 +22,11 @@ from torchblame.target.decisions.settings import current, forced
 from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.patching import Patch, UnavailableError, patches, resolve, wrapped
 
-
-class _GraphCache(Struct, frozen=True):
-    name: str
-    path: str
-    folder: str
-
-
 _GRAPH_CACHES = (
-    _GraphCache("AOTAutogradCache", "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache", "aotautograd"),
-    _GraphCache("FxGraphCache", "torch._inductor.codecache:FxGraphCache", "fxgraph"),
+    ("torch._functorch._aot_autograd.autograd_cache", "AOTAutogradCache", "aotautograd"),
+    ("torch._inductor.codecache", "FxGraphCache", "fxgraph"),
 )
+"""The module, the class and the folder of each."""
 _IN_THE_KEYS = Setting("functorch.enable_remote_autograd_cache", False)
 """A setting that is in torch's cache keys: even turning its None into False would hide the user's entries."""
 # These would write outside the output folder.
@@ -50,7 +42,8 @@ _SHARED_STORES = (
 @contextmanager
 def hook(board: Switchboard, places: Places) -> Iterator[None]:
     as_it_is = board.plan.caches is Caches.USER
-    theirs = users_cache(places)
+    chosen = os.environ.get(CACHE_VARIABLE)  # The script itself may have chosen the folder that a plain run would use.
+    theirs = Path(chosen if chosen and chosen != places.kernels else places.users_cache)
     with ExitStack() as stack:
         stack.enter_context(_compiling_into(places.kernels))
         stack.enter_context(borrowing_kernels(theirs if as_it_is else Path(places.first_kernels), links=as_it_is))
@@ -58,10 +51,11 @@ def hook(board: Switchboard, places: Places) -> Iterator[None]:
             with suppress(UnavailableError):
                 if setting != _IN_THE_KEYS or current(setting) or not as_it_is:
                     stack.enter_context(forced(setting))
-        for cache in _GRAPH_CACHES:
-            stack.enter_context(_relocated(cache, Path(places.graphs), theirs if as_it_is else None))
-            switch = GRAPH_CACHES[cache.name]
-            decision = Decision(Kind.CACHE, decision_id(Kind.CACHE, cache.name), cache.name, detail=switch.statement)
+        for module, name, folder in _GRAPH_CACHES:
+            source = theirs / folder if as_it_is else None
+            stack.enter_context(_relocated(f"{module}:{name}", Path(places.graphs, folder), source))
+            switch = GRAPH_CACHES[name]
+            decision = Decision(Kind.CACHE, decision_id(Kind.CACHE, name), name, detail=switch.statement)
             if board.plan.caches is Caches.OFF or not board.decide(decision):
                 stack.enter_context(forced(switch))
         if board.is_named_off(STORED_ENTRIES) and not as_it_is:
@@ -102,12 +96,6 @@ _STALE_BISECTOR = (
 )
 
 
-def users_cache(places: Places) -> Path:
-    """Returns the cache folder that a plain run would use. The script itself may have chosen it."""
-    now = os.environ.get(CACHE_VARIABLE)
-    return Path(now if now and now != places.kernels else places.users_cache)
-
-
 def borrowing_kernels(source: Path, *, links: bool) -> Patch:
     """Links to kernels that another folder has already built, in place of building them again.
 
@@ -128,15 +116,13 @@ def borrowing_kernels(source: Path, *, links: bool) -> Patch:
 
 
 @patches
-def _relocated(cache: _GraphCache, graphs: Path, source: Path | None) -> Iterator[Patch]:
-    ours = graphs / cache.folder
-
+def _relocated(cache: str, ours: Path, source: Path | None) -> Iterator[Patch]:
     def folder_for_key(original: Callable[..., str], *args: Any) -> str:
         folder = original(*args)
         if source and not os.path.exists(folder):
             with suppress(OSError):
-                shutil.copytree(source / cache.folder / Path(folder).relative_to(ours), folder)
+                shutil.copytree(source / Path(folder).relative_to(ours), folder)
         return folder
 
-    yield wrapped(f"{cache.path}._get_tmp_dir", lambda original, *args: str(ours))
-    yield wrapped(f"{cache.path}._get_tmp_dir_for_key", folder_for_key)
+    yield wrapped(f"{cache}._get_tmp_dir", lambda original, *args: str(ours))
+    yield wrapped(f"{cache}._get_tmp_dir_for_key", folder_for_key)

@@ -1,7 +1,7 @@
 """Puts a plan into force in this process."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -24,11 +24,9 @@ from torchblame.target.decisions.inductor import (
 )
 from torchblame.target.decisions.switchboard import Adapt, Switchboard
 from torchblame.target.frontends import torch_compile
-from torchblame.target.patching import UnavailableError
+from torchblame.target.patching import Patch, UnavailableError
 
-Hook = Callable[[Switchboard], AbstractContextManager[None]]
-
-DECISION_HOOKS: dict[str, Hook] = {
+DECISION_HOOKS: dict[str, Callable[[Switchboard], Patch]] = {
     "compiled autograd": capture.hook,
     "functions and guards": frames.hook,
     "statements": statements.hook,

@@ -12,15 +12,8 @@ from torchblame.target.patching import resolve
 
 
 def backend_for(rung: Rung, options: Mapping[str, Any]) -> Backend:
-    """Returns the backend of a rung, under the script's own Inductor options."""
-    backends: dict[Rung, Callable[..., Any]] = {
-        Rung.NONE: _as_captured,
-        Rung.DYNAMO: _as_captured,
-        Rung.AOT_AUTOGRAD: _functionalized,
-        Rung.DECOMPOSITION: _decomposed,
-        Rung.INDUCTOR: _inductor,
-    }
-    return functools.partial(backends[rung], options=dict(options))
+    """Returns the backend of a rung below `FULL`, under the script's own Inductor options."""
+    return functools.partial(_compile, rung=rung, options=dict(options))
 
 
 def boxed(gm: Any, example_inputs: object = None) -> Callable[[list[Any]], Any]:
@@ -35,19 +28,17 @@ def boxed(gm: Any, example_inputs: object = None) -> Callable[[list[Any]], Any]:
     return run
 
 
-def _as_captured(gm: Any, example_inputs: list[Any], options: dict[str, Any]) -> Any:
+def _compile(gm: Any, example_inputs: list[Any], *, rung: Rung, options: dict[str, Any]) -> Any:
+    if rung is Rung.INDUCTOR:
+        return resolve("torch._inductor.compile_fx:compile_fx")(gm, example_inputs, config_patches=options)
+    if rung is Rung.DECOMPOSITION:
+        with torch._inductor.config.patch(options):
+            table = resolve("torch._inductor.decomposition:select_decomp_table")()
+            min_cut = resolve("torch._functorch.partitioners:min_cut_rematerialization_partition")
+            return _aot_autograd(gm, example_inputs, table, min_cut)
+    if rung is Rung.AOT_AUTOGRAD:
+        return _aot_autograd(gm, example_inputs, None, resolve("torch._functorch.partitioners:default_partition"))
     return gm.forward
-
-
-def _functionalized(gm: Any, example_inputs: list[Any], options: dict[str, Any]) -> Any:
-    return _aot_autograd(gm, example_inputs, None, resolve("torch._functorch.partitioners:default_partition"))
-
-
-def _decomposed(gm: Any, example_inputs: list[Any], options: dict[str, Any]) -> Any:
-    with torch._inductor.config.patch(options):
-        table = resolve("torch._inductor.decomposition:select_decomp_table")()
-        min_cut = resolve("torch._functorch.partitioners:min_cut_rematerialization_partition")
-        return _aot_autograd(gm, example_inputs, table, min_cut)
 
 
 def _aot_autograd(gm: Any, example_inputs: list[Any], decompositions: object, partition: object) -> Any:
@@ -60,7 +51,3 @@ def _aot_autograd(gm: Any, example_inputs: list[Any], decompositions: object, pa
     )
     with torch._functorch.config.patch(unlift_effect_tokens=True):
         return backend(gm, example_inputs)
-
-
-def _inductor(gm: Any, example_inputs: list[Any], options: dict[str, Any]) -> Any:
-    return resolve("torch._inductor.compile_fx:compile_fx")(gm, example_inputs, config_patches=options)

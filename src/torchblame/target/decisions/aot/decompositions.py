@@ -20,6 +20,7 @@ from torchblame.model.protocol.events import Traced
 from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.patching import assigned, resolve, wrapped
 
+_PROXY_TENSOR = "torch.fx.experimental.proxy_tensor"
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _ABOVE_AUTOGRAD = {_COMPOSITE, *(key for name, key in _COMPOSITE.__members__.items() if name.startswith("Autograd"))}
 
@@ -84,13 +85,10 @@ def hook(board: Switchboard) -> Iterator[None]:
         return original(*args, **kwargs)
 
     with ExitStack() as stack:
-        for path, around, takes in (
-            ("torch._functorch.aot_autograd:create_aot_state", create_state, ()),
-            ("torch._functorch._aot_autograd.graph_capture:_create_graph", create_graph, ()),
-            ("torch.fx.experimental.proxy_tensor:maybe_handle_decomp", from_table, ("proxy_mode", "op")),
-            ("torch._inductor.graph:make_fallback", make_fallback, ("op",)),
-        ):
-            stack.enter_context(wrapped(path, around, takes=takes))
+        stack.enter_context(wrapped("torch._functorch.aot_autograd:create_aot_state", create_state))
+        stack.enter_context(wrapped("torch._functorch._aot_autograd.graph_capture:_create_graph", create_graph))
+        stack.enter_context(wrapped(f"{_PROXY_TENSOR}:maybe_handle_decomp", from_table, takes=("proxy_mode", "op")))
+        stack.enter_context(wrapped("torch._inductor.graph:make_fallback", make_fallback, takes=("op",)))
         for op, key, native in _python_kernels():
             kernel = op.py_kernels[key]
             stack.callback(_set_kernel, op, key, kernel)
@@ -100,7 +98,7 @@ def hook(board: Switchboard) -> Iterator[None]:
 
 def _table(mode: Any) -> Any:
     table = getattr(mode, "decomposition_table", None)
-    return resolve("torch.fx.experimental.proxy_tensor:CURRENT_DECOMPOSITION_TABLE") if table is None else table
+    return resolve(f"{_PROXY_TENSOR}:CURRENT_DECOMPOSITION_TABLE") if table is None else table
 
 
 def _identify(board: Switchboard, tracing: _TracingState, op: Any, is_python_kernel: bool) -> Decision | None:

@@ -21,13 +21,13 @@ _COMPILE_FX = "torch._inductor.compile_fx"
 @patches
 def hook(board: Switchboard) -> Iterator[Patch]:
     # The backward is compiled at the first backward(), long after Dynamo has returned.
-    graphs: dict[int, Graph] = {}
+    graphs: dict[int | None, Graph] = {}
     view_to_reshape = resolve(f"{_COMPILE_FX}:view_to_reshape")
     switch = resolve("torch._inductor.utils:BoxedBool")
 
     def compile_inner(original: Callable[..., Any], gm: Any, *args: Any, **kwargs: Any) -> Any:
         number = kwargs.get("graph_id")
-        graph = graphs.get(number, board.graph) if number is not None else board.graph
+        graph = graphs.get(number, board.graph)
         if graph is None:
             return original(gm, *args, **kwargs)
         if number is not None:

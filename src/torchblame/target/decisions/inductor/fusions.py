@@ -44,8 +44,7 @@ def hook(board: Switchboard) -> Iterator[Patch]:
         return fused
 
     def group_foreach(original: Callable[..., Any], scheduler: Any) -> None:
-        names = [name for group in virtual.graph.lists.values() for name in group] if board.graph else []
-        if names:
+        if board.graph and (names := [name for group in virtual.graph.lists.values() for name in group]):
             leaves = [scheduler.name_to_node[name] for name in names if name in scheduler.name_to_node]
             nodes = [node for leaf in leaves for node in nodes_behind(leaf)[:1]]
             if not board.decide(board.about(Kind.FUSION, board.id(Kind.FUSION, "foreach"), "foreach fusion", nodes)):
