@@ -138,11 +138,10 @@ class _FileGuard:
         def audit(event: str, args: tuple[Any, ...]) -> None:
             if event not in watched or _EVENTS is None:  # Python clears a module's names as it shuts down.
                 return
-            if event in _EVENTS:
-                if event != "open" or args[2] & _WRITING:
-                    self.before(partial(_EVENTS[event], *args), sys._getframe().f_back)
-            else:
+            if event not in _EVENTS:
                 self.before(partial(_program, sys._getframe().f_back), None)
+            elif event != "open" or args[2] & _WRITING:
+                self.before(partial(_EVENTS[event], *args), sys._getframe().f_back)
 
         def saves(path: object) -> None:
             if isinstance(path, (str, bytes, os.PathLike)):

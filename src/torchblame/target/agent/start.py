@@ -12,7 +12,7 @@ from msgspec import structs
 
 from torchblame.debug_log import swallowed, writing_to
 from torchblame.model.protocol.events import Void
-from torchblame.model.protocol.spec import ProbeSpec, read_spec
+from torchblame.model.protocol.spec import ProbeSpec, plan_behind, read_spec
 from torchblame.target import ranks
 from torchblame.target.agent import footprint, reporting, watching
 from torchblame.target.agent.imports import uncollected, when_imported
@@ -80,7 +80,6 @@ def enter() -> None:
 
 
 def _when_known(spec: ProbeSpec) -> ProbeSpec:
-    from torchblame.model.protocol.spec import plan_behind
     from torchblame.target.hosts.warmup import prepare
 
     assert spec.gate

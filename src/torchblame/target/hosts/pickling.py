@@ -6,7 +6,6 @@ import marshal
 import pickle
 import sys
 import types
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -33,10 +32,6 @@ def _main_globals() -> dict[str, Any]:
 
 def _custom_op(name: str) -> Any:
     return resolve("torch._library.custom_ops:OPDEFS")[name]
-
-
-def _compiled_again(context: Any, function: Callable[..., Any]) -> Any:
-    return context(function)
 
 
 def is_compiled(function: object) -> bool:
@@ -68,7 +63,7 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, torch.library.CustomOpDef):
             return _custom_op, (value._qualname,)
         if context := _context_of(value):
-            return _compiled_again, (context, value._torchdynamo_orig_callable)
+            return context, (value._torchdynamo_orig_callable,)
         return super().reducer_override(value)
 
 

@@ -15,7 +15,6 @@ _BACKENDS = {
 
 
 def hooks(recorder: Recorder) -> Hooks:
-
     def define(language: str, original: Callable[..., Any], backend: Any, *args: Any, **kwargs: Any) -> Any:
         name = original(backend, *args, **kwargs)
         if recorder.part:

@@ -1,7 +1,6 @@
 """What each pass changed."""
 
 import functools
-import threading
 from collections.abc import Callable
 from difflib import SequenceMatcher
 from typing import Any
@@ -24,28 +23,21 @@ _UNOBSERVED = (
 )
 
 
-class _Nesting(threading.local):
-    inside = False
-    """Whether a pass is running. Any that it runs in turn is counted as part of it."""
-
-
 def hooks(recorder: Recorder) -> Hooks:
-    nesting = _Nesting()
-
     def watch(target: Any, name: Callable[[], str], phase: str | None, apply: Callable[[], Any]) -> Any:
         subject = recorder.subject
-        if subject is None or nesting.inside:
+        if subject is None or recorder.in_pass:
             return apply()
         before = result = None
         with recorder.guard("a pass"):
             before = GraphSnapshot(getattr(target, "graph", target))
-        nesting.inside, finished = True, False
+        recorder.in_pass, finished = True, False
         try:
             result = apply()
             finished = True
             return result
         finally:
-            nesting.inside = False
+            recorder.in_pass = False
             if before is not None:
                 with recorder.guard("a pass"):
                     holder = result if hasattr(result, "graph") else target

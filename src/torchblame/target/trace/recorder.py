@@ -40,6 +40,8 @@ class Recorder(threading.local):
     """The graph that this thread is compiling. Where there is none, nothing is recorded."""
     part: str | None = None
     """The part that Inductor is working on."""
+    in_pass: bool = False
+    """Whether a pass is running. Any that it runs in turn is counted as part of it."""
 
     def __init__(self, send: Callable[[bytes], None]) -> None:
         self._send = send

@@ -51,11 +51,8 @@ def _catches_by_name(code: CodeType, line: int, kind: type) -> bool:
 
 def _blocks_around(code: CodeType, line: int) -> list[ast.Try | ast.With]:
     """Returns the `try` and `with` blocks of this very function whose body holds the line."""
-    return [each for each in _blocks_in(code.co_filename) if code.co_firstlineno <= each.lineno <= line <= _end(each)]
-
-
-def _end(block: ast.Try | ast.With) -> int:
-    return block.body[-1].end_lineno or 0
+    own = (each for each in _blocks_in(code.co_filename) if each.lineno >= code.co_firstlineno)
+    return [each for each in own if each.lineno <= line <= (each.body[-1].end_lineno or 0)]
 
 
 @functools.lru_cache(maxsize=32)
