@@ -27,6 +27,7 @@ class _Appending(logging.Handler):
 
 log = logging.Logger("torchblame")
 """It is outside `logging`'s tree, so the program's configuration neither prints nor silences it."""
+log.manager = logging.Manager(logging.root)  # `logging.disable` acts on the common one.
 log.addHandler(_file := _Appending())
 _file.setFormatter(logging.Formatter("%(asctime)s %(process)d %(module)s: %(message)s"))
 _swallowed: Counter[tuple[str, int]] = Counter()

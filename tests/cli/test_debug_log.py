@@ -13,6 +13,7 @@ JOB = """
     from torchblame.debug_log import swallowing
 
     logging.config.dictConfig({"version": 1})
+    logging.disable()
     with swallowing("dividing"):
         1 / 0
     sys.exit(0 if compile_and_run(13) else 1)

@@ -72,7 +72,8 @@ def shortages(error: BaseException) -> Iterator[RanOut]:
     words = "" if number or _is_check(root) else _text(root)
     if isinstance(root, MemoryError) or number == errno.ENOMEM or _OUT_OF_MEMORY.search(words):
         yield RanOut(Shortage.MEMORY)
-    if any(number == each or os.strerror(each) in words for each in (errno.ENOSPC, errno.EDQUOT)):
+    told = "" if _is_check(root) else "".join(traceback.format_exception(root, limit=0))  # With its causes.
+    if any(number == each or os.strerror(each) in told for each in (errno.ENOSPC, errno.EDQUOT)):
         yield RanOut(Shortage.DISK)
 
 

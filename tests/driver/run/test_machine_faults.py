@@ -61,6 +61,11 @@ def test_a_full_disk_is_known_by_the_error_and_not_by_what_the_script_prints(fol
     assert torchblame(*RUN, *JOB, cwd=folder).stdout.startswith("inconclusive: the disk is full")
 
 
+def test_a_full_disk_is_known_behind_the_scripts_own_error(folder):
+    job(folder, "if runs == 5: raise RuntimeError('not saved') from OSError(28, os.strerror(28))")
+    assert torchblame(*RUN, *JOB, cwd=folder).stdout.startswith("inconclusive: the disk is full")
+
+
 def can_mount():
     command = [*IN_A_MOUNT_NAMESPACE, "mount", "-t", "tmpfs", "none", "/mnt"]
     return shutil.which("unshare") and subprocess.run(command, capture_output=True, check=False).returncode == 0

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-import shutil
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -202,8 +202,10 @@ class Pool:
             outcome = host.run(request, subject, hold=hold and self.cluster is None)
             ending = outcome.void or outcome.failure or "passes"
             log.debug("%s, %.1f s: %s: %s", type(host).__name__, outcome.seconds, request, ending)
-            if Shortage.DISK in outcome.shortages or shutil.disk_usage(self._folder.path).free < _LEAST_ROOM:
-                raise StoppedError("the disk is full")  # Events may have been lost.
+            if Shortage.DISK in outcome.shortages:
+                raise StoppedError("the disk is full")
+            with tempfile.TemporaryFile(dir=self._folder.scratch) as room:
+                room.write(bytes(_LEAST_ROOM))  # Without it, be it for a quota, events may have been lost.
             went_on = isinstance(subject, HeldProbe) and subject.part is HeldPart.REST
             if last_try or went_on or not self._was_starved(outcome):
                 self._journal.add(request, outcome)

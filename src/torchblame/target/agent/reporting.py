@@ -20,7 +20,7 @@ _ranked: set[str] = set()
 
 
 def appender(path: str) -> Emit:
-    """Returns an `Emit` that gives each process its own file beside `path`, so that ranks can be events apart."""
+    """Returns an `Emit` that gives each process its own file beside `path`, so that ranks can be told apart."""
 
     def emit(event: Event) -> None:
         file = _files.setdefault((path, os.getpid()), f"{path}.{time.time_ns()}-{os.getpid()}")
