@@ -29,8 +29,12 @@ def test_the_driver_and_the_probes_write_one_log_that_only_verbose_shows(folder)
     assert "dividing" not in quiet.stdout + quiet.stderr
 
     verbose = torchblame("run", "--verbose", "--resume", *command, cwd=folder)
-    assert ("Started by" in verbose.stderr, "dividing" in verbose.stderr) == (True, False)
+    assert (verbose.stderr.count("Started by"), "lowering:13" in verbose.stderr) == (1, False)
     assert "ZeroDivisionError" in torchblame("run", "--verbose", *command, cwd=folder).stderr
+
+
+def test_a_search_by_hand_shows_the_log_too(tmp_path):
+    assert "Started by" in torchblame("start", "--verbose", cwd=tmp_path).stderr
 
 
 def test_a_handler_that_runs_at_every_call_does_not_flood_the_log_or_reach_the_programs(tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import click
 
+from torchblame import debug_log
 from torchblame.cli.arguments import (
     Group,
     WorkloadCommand,
@@ -219,7 +220,7 @@ def start(
 
 
 def _options_of_start(words: Sequence[str]) -> tuple["Scope", int]:
-    options = start.make_context("start", list(words)).params
+    options = start.make_context("start", [*words, *(["--verbose"] if debug_log.is_verbose else [])]).params
     return _scope(options | {"culprit_only": True}), options["repeat"]
 
 

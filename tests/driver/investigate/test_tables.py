@@ -92,6 +92,9 @@ class WithPreludes(FakeCompiler):
     def name_of(self, variant):
         return variant.prelude
 
+    def width_of(self, variant):
+        return self.width
+
 
 def test_a_kind_from_outside_is_searched_reported_and_worked_around():
     recipe = Recipe("leave {name} in one piece", ("import vendor",), ('vendor.untiled("{name}")',))

@@ -8,7 +8,9 @@ from torchblame.model.checks.comparison import Checking
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import UNCOMPILED, Plan, Rung, Watch
 from torchblame.target.compare import EagerChecker
+from torchblame.target.decisions.dynamo import graphs
 from torchblame.target.decisions.hooks import in_force
+from torchblame.target.decisions.switchboard import Switchboard
 
 
 def broken_in_two(x):
@@ -156,3 +158,11 @@ def test_the_calls_of_a_graph_that_is_off_are_still_counted(places):
     with in_force(plan, places, lambda event: None, lambda backend, graph: checker.backend(backend, graph.name)):
         torch.compile(lambda x: x + 1)(torch.ones(1))
     assert checker.tally.compared == 1
+
+
+def test_the_hooks_of_a_workaround_are_not_taken_for_a_custom_backend(under):
+    def with_a_workaround():
+        with graphs.hook(Switchboard(Plan(), lambda event: None)):
+            return torch.compile(lambda x: x.t())(torch.ones(2, 2))
+
+    assert under(Plan(), with_a_workaround)[1].backends == ("inductor",)

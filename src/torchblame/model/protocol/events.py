@@ -20,10 +20,6 @@ class Event(Struct, frozen=True, tag=True):
     pass
 
 
-class Speaker(Event, frozen=True):
-    """The events from here on are those of another process."""
-
-
 class Ranked(Event, frozen=True):
     """This process is one rank of a job."""
 

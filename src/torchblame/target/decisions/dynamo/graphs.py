@@ -98,7 +98,7 @@ def _backend_slot(output: Any) -> tuple[Any, str]:
 def _innermost(backend: Any) -> Any:
     while hasattr(backend, "_torchdynamo_orig_backend"):
         backend = backend._torchdynamo_orig_backend
-    return backend
+    return _innermost(backend.theirs) if isinstance(backend, _Planned) else backend  # A workaround has hooks too.
 
 
 def _describe(backend: Any) -> tuple[str, dict[str, Any], Any]:
