@@ -92,12 +92,12 @@ def test_a_check_that_no_rounding_could_pass_is_too_strict(tmp_path):
 def test_an_endless_job_ends_soon_after_the_call_that_its_plan_names(tmp_path, closed):
     script = """
     import itertools, torch
-    from torchblame.driver.run import sufficing
+    from torchblame.target.agent import stop_after
 
     def flip(x):
         return x.neg()
 
-    sufficing.GRACE = 0
+    stop_after.GRACE = 0
     compiled = torch.compile(flip, backend="eager")
     for step in itertools.count(1):
         print(step)
@@ -114,7 +114,7 @@ def test_an_endless_job_ends_soon_after_the_call_that_its_plan_names(tmp_path, c
 def test_a_cure_that_adds_graph_breaks_does_not_end_a_job_sooner(tmp_path):
     script = """
     import itertools, torch
-    from torchblame.driver.run import sufficing
+    from torchblame.target.agent import stop_after
 
     def pieces(x):
         x = x.neg()
@@ -122,7 +122,7 @@ def test_a_cure_that_adds_graph_breaks_does_not_end_a_job_sooner(tmp_path):
         x = x + x.sum().item()
         return x * x.max().item()
 
-    sufficing.GRACE = 0
+    stop_after.GRACE = 0
     compiled = torch.compile(pieces, backend="eager")
     for step in itertools.count(1):
         print(step)

@@ -95,9 +95,9 @@ def test_a_run_that_was_started_early_is_believed_only_if_it_passes(tmp_path):
     shutil.copy(Path(__file__).parents[1] / "stand_in.py", tmp_path)
     job = """
         import os, sys
-        from stand_in import compile_and_run, read_order
+        from stand_in import compile_and_run, read_spec
 
-        waits = read_order().gate is not None
+        waits = read_spec().gate is not None
         passes = compile_and_run(6)
         if waits:
             os.makedirs("__pycache__/waited")

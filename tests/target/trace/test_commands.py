@@ -53,9 +53,10 @@ HEALTHY = """
 """
 BROKEN_REPORT = """
     import sys
-    from torchblame.cli import main, reporting
+    from torchblame.cli import main
+    from torchblame.driver.session import results
 
-    reporting.page = lambda *args: 1 / 0
+    results.page = lambda *args: 1 / 0
     main()
 """
 one_diagnosis = pytest.mark.xdist_group("traced diagnosis")
