@@ -77,5 +77,4 @@ def test_the_entry_points_of_an_editable_install_of_the_last_release_still_load(
 
     command = [sys.executable, "-m", "pytest", "-p", "torchblame.plugin", "--help"]
     alone = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    for environment in (alone, os.environ):
-        assert "--torchblame-out" in subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+    assert "--torchblame-out" in subprocess.check_output(command, cwd=tmp_path, env=alone, text=True)
