@@ -22,7 +22,8 @@ _SIMULATED = re.compile(
     r"(all_reduce|all_gather_into_tensor|reduce_scatter_tensor|all_to_all_single|broadcast|shard_dim_alltoall)"
     r"(_coalesced)?(_|_out)?"
 )
-_LOCAL = ("wait_tensor", "_wrap_tensor_autograd", "mesh_get_process_group", "check_for_nan")
+_WAITS = ("wait_tensor", "wait_tensors")
+_LOCAL = (*_WAITS, "_wrap_tensor_autograd", "mesh_get_process_group", "check_for_nan")
 _KEY = torch._C.DispatchKey.BackendSelect
 _LOG = "torchblame.collectives"
 
@@ -171,11 +172,12 @@ def _kernel(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     simulation, name = _thread.simulation, op.overloadpacket.__name__
     if keys.has(torch._C.DispatchKey.Meta):
         return real()
-    if name == "wait_tensor":
+    if name in _WAITS:
         result = args[0] if simulation else real()
         for log in list(_logs):
             if log.under is simulation:
-                log.note_arrival(args[0])
+                for each in _listed(args[0]):
+                    log.note_arrival(each)
         return result
     if not can_be_simulated(op):
         if simulation:
@@ -231,7 +233,7 @@ def _communicating_ops() -> dict[str, list[Any]]:
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, _, rest = qualified.partition("::")
         name, _, overload = rest.partition(".")
-        if namespace in (*_FUNCTIONAL, "c10d", "symm_mem") and (name == "wait_tensor" or name not in _LOCAL):
+        if namespace in (*_FUNCTIONAL, "c10d", "symm_mem") and (name in _WAITS or name not in _LOCAL):
             packet = getattr(getattr(torch.ops, namespace), name)
             found.setdefault(namespace, []).append(getattr(packet, overload or "default"))
     return found
