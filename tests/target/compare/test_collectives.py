@@ -48,6 +48,13 @@ def test_exchanges_are_matched_in_order_unless_another_is_much_nearer():
     assert not matching.is_doubtful
 
 
+def test_a_collective_that_only_compiled_code_recomputed_is_passed_over():
+    forward, recomputed, backward = (Exchange("kind", tensor(x), tensor(2 * x)) for x in (9, 9, 0.2))
+    matching = Matching([forward, recomputed, backward])
+    assert [matching.match("kind", tensor(x)) for x in (9, 0.1)] == [forward, backward]
+    assert not matching.is_doubtful
+
+
 def test_equal_inputs_with_different_results_leave_a_doubt():
     matching = Matching([Exchange("kind", tensor(0), tensor(x)) for x in (1, 2)])
     assert [matching.match("kind", tensor(0)) for _ in range(2)] == matching.exchanges

@@ -85,7 +85,10 @@ class Matching:
             return None
         nearest = min(candidates, key=distances.__getitem__)
         limit = _MUCH_NEARER * distances[nearest]
-        chosen = candidates[0] if distances[candidates[0]] <= limit else nearest
+        # Compiled code may also make one again that eager does not, which is then nobody's turn.
+        due = (each for each in unused if distances[each] <= _NEAR or not any(map(each.repeats, self.used)))
+        following = next(due, candidates[0])
+        chosen = following if distances[following] <= limit else nearest
         if distances[chosen] > _NEAR and redone and not any(distances[each] <= _NEAR for each in unused):
             chosen = redone[0]
         rivals = (each for each in unused if each is not chosen and distances[each] <= min(limit, _NEAR))
