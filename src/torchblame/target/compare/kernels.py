@@ -23,6 +23,7 @@ from torchblame.model.decisions.decision import decision_id
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Watch
 from torchblame.model.protocol.events import KernelRan
+from torchblame.target.compare.copies.heap import release_free_memory
 from torchblame.target.compare.judging.distance import gap, numbers, precision_of
 from torchblame.target.decisions.inductor.lowerings import node_key
 from torchblame.target.decisions.switchboard import Switchboard
@@ -58,6 +59,7 @@ def hook(board: Switchboard) -> Iterator[None]:
                 result = call(args)
             with swallowing("comparing kernels"), torch.no_grad(), torch.random.fork_rng(devices=[]):
                 known = {nodes[name]: copy for name, copy in copies.items() if name in nodes}
+                copies.clear()
                 for kernel in _KernelInterpreter(gm, known, graph, direction).kernels(inputs):
                     board.emit(KernelRan(kernel))
             return result
@@ -101,17 +103,24 @@ def _copying(file: str) -> Iterator[dict[str, _Copy]]:
 
 
 class _KernelInterpreter(torch.fx.Interpreter):
+    """Takes each copy out of `copies` as it judges it. Those of a backward graph are as large as the model."""
+
     def __init__(self, gm: Any, copies: dict[Any, _Copy], graph: Graph, direction: str | None) -> None:
         super().__init__(gm)
         self.copies, self.origin, self.direction = copies, graph, direction
+        self.with_buffer = set(copies)
         self.worst: dict[int, KernelError] = {}
 
     def kernels(self, inputs: list[Any]) -> list[KernelError]:
-        self.run(*inputs, enable_io_processing=False)
+        """Empties `inputs`, so that each is freed after its last use."""
+        values = dict(zip(self.graph.find_nodes(op="placeholder"), inputs, strict=False))
+        inputs.clear()
+        self.run(initial_env=values, enable_io_processing=False)
+        release_free_memory()
         return [self.worst[launch] for launch in sorted(self.worst)]
 
     def run_node(self, node: Any) -> Any:
-        expected, copy = super().run_node(node), self.copies.get(node)
+        expected, copy = super().run_node(node), self.copies.pop(node, None)
         if copy is None or not isinstance(expected, torch.Tensor) or copy.value.shape != expected.shape:
             return expected
         members = self._inlined_into(node)
@@ -132,7 +141,7 @@ class _KernelInterpreter(torch.fx.Interpreter):
         found, unseen = {node: None}, [node]
         while unseen:
             for earlier in unseen.pop().all_input_nodes:
-                if earlier.op.startswith("call") and earlier not in self.copies and earlier not in found:
+                if earlier.op.startswith("call") and earlier not in self.with_buffer and earlier not in found:
                     found[earlier] = None
                     unseen.append(earlier)
         return list(found)
