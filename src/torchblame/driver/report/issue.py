@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
+from torchblame.driver.report.secrets import masked
 from torchblame.driver.report.text import RUNGS, phrase_of, printable
 from torchblame.model.checks.kernels import first_wrong
 from torchblame.model.decisions.kinds import Kind
@@ -19,6 +20,7 @@ _HOME = re.compile(r"(?<![\w.])(/home/|/Users/|/var/home/)[^/\s'\"`]+|(?<![\w./]
 
 
 def issue_text(diagnosis: Diagnosis, repro: str | None, devices: Sequence[str]) -> str:
+    diagnosis, repro = masked((diagnosis, repro), diagnosis.workload)
     return anonymous("\n\n".join(_parts(diagnosis, repro, devices)) + "\n")
 
 

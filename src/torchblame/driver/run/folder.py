@@ -187,7 +187,7 @@ def claimed(path: Path, *, replacing: Sequence[str] = RESULTS) -> Iterator[Folde
         try:
             shown = debug_log.showing(folder.debug_log) if debug_log.is_verbose else nullcontext()
             with shown, writing_to(str(folder.debug_log)):
-                log.debug("Started by %s", sys.argv)
+                log.debug("Started by %s", sys.argv[:2])  # The rest may hold a password.
                 yield folder
         finally:
             if os.getpid() == owner:

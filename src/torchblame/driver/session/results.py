@@ -11,6 +11,7 @@ from rich.console import Console
 
 from torchblame.driver.report.html import PageFacts, page
 from torchblame.driver.report.html.proof import RecordedProbe
+from torchblame.driver.report.secrets import masked
 from torchblame.driver.report.text import labelled, printable, short
 from torchblame.driver.report.tracefiles import files_of
 from torchblame.driver.run import journal
@@ -34,7 +35,8 @@ class Tracing:
 
 
 def store_trace(trace: Trace, folder: Folder) -> Trace:
-    """Writes its files, and returns the trace with a note on any file that could not be made."""
+    """Writes its files, and returns the trace as stored, with a note on any file that could not be made."""
+    trace = masked(trace, trace.workload)
     files, missing = files_of(trace)
     notes = [missing] if missing else []
     try:
@@ -48,6 +50,7 @@ def store_trace(trace: Trace, folder: Folder) -> Trace:
 
 
 def store_diagnosis(diagnosis: Diagnosis, folder: Folder) -> None:
+    diagnosis = masked(diagnosis, diagnosis.workload)
     try:
         if diagnosis.proof:
             folder.write(FAILING_PLAN, plan_files.stored(diagnosis.proof.failing))
@@ -69,6 +72,7 @@ def write_report(diagnosis: Diagnosis, folder: Folder, record: Path, console: Co
                 untraced = f"the traced run could not be made: {_explained(error)}"
         paths = (folder.path / name for name in (WORKAROUND, REPRO))
         scripts = {path.name: path.read_text(errors="replace") for path in paths if path.is_file()}
+        diagnosis, probes, scripts, untraced = masked((diagnosis, probes, scripts, untraced), diagnosis.workload)
         report = folder.write(REPORT, page(trace, PageFacts(diagnosis, folder.path, probes, scripts, untraced)))
         console.print(labelled([("report", short(report))]))
     except (Exception, KeyboardInterrupt) as error:

@@ -1,0 +1,75 @@
+"""Keeps the passwords and tokens of a command line out of the files that people attach to reports."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any, TypeVar
+
+from msgspec import Struct, structs
+
+from torchblame.model.workload import Workload
+
+T = TypeVar("T")
+
+MASK = "***"
+_LEAST_LENGTH = 6
+"""A shorter secret is masked only in the command line, since elsewhere the same letters mostly mean another thing."""
+_SECRET_NAME = re.compile(
+    r"[-+\w.]*(password|passwd|passphrase|secret|credentials?|authorization|token"
+    r"|(api|access|secret|private|auth|license|wandb)[-_.]?key)",
+    re.IGNORECASE,
+)
+_OF_A_VOCABULARY = re.compile(r"(\b|_)(bos|cls|end|eos|first|last|mask|pad|per|sep|start|stop|unk)[-_]token$", re.I)
+_NO_SECRETS = {"", "true", "false", "none", "null"}
+_QUOTES = "'\""
+_INNER_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|[^\s;&?])+""")
+"""A word of a shell's line or of an address's query, either of which is passed as one argument."""
+_BY_SHAPE = (
+    re.compile(r"://[^/\s:@]*:([^/\s]+)@"),  # The password in an address.
+    re.compile(r"\b((?:hf_|gh[opsu]_|github_pat_)\w{20,}|(?:sk|glpat)-[\w-]{20,})"),
+    re.compile(r"\bBearer ([\w.~+/=-]+)"),
+)
+
+
+def masked(value: T, workload: Workload | None) -> T:
+    """Returns the value, which is text or any nesting of structs and containers, without the workload's secrets."""
+    found = _secrets_in(workload.words if workload else ())
+    secrets = sorted((each for each in found if each.lower() not in _NO_SECRETS), key=len, reverse=True)
+    if not secrets:
+        return value
+    long = [each for each in secrets if len(each) >= _LEAST_LENGTH]
+    # A failure's signature holds its message with a # for each number.
+    anywhere = [re.escape(form) for each in long for form in (each, re.sub(r"\d+", "#", each)) if form != "#"]
+    as_words = [rf"(?<![\w.-]){re.escape(each)}(?![\w.-])" for each in secrets]
+
+    def without(part: Any, patterns: Sequence[str]) -> Any:
+        if type(part) is str:
+            return re.sub("|".join(patterns), MASK, part) if patterns else part
+        if isinstance(part, Struct):
+            patterns = anywhere + as_words if isinstance(part, Workload) else patterns
+            fields = structs.asdict(part).items()
+            return structs.replace(part, **{name: without(each, patterns) for name, each in fields})
+        if isinstance(part, dict):
+            return {without(key, patterns): without(each, patterns) for key, each in part.items()}
+        return type(part)(without(each, patterns) for each in part) if type(part) in (tuple, list) else part
+
+    result: T = without(value, anywhere)
+    return result
+
+
+def _secrets_in(words: Sequence[str]) -> Iterator[str]:
+    for before, word in pairwise(("", *words)):
+        name, _, value = word.partition("=")
+        inner = _INNER_WORD.findall(word)
+        if before.startswith("-") and _is_secret(before) and not word.startswith("--"):
+            yield word.strip(_QUOTES)
+        elif _is_secret(name) and (name.startswith("-") or " " not in value or len(inner) == 1):
+            yield value.strip(_QUOTES)
+        elif len(inner) > 1:
+            yield from _secrets_in(inner)
+        for shape in _BY_SHAPE:
+            yield from shape.findall(word)
+
+
+def _is_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.fullmatch(name)) and not _OF_A_VOCABULARY.search(name)
