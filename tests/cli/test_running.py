@@ -54,6 +54,12 @@ def all_gone(folder):
     return all(is_gone(int(pid)) for pid in os.listdir(folder / "__pycache__/paused"))
 
 
+@pytest.mark.parametrize("option", ["--capture-limit", "--budget", "--reduce-seconds"])
+def test_a_number_that_would_overflow_is_refused(folder, option):
+    result = torchblame("run", option, "1e308", *PYTHON, "stand_in.py", 7, cwd=folder)
+    assert (result.returncode, "1e308 is more than 1e+09" in result.stderr) == (2, True)
+
+
 def test_a_diagnosis_and_its_two_commands(folder):
     result = torchblame(*RUN, "--timeout", "inf", *PYTHON, "stand_in.py", 7, cwd=folder)
     assert (result.returncode, blamed(folder)) == (1, ["op7"])

@@ -15,11 +15,14 @@ from torchblame.model.errors import UsageError
 from torchblame.model.results import DEFAULT_FOLDER
 from torchblame.model.workload import Form, Workload
 
+_LARGEST = 1e9
+"""No clock or count of bytes overflows with this many seconds, minutes or MiB."""
+
 
 def _timeout(context: click.Context, option: click.Parameter, seconds: float | None) -> float | None:
     if seconds is not None and math.isnan(seconds):
         raise click.BadParameter("nan is not a number of seconds.")
-    return 1e9 if seconds == math.inf else seconds
+    return seconds and min(seconds, _LARGEST)
 
 
 Callback = Callable[..., None]
@@ -57,7 +60,9 @@ timeout_option = click.option(
 class _Size(click.FloatRange):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         number = super().convert(value, param, ctx)
-        return number if math.isfinite(number) else self.fail(f"{value} is not a finite number.", param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number if number <= _LARGEST else self.fail(f"{value} is more than {_LARGEST:g}.", param, ctx)
 
 
 count, minutes, size = click.IntRange(1), _Size(0, min_open=True), _Size(0)
