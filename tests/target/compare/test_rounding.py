@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from torchblame.model.checks.comparison import Judgement, NotCompared
-from torchblame.target.compare.reference.float64 import Rounding
+from torchblame.target.compare.trials.float64 import Rounding
 
 pytestmark = pytest.mark.hooks
 

@@ -17,10 +17,10 @@ from torchblame.target.compare.ledger import CallResult, Ledger, has_fault
 from torchblame.target.compare.reference.ambient import Ambient, accelerators_of
 from torchblame.target.compare.reference.backward import Gradients
 from torchblame.target.compare.reference.collectives import CollectiveLog, Simulation
-from torchblame.target.compare.reference.float64 import Float64
-from torchblame.target.compare.reference.recording import RandomDraws
-from torchblame.target.compare.reference.reduced import reduced_dtypes
 from torchblame.target.compare.subject import Flat, Inputs, Run, Subject
+from torchblame.target.compare.trials.float64 import Float64
+from torchblame.target.compare.trials.recording import RandomDraws
+from torchblame.target.compare.trials.reduced import reduced_dtypes
 
 
 class ComparedCall:

@@ -24,8 +24,8 @@ from torchblame.target.compare.judging.distance import (
     size_of,
     size_of_difference,
 )
-from torchblame.target.compare.reference.float64 import FlippedCloseCalls, Float64, Rounding
-from torchblame.target.compare.reference.recording import Recording
+from torchblame.target.compare.trials.float64 import FlippedCloseCalls, Float64, Rounding
+from torchblame.target.compare.trials.recording import Recording
 
 _FACTOR = 5
 """How many times the error of eager, or of any trial, compiled code may have."""

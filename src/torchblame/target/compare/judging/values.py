@@ -14,9 +14,9 @@ from torchblame.target.compare.copies.widening import materialized
 from torchblame.target.compare.judging.distance import gap, numbers
 from torchblame.target.compare.judging.judge import ALL_NOISE, Ruling, Suspect, judge
 from torchblame.target.compare.ledger import CallResult
-from torchblame.target.compare.reference.recording import Reseeding
 from torchblame.target.compare.state import ComparedCall
 from torchblame.target.compare.subject import Flat
+from torchblame.target.compare.trials.recording import Reseeding
 
 _FIRST_BATCH = 16 << 20
 """Bytes of values that are judged together at first. Later batches grow to a quarter of the inputs."""

@@ -12,8 +12,8 @@ from torchblame.target.compare.copies.chunks import CHUNK, chunks
 from torchblame.target.compare.copies.snapshots import is_plain
 from torchblame.target.compare.copies.wrappers import widened
 from torchblame.target.compare.reference.interception import Interceptor, Site, base_name
-from torchblame.target.compare.reference.jumps import Jump, jump_of, margin_of
-from torchblame.target.compare.reference.recording import Recording, is_seeded
+from torchblame.target.compare.trials.jumps import Jump, jump_of, margin_of
+from torchblame.target.compare.trials.recording import Recording, is_seeded
 
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 _MANTISSA = 53

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchblame.target.compare.reference.ambient import RandomState
 from torchblame.target.compare.reference.interception import Interceptor, Site
-from torchblame.target.compare.reference.jumps import jump_of
+from torchblame.target.compare.trials.jumps import jump_of
 
 _DROPOUT = torch.ops.aten.native_dropout.default
 
