@@ -5,7 +5,16 @@ from fake_compiler import CAPTURE, FAULT, ROUNDING, TYPICAL, ComparingCompiler, 
 from msgspec.structs import replace
 
 from torchblame.driver.investigate.job.calls import is_same
-from torchblame.model.checks.comparison import Judgement, NotCompared, Tally
+from torchblame.model.checks.comparison import (
+    Check,
+    DifferenceKind,
+    Judgement,
+    NotCompared,
+    Omission,
+    Tally,
+    Value,
+    ValueRole,
+)
 from torchblame.model.decisions.kinds import Kind, Stage
 from torchblame.model.decisions.plan import COMPARED, Rung, Watch
 from torchblame.model.diagnosis import Verdict
@@ -120,15 +129,62 @@ def test_without_a_capture_no_probe_runs_a_long_job_to_its_end():
     assert {plan.until for plan in probes} == {("model", 151)}
 
 
-@pytest.mark.parametrize("tally", [Tally(compared=150), Tally(compared=500, hindered=("model",))])
-def test_a_run_in_which_the_wrong_call_was_not_compared_is_no_cure(tally):
-    assert tally.doubts_over(Tally(compared=151, fault=FAULT))
-    assert not Tally(compared=151, hindered=("update",)).doubts_over(Tally(compared=151, fault=FAULT))
+def omitting(check, reason, **fields):
+    omission = replace(Omission("model", check, reason, first=151, last=151), **fields)
+    return Tally(compared=500, backward_compared=400, omissions=(omission,))
 
 
-def test_a_healthy_verdict_names_the_functions_that_were_not_compared():
-    tally = Tally(compared=1, skipped=((NotCompared.FAILED, 9),), hindered=("model",))
-    assert "calls of model could not be compared" in ComparingCompiler(never, tally=tally).diagnose().summary
+GRADIENT = replace(FAULT, value=Value(ValueRole.GRADIENT, "x"))
+DRAW = replace(FAULT, aspect=DifferenceKind.DISTRIBUTION)
+SLOPE = replace(GRADIENT, aspect=DifferenceKind.SLOPE)
+
+
+@pytest.mark.parametrize(
+    ("fault", "tally", "void"),
+    [
+        (FAULT, Tally(compared=150), True),
+        (FAULT, omitting(Check.RESULTS, NotCompared.FAILED), True),
+        (FAULT, omitting(Check.RESULTS, NotCompared.FAILED, function="update"), False),
+        (FAULT, omitting(Check.RESULTS, NotCompared.CHANGED, first=3, last=3), False),
+        (FAULT, omitting(Check.GRADIENTS, NotCompared.FAILED), False),
+        (GRADIENT, omitting(Check.GRADIENTS, NotCompared.FAILED), True),
+        (GRADIENT, omitting(Check.RESULTS, NotCompared.RANDOM), True),
+        (GRADIENT, omitting(Check.SLOPES, NotCompared.NO_SLOPE), False),
+        (SLOPE, omitting(Check.SLOPES, NotCompared.NO_SLOPE), True),
+        (DRAW, omitting(Check.DRAWS, NotCompared.FAILED), True),
+        (DRAW, omitting(Check.RESULTS, NotCompared.RANDOM), False),
+    ],
+)
+def test_a_run_that_skipped_the_check_which_showed_the_fault_is_no_cure(fault, tally, void):
+    failing = replace(tally, fault=fault)  # That it had such gaps too changes nothing.
+    assert tally.doubts_over(failing) is void
+
+
+@pytest.mark.parametrize(
+    ("tally", "verdict", "words"),
+    [
+        (omitting(Check.GRADIENTS, NotCompared.FAILED, made=400), Verdict.INCONCLUSIVE, "gradients of model were not"),
+        (omitting(Check.DRAWS, NotCompared.FAILED), Verdict.INCONCLUSIVE, "own random numbers in model were never"),
+        (omitting(Check.RESULTS, NotCompared.SIDE_EFFECT), Verdict.INCONCLUSIVE, "results of model were never"),
+        (omitting(Check.GRADIENTS, NotCompared.COMPILED_AUTOGRAD), Verdict.INCONCLUSIVE, "under compiled autograd"),
+        (omitting(Check.EVERY_RESULT, NotCompared.UNREADABLE), Verdict.INCONCLUSIVE, "some results of model"),
+        (omitting(Check.GRADIENTS, NotCompared.BACKLOG, made=400), Verdict.HEALTHY, "not checked in 1 call that"),
+        (omitting(Check.SLOPES, NotCompared.NO_SLOPE), Verdict.HEALTHY, "finite differences cannot check"),
+        (Tally(compared=2, skipped=((NotCompared.NOT_SELECTED, 7),)), Verdict.HEALTHY, "left out 7 of 9 calls"),
+    ],
+)
+def test_what_was_not_checked_is_in_the_first_line_and_excuses_nothing(tally, verdict, words):
+    diagnosis = ComparingCompiler(never, tally=tally).diagnose()
+    assert diagnosis.verdict is verdict
+    assert words in diagnosis.summary
+    failed_check = ComparingCompiler(never, check_fails_without_precision_casts, tally).diagnose()
+    assert failed_check.verdict is Verdict.INCONCLUSIVE
+
+
+def test_the_gaps_of_several_processes_add_up():
+    one = omitting(Check.GRADIENTS, NotCompared.BACKLOG, made=3)
+    other = omitting(Check.GRADIENTS, NotCompared.BACKLOG, calls=2, first=7, last=9, made=1)
+    assert (one + other).omissions == (Omission("model", Check.GRADIENTS, NotCompared.BACKLOG, 3, 7, 151, 4),)
 
 
 def test_after_an_interruption_the_verdict_stands_and_the_script_is_not_run_again():

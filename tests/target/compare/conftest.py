@@ -38,6 +38,7 @@ class Bench:
     def assert_clean(self, compared=1, backward=0):
         tally = self.tally
         assert (self.faults, tally.first_undecided, tally.skipped, tally.backward_skipped) == ([], None, (), ())
+        assert tally.omissions == ()
         assert (tally.compared, tally.backward_compared) == (compared, backward)
 
 

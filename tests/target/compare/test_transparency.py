@@ -123,7 +123,8 @@ def test_compiled_autograd_and_its_list_inputs(bench):
     with torch._dynamo.compiled_autograd._enable(lambda gm: bench.compile(gm, aot=True, fullgraph=True)):
         loss.backward()
     torch.testing.assert_close(x.grad, x.cos())
-    bench.assert_clean(compared=2)
+    assert (bench.faults, bench.tally.compared) == ([], 2)
+    assert bench.tally.backward_skipped == ((NotCompared.COMPILED_AUTOGRAD, 1),)
 
 
 def test_an_op_with_declared_effects_runs_once(bench):
@@ -206,4 +207,6 @@ def test_copies_are_freed_with_or_without_a_backward(bench):
     assert live_snapshots() == before
     kept = [compiled(x) for _ in range(40)]
     assert live_snapshots() == before + 32 < before + len(kept)
+    assert bench.tally.backward_skipped == ()
+    sum(kept).backward()
     assert bench.tally.backward_skipped == ((NotCompared.BACKLOG, 8),)

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import structs
 
-from torchblame.driver.investigate.experiments import Experiments
+from torchblame.driver.investigate.experiments import Experiments, InconclusiveError
 from torchblame.driver.investigate.explanation import Cause, Conclusion, Explanation
 from torchblame.driver.investigate.findings import Findings
+from torchblame.model.checks.comparison import NotCompared, Omission, Tally
 from torchblame.model.decisions.decision import Decision, namesakes_id
 from torchblame.model.decisions.kinds import Kind, Stage, Trait
 from torchblame.model.decisions.plan import Plan
@@ -14,6 +15,7 @@ from torchblame.model.decisions.settings import settings_in, statements
 from torchblame.model.diagnosis import Culprit, Cure, Diagnosis, Place, Proof, Role, Verdict
 from torchblame.model.failure import Ending, Failure
 
+_MOST_OMISSIONS = 3
 _PLACES = {
     Stage.DYNAMO: "in Dynamo",
     Stage.AOT_AUTOGRAD: "in AOTAutograd",
@@ -45,7 +47,34 @@ def fault(causes: Sequence[Cause], cure: Plan) -> Diagnosis:
     )
 
 
-def healthy(hindered: Sequence[str], *, whole_callable: bool) -> Diagnosis:
+def require_checked(tally: Tally) -> None:
+    """Raises if a check broke down, or if some function's results or gradients were never compared."""
+    if not (grave := [omission for omission in tally.omissions if omission.forbids_healthy]):
+        return
+    grave.sort(key=lambda omission: omission.reason is not NotCompared.FAILED)
+    advice = ["Make it fail when that is wrong, such as with torch.testing.assert_close against eager."]
+    if tally.error:
+        advice.insert(0, "If that error is for lack of memory, run it with a smaller batch.")
+    error = f"; the first error was {tally.error}" if tally.error else ""
+    raise InconclusiveError(f"the script passes, but {_listed(grave)}{error}", *advice)
+
+
+def _listed(omissions: Sequence[Omission]) -> str:
+    more = len(omissions) - _MOST_OMISSIONS
+    rest = f"; and {more} more such {'gap' if more == 1 else 'gaps'}" if more > 0 else ""
+    return "; ".join(map(str, omissions[:_MOST_OMISSIONS])) + rest
+
+
+def _unchecked(tally: Tally) -> str:
+    """Returns the end of a summary that names all that was not checked."""
+    gaps = [_listed(tally.omissions)] if tally.omissions else []
+    if left_out := dict(tally.skipped).get(NotCompared.NOT_SELECTED):
+        total = tally.compared + sum(count for _, count in tally.skipped)
+        gaps.append(f"--check-first or --check-every left out {left_out:,} of {total:,} calls")
+    return f"; but {'; '.join(gaps)}" if gaps else ""
+
+
+def healthy(tally: Tally, *, whole_callable: bool) -> Diagnosis:
     blind_spot = (
         "Graphs were compared with eager runs of the same graphs, which cannot show a fault in Dynamo's own tracing. "
         "--whole-callable also compares the original function, if it is safe to call twice."
@@ -53,7 +82,7 @@ def healthy(hindered: Sequence[str], *, whole_callable: bool) -> Diagnosis:
     summary = "the script passes, and the calls that were compared agree with eager up to rounding and randomness"
     return Diagnosis(
         verdict=Verdict.HEALTHY,
-        summary=summary + (f"; but calls of {', '.join(hindered)} could not be compared" if hindered else ""),
+        summary=summary + _unchecked(tally),
         notes=() if whole_callable else (blind_spot,),
     )
 
@@ -61,7 +90,7 @@ def healthy(hindered: Sequence[str], *, whole_callable: bool) -> Diagnosis:
 def expected_difference(cause: Cause, explanation: str, *, compared: bool) -> Diagnosis:
     return Diagnosis(
         verdict=Verdict.EXPECTED_DIFFERENCE,
-        summary=explanation,
+        summary=explanation + ("" if compared else "; but no call was compared with eager"),
         culprits=tuple(_culprits(cause, 1)),
         proof=Proof(cause.witness.plan, cause.control, _statement(cause)),
         advice=("Loosen the script's check, or make the change above where results must match eager.",),

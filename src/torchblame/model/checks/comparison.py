@@ -3,7 +3,7 @@
 from collections import Counter
 from enum import Enum
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 
 class Checking(Struct, frozen=True):
@@ -124,9 +124,78 @@ class NotCompared(Enum):
     COMPILED_AUTOGRAD = "under compiled autograd"
     BACKLOG = "that waited behind too many later calls"
     CHANGED = "whose inputs were changed or freed before they could be compared"
+    UNREADABLE = "with a result whose numbers cannot be read"
+    NO_SLOPE = "that finite differences cannot check"
 
 
 BY_CHOICE = frozenset({NotCompared.NOT_SELECTED, NotCompared.AFTER_FAULT})
+
+
+class Check(Enum):
+    """One of the things that are checked in a call."""
+
+    RESULTS = "results"
+    EVERY_RESULT = "every result"
+    """That none of the results or gradients was passed over for its type."""
+    GRADIENTS = "gradients"
+    DRAWS = "draws"
+    """The compiler's own random numbers. This and the next are checked once for a graph."""
+    SLOPES = "slopes"
+    """The gradients under those numbers."""
+
+
+_SUBJECTS = {
+    Check.RESULTS: "the results of {}",
+    Check.EVERY_RESULT: "some results of {}",
+    Check.GRADIENTS: "the gradients of {}",
+    Check.DRAWS: "the compiler's own random numbers in {}",
+    Check.SLOPES: "the gradients of {} under the compiler's own random numbers",
+}
+
+
+class Omission(Struct, frozen=True):
+    """The calls of one function in which one check was not made, for one reason other than the user's choice."""
+
+    function: str
+    check: Check
+    reason: NotCompared
+    calls: int = 1
+    first: int = 1
+    last: int = 1
+    """The numbers of the first and the last of those calls."""
+    made: int = 0
+    """In how many other calls of the function the check was made."""
+
+    @property
+    def key(self) -> tuple[str, Check, NotCompared]:
+        return self.function, self.check, self.reason
+
+    @property
+    def forbids_healthy(self) -> bool:
+        """Whether a check broke down, or some result or gradient of the function was never compared at all."""
+        return self.reason is NotCompared.FAILED or (not self.made and self.check not in (Check.DRAWS, Check.SLOPES))
+
+    def __add__(self, other: "Omission") -> "Omission":
+        first, last = min(self.first, other.first), max(self.last, other.last)
+        return structs.replace(
+            self, calls=self.calls + other.calls, first=first, last=last, made=self.made + other.made
+        )
+
+    def could_hide(self, fault: Difference) -> bool:
+        """Whether this is a check that would have to be made for the fault to show."""
+        if self.function != fault.function or self.check is Check.EVERY_RESULT:
+            return False
+        if self.check in (Check.DRAWS, Check.SLOPES):
+            return fault.aspect is (DifferenceKind.DISTRIBUTION if self.check is Check.DRAWS else DifferenceKind.SLOPE)
+        if self.reason is NotCompared.RANDOM and fault.aspect is DifferenceKind.DISTRIBUTION:
+            return False  # A distribution is checked whether or not eager can repeat the numbers.
+        is_needed = self.check is Check.RESULTS or fault.value.role is ValueRole.GRADIENT
+        return is_needed and self.first <= fault.call <= self.last
+
+    def __str__(self) -> str:
+        what = _SUBJECTS[self.check].format(self.function)
+        calls = f"{self.calls:,} {'call' if self.calls == 1 else 'calls'} {self.reason.value}"
+        return f"{what} were not checked in {calls}" if self.made else f"{what} were never checked ({calls})"
 
 
 class Tally(Struct, frozen=True):
@@ -143,9 +212,12 @@ class Tally(Struct, frozen=True):
     """The largest difference that was rounding, to within a factor of two. None if all agreed bit for bit."""
     fault: Difference | None = None
     hindered: tuple[str, ...] = ()
-    """The functions with a call that could not be compared."""
+    """The functions with a call whose results could not be compared."""
     unsupported: tuple[str, ...] = ()
     """The types of the inputs and results that could not be copied or compared."""
+    omissions: tuple[Omission, ...] = ()
+    error: str = ""
+    """The first error that a comparison raised."""
 
     def __add__(self, other: "Tally") -> "Tally":
         roundings = filter(None, (self.worst_rounding, other.worst_rounding))
@@ -160,24 +232,29 @@ class Tally(Struct, frozen=True):
             self.fault or other.fault,
             tuple(dict.fromkeys([*self.hindered, *other.hindered])),
             tuple(dict.fromkeys([*self.unsupported, *other.unsupported])),
+            _merged([*self.omissions, *other.omissions]),
+            self.error or other.error,
         )
 
     @property
     def obstacles(self) -> set[NotCompared]:
         """Why calls that the user wanted compared were not."""
-        return {reason for reason, _ in (*self.skipped, *self.backward_skipped)} - BY_CHOICE
+        reasons = {reason for reason, _ in (*self.skipped, *self.backward_skipped)}
+        return (reasons | {omission.reason for omission in self.omissions}) - BY_CHOICE
 
     def doubts_over(self, failing: "Tally") -> bool:
         """Whether this run may have missed the fault that the `failing` run showed."""
         if (fault := failing.fault) is None:
             return False
         never_reached = self.compared + sum(count for _, count in self.skipped) < fault.call
-        if never_reached or fault.function in set(self.hindered) - set(failing.hindered):
+        if never_reached or any(omission.could_hide(fault) for omission in self.omissions):
             return True
         judged = self.backward_compared if fault.value.role is ValueRole.GRADIENT else self.compared
+        # A plan may split the function, so that the wrong op lies in one of another name.
+        obstacles = self.obstacles - ({NotCompared.RANDOM} if fault.aspect is DifferenceKind.DISTRIBUTION else set())
         doubt = self.first_undecided
         at_same_place = doubt is not None and (doubt.function, doubt.call) == (fault.function, fault.call)
-        return (not judged and bool(self.obstacles)) or (at_same_place and not failing.undecided)
+        return (not judged and bool(obstacles)) or (at_same_place and not failing.undecided)
 
     def __str__(self) -> str:
         text = f"compiled calls compared with eager: {self.compared:,}"
@@ -185,7 +262,15 @@ class Tally(Struct, frozen=True):
         for what, counts in (("not compared", self.skipped), ("gradients not compared", self.backward_skipped)):
             if counts:
                 text += f"; {what}: " + ", ".join(f"{count:,} {reason.value}" for reason, count in counts)
+        text += "".join(f"; {each}" for each in self.omissions if each.check in (Check.DRAWS, Check.SLOPES))
         return text + (f"; cannot be compared: {', '.join(self.unsupported)}" if self.unsupported else "")
+
+
+def _merged(omissions: list[Omission]) -> tuple[Omission, ...]:
+    found: dict[tuple[str, Check, NotCompared], Omission] = {}
+    for each in omissions:
+        found[each.key] = found[each.key] + each if each.key in found else each
+    return tuple(found.values())
 
 
 def _summed(*counts: tuple[tuple[NotCompared, int], ...]) -> tuple[tuple[NotCompared, int], ...]:

@@ -10,18 +10,26 @@ import torch
 from msgspec import structs
 
 from torchblame.debug_log import swallowed
-from torchblame.model.checks.comparison import Difference, DifferenceKind, Judgement, NotCompared, Value, ValueRole
+from torchblame.model.checks.comparison import (
+    Check,
+    Difference,
+    DifferenceKind,
+    Judgement,
+    NotCompared,
+    Value,
+    ValueRole,
+)
 from torchblame.target.compare.copies import wrappers
 from torchblame.target.compare.copies.blocks import UncopyableError
 from torchblame.target.compare.copies.heap import release_free_memory
-from torchblame.target.compare.copies.snapshots import holds_the_same
+from torchblame.target.compare.copies.snapshots import holds_the_same, is_plain
 from torchblame.target.compare.judging.distribution import first_unlike
 from torchblame.target.compare.judging.judge import shape_can_vary
 from torchblame.target.compare.judging.slope import contradiction
 from torchblame.target.compare.judging.structure import mismatches
 from torchblame.target.compare.judging.values import compare_values
 from torchblame.target.compare.ledger import CallResult, Ledger, differences_in, has_fault
-from torchblame.target.compare.reference.ambient import Ambient
+from torchblame.target.compare.reference.ambient import Ambient, RandomState
 from torchblame.target.compare.reference.backward import BackwardHooks, Boundary, Gradients
 from torchblame.target.compare.reference.collectives import CommunicationError, Simulation
 from torchblame.target.compare.reference.interception import DtypeRecorder
@@ -44,7 +52,7 @@ def begin(ledger: Ledger, subject: Subject, number: int, inputs: Inputs) -> "Com
             ledger.unsupported(str(error))
             ledger.forward(NotCompared.UNCOPYABLE, subject.name)
         else:
-            ledger.forward(NotCompared.FAILED, subject.name)
+            ledger.forward(ledger.failed(error), subject.name)
         return None
     ledger.keep(call.evidence({}))
     return Comparison(call, inputs.tensors, boundary)
@@ -74,15 +82,22 @@ class Comparison:
         call.ledger.keep(call.evidence(None) if call.awaits_backward else None)
 
 
-def _guarded(compare: Callable[..., CallResult], *args: Any) -> CallResult:
+def _guarded(compare: Callable[..., CallResult], call: ComparedCall, *args: Any) -> CallResult:
     """Runs a comparison, and turns any error of ours into a reason, so that the program carries on."""
     try:
-        return compare(*args)
+        return compare(call, *args)
     except CommunicationError:
         return NotCompared.COLLECTIVE
-    except Exception:
+    except Exception as error:
         swallowed("comparing a call")
-        return NotCompared.FAILED
+        return call.ledger.failed(error)
+
+
+def _note_unreadable(call: ComparedCall, values: list[Any]) -> None:
+    """Records it if the comparison of numbers must pass over any of these values."""
+    parts = (part for value in values for part in wrappers.parts_of(value).values() if isinstance(part, torch.Tensor))
+    if not all(is_plain(part) or part.is_meta or wrappers.is_sparse(part) for part in parts):
+        call.ledger.note(Check.EVERY_RESULT, call.subject.name, call.number, NotCompared.UNREADABLE)
 
 
 def _compare(call: ComparedCall, program: Run, boundary: Boundary | None) -> CallResult:
@@ -161,6 +176,7 @@ def _compare_results(call: ComparedCall, compiled: Run, eager: Run) -> CallResul
         found.append(call.difference(mismatch.value, mismatch.aspect, judgement, detail=mismatch.detail))
         if not doubtful:
             return found
+    _note_unreadable(call, compiled.outputs)
     judged = compare_values(call, values, compiled.results, eager.results, call.results_of)
     return judged if isinstance(judged, NotCompared) else found + judged
 
@@ -168,6 +184,7 @@ def _compare_results(call: ComparedCall, compiled: Run, eager: Run) -> CallResul
 def _await_backward(call: ComparedCall, program: Run, boundary: Boundary, eager: Run, twin: Run | None) -> None:
     """Hooks the program's autograd graph, so that the gradients are compared when its backward runs."""
     untracked_writes = UntrackedWrites(program.inputs, eager.inputs)
+    report = partial(call.ledger.backward, call.subject.name, call.number)
 
     def listener(incoming: Gradients, left: Gradients) -> None:
         if not call.ledger.fault:
@@ -175,17 +192,18 @@ def _await_backward(call: ComparedCall, program: Run, boundary: Boundary, eager:
             outcome = _guarded(_compare_gradients, call, incoming, left)
             call.waiting.clear()
             call.trim_heap(outcome)
-            call.ledger.backward(NotCompared.CHANGED if untracked_writes.happened and has_fault(outcome) else outcome)
+            report(NotCompared.CHANGED if untracked_writes.happened and has_fault(outcome) else outcome)
             call.ledger.keep(None)
 
-    hooks = BackwardHooks(listener, call.ledger.backward, untracked_writes.look, call.log)
-    hooks.attach(boundary, program.results)
+    hooks = BackwardHooks(listener, report, untracked_writes.look, call.log)
+    if hooks.attach(boundary, program.results):
+        call.ledger.await_backward(call.subject.name)
     if hooks.waiting:
         call.awaits_backward, call.waiting = True, [twin, eager] if twin else [eager]
         waiting = call.subject.waiting
         waiting.append(weakref.ref(hooks))
         if len(waiting) > _MOST_WAITING and (oldest := waiting.popleft()()) and oldest.waiting:
-            oldest.close(NotCompared.BACKLOG)
+            oldest.abandon(NotCompared.BACKLOG)
 
 
 def _compare_gradients(call: ComparedCall, incoming: Gradients, left: Gradients) -> CallResult:
@@ -203,7 +221,11 @@ def _compare_gradients(call: ComparedCall, incoming: Gradients, left: Gradients)
         if call.inputs.twin:
             actual.clear()
             actual = call.waiting.pop(0).gradients(incoming, wanted)
+        before = RandomState.of(ambient.devices)
         expected = call.waiting.pop().gradients(incoming, wanted)
+        if before.has_moved():  # The program's backward has drawn by now, from a state that nobody saw.
+            return NotCompared.RANDOM
+    _note_unreadable(call, actual)
 
     def gradients_of(function: Flat, mode: Any, places: list[int]) -> list[Any]:
         # Asking for fewer gradients would leave out collectives, which are matched by their order.

@@ -4,8 +4,22 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 
-from torchblame.model.checks.comparison import BY_CHOICE, Checking, Difference, Judgement, NotCompared, Tally
+from msgspec import structs
+
+from torchblame.model.checks.comparison import (
+    BY_CHOICE,
+    Check,
+    Checking,
+    Difference,
+    Judgement,
+    NotCompared,
+    Omission,
+    Tally,
+)
 from torchblame.target.compare.evidence import Evidence
+from torchblame.target.compare.reference.backward import compiled_backwards
+
+_LONGEST_ERROR = 160
 
 CallResult = NotCompared | list[Difference]
 """The differences that a comparison found, or why there was no comparison."""
@@ -30,7 +44,12 @@ class Ledger:
         self._on_fault = on_fault
         self._lock = threading.RLock()
         self._calls: Counter[tuple[str, bool]] = Counter()
-        self._hindered: dict[str, None] = {}
+        self._made: Counter[tuple[str, Check]] = Counter()
+        self._omissions: dict[tuple[str, Check, NotCompared], Omission] = {}
+        self._awaited: Counter[str] = Counter()
+        """The calls whose backward has not been heard of."""
+        self._compiled_backwards = compiled_backwards()
+        self._error = ""
         self._unsupported: dict[str, None] = {}
         self._forward: Counter[NotCompared | None] = Counter()
         self._backward: Counter[NotCompared | None] = Counter()
@@ -41,18 +60,35 @@ class Ledger:
     @property
     def tally(self) -> Tally:
         with self._lock:
+            unheard = self._unheard()
+            omissions = [*self._omissions.values(), *unheard]
+            backward = self._backward + Counter({NotCompared.COMPILED_AUTOGRAD: sum(each.calls for each in unheard)})
             return Tally(
                 compared=self._forward[None],
                 skipped=_by_reason(self._forward),
                 backward_compared=self._backward[None],
-                backward_skipped=_by_reason(self._backward),
+                backward_skipped=_by_reason(backward),
                 undecided=self._undecided,
                 first_undecided=self._first_undecided,
                 worst_rounding=self._worst,
                 fault=self.fault,
-                hindered=tuple(self._hindered),
+                hindered=tuple(dict.fromkeys(each.function for each in omissions if each.check is Check.RESULTS)),
                 unsupported=tuple(self._unsupported),
+                omissions=tuple(
+                    structs.replace(each, made=self._made[each.function, each.check]) for each in omissions
+                ),
+                error=self._error,
             )
+
+    def _unheard(self) -> list[Omission]:
+        """Returns the backward passes that compiled autograd may have run. It runs none of the hooks that listen."""
+        if compiled_backwards() <= self._compiled_backwards:
+            return []
+        return [
+            Omission(function, Check.GRADIENTS, NotCompared.COMPILED_AUTOGRAD, calls, last=self.calls(function))
+            for function, calls in self._awaited.items()
+            if calls
+        ]
 
     @property
     def worst_distance(self) -> float:
@@ -81,17 +117,37 @@ class Ledger:
         return number
 
     def forward(self, outcome: CallResult, function: str) -> None:
-        if isinstance(outcome, NotCompared) and outcome not in BY_CHOICE:
-            with self._lock:
-                self._hindered[function] = None
+        self.note(Check.RESULTS, function, self.calls(function), outcome)
         self._enter(self._forward, outcome)
 
     def unsupported(self, type_name: str) -> None:
         with self._lock:
             self._unsupported[type_name] = None
 
-    def backward(self, outcome: CallResult) -> None:
+    def await_backward(self, function: str) -> None:
+        with self._lock:
+            self._awaited[function] += 1
+
+    def backward(self, function: str, number: int, outcome: CallResult) -> None:
+        with self._lock:
+            self._awaited[function] -= 1
+        self.note(Check.GRADIENTS, function, number, outcome)
         self._enter(self._backward, outcome)
+
+    def note(self, check: Check, function: str, number: int, outcome: CallResult) -> None:
+        """Records that a check of the call with this number was made, or why it was not."""
+        with self._lock:
+            if not isinstance(outcome, NotCompared):
+                self._made[function, check] += 1
+            elif outcome not in BY_CHOICE:
+                new = Omission(function, check, outcome, first=number, last=number)
+                self._omissions[new.key] = self._omissions[new.key] + new if new.key in self._omissions else new
+
+    def failed(self, error: Exception) -> NotCompared:
+        """Keeps the first error of a comparison, and returns the reason to count it under."""
+        message = str(error).strip().partition("\n")[0]
+        self._error = self._error or f"{type(error).__name__}: {message}".removesuffix(": ")[:_LONGEST_ERROR]
+        return NotCompared.FAILED
 
     def _enter(self, counts: Counter[NotCompared | None], outcome: CallResult) -> None:
         with self._lock:

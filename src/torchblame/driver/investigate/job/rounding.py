@@ -19,6 +19,7 @@ def without_failure(experiments: Experiments, first: Outcome) -> Diagnosis:
     """Returns `healthy` for a first run that did not fail, or raises if too little of it was checked."""
     if first.void or not first.backends or not (tally := first.tally):
         raise nothing_to_chase(experiments, first)
+    verdicts.require_checked(tally)
     if not tally.compared:
         raise InconclusiveError(
             "the script passes, and none of its compiled calls could be compared with eager",
@@ -29,7 +30,7 @@ def without_failure(experiments: Experiments, first: Outcome) -> Diagnosis:
             f"the script passes, but {tally.first_undecided}",
             "If a difference of that size does no harm, allow it with --rtol or --atol.",
         )
-    return verdicts.healthy(tally.hindered, whole_callable=experiments.scope.whole_callable)
+    return verdicts.healthy(tally, whole_callable=experiments.scope.whole_callable)
 
 
 def nothing_to_chase(experiments: Experiments, first: Outcome) -> InconclusiveError:
@@ -79,6 +80,8 @@ def expected_difference(experiments: Experiments, top: FailingRun) -> Diagnosis 
         return None
     compared = _closer_look(experiments, top) or experiments.findings.first
     tally = compared.tally if compared else None
+    if tally is None and compared is not experiments.findings.first:  # The closer look came to nothing.
+        tally = Tally()
     diagnosis = _harmless(experiments, top, tally)
     return diagnosis and structs.replace(diagnosis, tally=tally)
 

@@ -24,6 +24,11 @@ GradientListener = Callable[[Gradients, Gradients], None]
 """Is given the gradients that came in, by result, and those that left, by input. None is one that never left."""
 
 
+def compiled_backwards() -> int:
+    """Returns how many backward passes compiled autograd has traced in this process."""
+    return int(torch._dynamo.utils.counters.get("compiled_autograd", {}).get("captures", 0))
+
+
 class _LeafReader(torch.autograd.Function):
     """Exposes a leaf's AccumulateGrad node. torch finds that through a view, which not every kind of tensor has."""
 
@@ -76,6 +81,7 @@ class BackwardHooks:
         self._log, self._recording = log, ExitStack()
         self._listener: GradientListener | None = listener
         self._give_up = give_up
+        self._obstacle: NotCompared | None = None
         self._handles: list[Any] = []
         self._inputs: dict[int, Any] = {}
         self._wanted: list[int] | None = None
@@ -87,14 +93,17 @@ class BackwardHooks:
     def waiting(self) -> bool:
         return self._listener is not None and bool(self._handles)
 
-    def attach(self, boundary: Boundary, results: Sequence[Any]) -> None:
-        """Hooks the nodes that the call made. `results` are its outputs, and its inputs as they are now."""
+    def attach(self, boundary: Boundary, results: Sequence[Any]) -> bool:
+        """Hooks the nodes that the call made, and returns whether there are any.
+
+        `results` are its outputs, and its inputs as they are now.
+        """
         entries: dict[GradientEdge, int] = {}
         for index, result in enumerate(results):
             if (edge := _edge(result)) and boundary.precedes(edge):
                 entries.setdefault(edge, index)
         if not entries:
-            return
+            return False
         # A later write to a view sends its gradient straight to the base. Such entries get negative numbers.
         for index in list(entries.values()):
             if (edge := _edge(results[index]._base)) and boundary.precedes(edge):
@@ -104,18 +113,25 @@ class BackwardHooks:
         if torch._dynamo.config.compiled_autograd or compiled_autograd.compiled_autograd_enabled:
             self.close(NotCompared.COMPILED_AUTOGRAD)
         elif reached & boundary.bases:
-            self.close(NotCompared.SHARED_HISTORY)
+            self._hook(nodes, entries, {})
+            self.abandon(NotCompared.SHARED_HISTORY)
         else:
             self._inputs = {index: edge[0] if edge in reached else None for edge, index in boundary.inputs.items()}
             self._hook(nodes, entries, boundary.inputs)
             if self._log:
                 self._recording.enter_context(self._log.recording_in(nodes))
+        return True
+
+    def abandon(self, reason: NotCompared) -> None:
+        """Lets go of the listener. The reason is reported only if a backward pass does come."""
+        self._recording.close()
+        self._obstacle, self._listener, self._on_start, self._inputs = reason, None, None, {}
 
     def close(self, reason: NotCompared | None = None) -> None:
         for handle in self._handles:
             handle.remove()
         self._recording.close()
-        self._listener = self._on_start = None
+        self._listener = self._on_start = self._obstacle = None
         self._handles, self._inputs, self._arrived, self._internal, self._left = [], {}, {}, {}, {}
         if reason:
             self._give_up(reason)
@@ -142,6 +158,8 @@ class BackwardHooks:
 
     @torch.compiler.disable
     def _add(self, sums: Gradients, indices: dict[int, int], gradients: Sequence[Any], last: bool) -> None:
+        if self._obstacle:
+            self.close(self._obstacle)
         if self._listener is None or self._on_start is None or compiled_autograd.in_compiled_autograd_region:
             return
         try:
