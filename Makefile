@@ -1,6 +1,7 @@
 # `make demo` and `make test` set up their own virtual environment. Choose another torch with TORCH=2.16.0.
 TORCH ?= 2.13.0
 EXTRA ?= dev
+SEED ?= 0
 PYTHON ?= python3
 VENV ?= .venv-$(TORCH)
 # The command that installs into $(VENV). With uv: INSTALL='uv pip install --python $(VENV)'
@@ -8,7 +9,7 @@ INSTALL ?= $(VENV)/bin/python -m pip install --quiet --no-compile
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: demo test test-all lint test-hooks corpus benchmark
+.PHONY: demo test test-all lint test-hooks corpus benchmark mutation
 
 demo: $(VENV)/.ready
 	$(BIN)/torchblame demo
@@ -35,6 +36,9 @@ benchmark: $(VENV)/.ready-for-jobs
 	$(BIN)/python benchmarks/bisector.py
 	$(BIN)/python benchmarks/jobs.py
 	$(BIN)/python benchmarks/memory.py
+
+mutation: $(VENV)/.ready
+	$(BIN)/python -m benchmarks.mutation --jobs 2 --fresh --seed $(SEED)
 
 # Python compiles the few modules that are used as it goes, so it must be allowed to keep them.
 unexport PYTHONDONTWRITEBYTECODE
