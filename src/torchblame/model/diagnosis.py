@@ -33,6 +33,8 @@ class Role(str, Enum):
     CAUSE = "cause"
     CONDITION = "condition"
     """The failure needs it too, but it is a less specific explanation."""
+    SYMPTOM = "symptom"
+    """The fault shows in it, and switching it off hides the fault there."""
 
 
 class Place(Struct, frozen=True):

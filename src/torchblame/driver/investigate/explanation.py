@@ -37,6 +37,8 @@ class Cause:
     """A kind whose switch this one's also throws, and which would therefore be the better explanation."""
     proof: str = ""
     """Words for what the witness and the controls show, if those of its kind do not fit."""
+    symptoms: tuple[Decision, ...] = ()
+    """Later decisions in which it was seen to show."""
 
     @property
     def kind(self) -> Kind:

@@ -35,6 +35,8 @@ def fault(causes: Sequence[Cause], cure: Plan) -> Diagnosis:
         statement = "each fails with the others of its kind off; the script passes with only these off"
         if _look_like_one_bug(causes):
             summary += f", from any of {len(causes)} decisions on one line"
+        elif all(each.kind is first.kind and each.witness.failure.same_as(first.witness.failure) for each in causes):
+            summary += f", from any of {len(causes)} decisions for which no shared cause was found"
         else:
             summary = f"{len(causes)} separate causes, the first {_PLACES[first.stage]}"
     culprits = [culprit for number, cause in enumerate(causes, 1) for culprit in _culprits(cause, number)]
@@ -227,6 +229,7 @@ def _culprits(cause: Cause, number: int) -> Iterator[Culprit]:
     companions = [_culprit(decision, Role.CAUSE, number) for decision in rest]
     for culprit in (*conditions, *companions) if cause.kind.has(Trait.COMPUTES_OPS) else (*companions, *conditions):
         yield structs.replace(culprit, source=culprit.source or first.source)
+    yield from (_culprit(decision, Role.SYMPTOM, number) for decision in cause.symptoms)
 
 
 def _culprit(decision: Decision, role: Role, number: int) -> Culprit:

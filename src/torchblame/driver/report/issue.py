@@ -16,6 +16,7 @@ from torchblame.model.diagnosis import Culprit, Diagnosis, Role
 from torchblame.model.environment import steering_variables
 from torchblame.model.failure import Ending
 
+_ROLES = {Role.CAUSE: "- ", Role.CONDITION: "- Needs: ", Role.SYMPTOM: "- Shows in: "}
 _HOME = re.compile(r"(?<![\w.])(/home/|/Users/|/var/home/)[^/\s'\"`]+|(?<![\w./])/root\b")
 
 
@@ -87,7 +88,7 @@ def _parts(diagnosis: Diagnosis, repro: str | None, devices: Sequence[str]) -> I
 
 
 def _culprit(culprit: Culprit) -> Iterator[str]:
-    yield ("- Needs: " if culprit.role is Role.CONDITION else "- ") + _escaped(phrase_of(culprit))
+    yield _ROLES[culprit.role] + _escaped(phrase_of(culprit))
     if culprit.detail and culprit.kind is not Kind.FAKE_KERNEL:
         yield f"  - {_escaped(culprit.detail)}"
     for source in culprit.source[:3] if culprit.role is Role.CAUSE else ():

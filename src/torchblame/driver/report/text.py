@@ -35,6 +35,7 @@ RUNGS = {
     Rung.INDUCTOR: "Inductor",
     Rung.FULL: "as written",
 }
+_ROLES = {Role.CAUSE: "with", Role.CONDITION: "needs", Role.SYMPTOM: "shows in"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 LabelledRow = tuple[str, str]
@@ -96,7 +97,7 @@ def rows(diagnosis: Diagnosis, out: Path) -> Iterator[LabelledRow]:
         if previous is None or previous.fault != culprit.fault:
             label = f"culprit {culprit.fault}" if several else "culprit"
         else:
-            label = "needs" if culprit.role is Role.CONDITION else "with"
+            label = _ROLES[culprit.role]
         yield from _culprit_rows(culprit, label, repeats=previous is not None and previous.source == culprit.source)
         for mismatch in diagnosis.mismatches:
             if mismatch.op == culprit.name and mismatch.site not in shown:

@@ -42,6 +42,8 @@ class Kind(str, Enum):
     VECTORIZATION = "vectorization"
     FUSION = "fusion"
     INPLACE = "inplace"
+    BUFFER_REUSE = "buffer_reuse"
+    FALLBACK = "fallback"
     CUDAGRAPHS = "cudagraphs"
 
     @classmethod
@@ -71,10 +73,14 @@ class Trait(Flag):
     """The compiler works inside it, so a compile error comes from the last one that was met."""
     SAME_IN_ANY_GRAPH = auto()
     """Its id does not depend on the graph."""
+    FEEDS = auto()
+    """Later decisions work on what it makes, so one fault in it may show in several of them."""
     COMPUTES_OPS = auto()
     """It decides how the ops of a kernel are computed. Several that fail only together usually share a cause."""
     SHAPES_LOOPS = auto()
     """It decides the form of a kernel's loops, and has the lines of all the ops in them."""
+    PLACES_DATA = auto()
+    """It decides which memory a kernel is given, and changes no kernel."""
     BREAKS_GRAPHS = auto()
     """Switching it off may add a graph break."""
     RECOMPILES = auto()
@@ -156,7 +162,13 @@ _KEEP_WHOLE = Recipe(
 _SKIP_PASS = Recipe(
     "skip the pass {name}", ("import torch._inductor.config",), ('torch._inductor.config.disabled_passes += ",{name}"',)
 )
+_NO_REUSE = Recipe(
+    "reuse no buffer, neither in place nor after it is freed",
+    ("import torch._inductor.config",),
+    ("torch._inductor.config.allow_buffer_reuse = False", "torch._inductor.config.inplace_buffers = False"),
+)
 _CHANGED = "fails as it is; passes with only {these} changed"
+_REWRITE = Trait.NAMESAKES | Trait.FEEDS
 _CONFIGURATION = Trait.CONFIGURES | Trait.SAME_IN_ANY_GRAPH
 
 # In the order in which the compiler makes them.
@@ -195,21 +207,17 @@ KINDS = {
     ),
     Kind.BACKEND: KindRow("custom backend {}", lines=Lines.DEFINED_ELSEWHERE, proof=_CHANGED, can_switch_off=False),
     Kind.DECOMPOSITION: KindRow(
-        "decomposition of {}", Stage.DECOMPOSITION, "decompositions", traits=Trait.NAMESAKES, plain_torch=_KEEP_WHOLE
+        "decomposition of {}", Stage.DECOMPOSITION, "decompositions", traits=_REWRITE, plain_torch=_KEEP_WHOLE
     ),
-    Kind.PARTITIONER: KindRow(
-        "partitioner {}", Stage.AOT_AUTOGRAD, "partitioner", Lines.NARROWED, traits=Trait.NAMESAKES
-    ),
+    Kind.PARTITIONER: KindRow("partitioner {}", Stage.AOT_AUTOGRAD, "partitioner", Lines.NARROWED, traits=_REWRITE),
     Kind.CSE: KindRow(
-        "{}", Stage.AOT_AUTOGRAD, "cse", Lines.NARROWED, traits=Trait.NAMESAKES, plain_torch="functorch.cse=False"
+        "{}", Stage.AOT_AUTOGRAD, "cse", Lines.NARROWED, traits=_REWRITE, plain_torch="functorch.cse=False"
     ),
     Kind.DIRECTION: KindRow(
         "Inductor on the {}", Stage.INDUCTOR, traits=Trait.WHOLE_GRAPH, where=", in the graph of {graph}"
     ),
-    Kind.PASS: KindRow(
-        "pass {}", Stage.INDUCTOR, "rewrites", Lines.NARROWED, traits=Trait.NAMESAKES, plain_torch=_SKIP_PASS
-    ),
-    Kind.PATTERN: KindRow("pattern {}", Stage.INDUCTOR, "rewrites", traits=Trait.NAMESAKES),
+    Kind.PASS: KindRow("pass {}", Stage.INDUCTOR, "rewrites", Lines.NARROWED, traits=_REWRITE, plain_torch=_SKIP_PASS),
+    Kind.PATTERN: KindRow("pattern {}", Stage.INDUCTOR, "rewrites", traits=_REWRITE),
     Kind.LOWERING: KindRow(
         "lowering of {}",
         Stage.INDUCTOR,
@@ -220,6 +228,20 @@ KINDS = {
     Kind.VECTORIZATION: KindRow("{}", Stage.INDUCTOR, "vectorization", Lines.OF_LOOP, traits=Trait.SHAPES_LOOPS),
     Kind.FUSION: KindRow("{}", Stage.INDUCTOR, "fusions", traits=Trait.SHAPES_LOOPS),
     Kind.INPLACE: KindRow("{}", Stage.INDUCTOR, "in-place reuse", Lines.OF_LOOP, traits=Trait.SHAPES_LOOPS),
+    Kind.BUFFER_REUSE: KindRow(
+        "{}",
+        Stage.INDUCTOR,
+        "reuse of buffers",
+        traits=Trait.NAMESAKES | Trait.ANY_ONE_FAILS | Trait.PLACES_DATA,
+        proof="fails while a tensor still refers to that memory; the same kernels pass with a copy for {these}{alike}",
+        plain_torch=_NO_REUSE,
+    ),
+    Kind.FALLBACK: KindRow(
+        "result of the fallback to {}",
+        Stage.INDUCTOR,
+        traits=Trait.NAMESAKES | Trait.NAMED_AFTER_OP | Trait.PLACES_DATA,
+        proof="fails when the result is used as it comes; the same kernels pass with a copy of {these}{alike}",
+    ),
     Kind.CUDAGRAPHS: KindRow("{}", Stage.INDUCTOR, "CUDA graphs", Lines.NARROWED),
 }
 

@@ -15,11 +15,13 @@ from torchblame.target.decisions.compiled_autograd import capture
 from torchblame.target.decisions.dynamo import fake_kernels, frames, graphs, shapes, statements
 from torchblame.target.decisions.inductor import (
     directions,
+    fallbacks,
     fusions,
     inplace,
     lowerings,
     passes,
     patterns,
+    reuse,
     vectorization,
 )
 from torchblame.target.decisions.switchboard import Adapt, Switchboard
@@ -41,6 +43,8 @@ DECISION_HOOKS: dict[str, Callable[[Switchboard], Patch]] = {
     "vectorization": vectorization.hook,
     "fusions": fusions.hook,
     "in-place reuse": inplace.hook,
+    "reuse of buffers": reuse.hook,
+    "results of fallbacks": fallbacks.hook,
     "reading the buffers between kernels": kernels.hook,
 }
 

@@ -91,7 +91,7 @@ def search_layer(experiments: Experiments, run: FailingRun, layer: Layer) -> tup
 
 def without_rewrites(cause: Cause) -> Plan | None:
     """Returns its witness with no pass or pattern, if those may have set the stage for it."""
-    comes_later = cause.kind.has(Trait.COMPUTES_OPS | Trait.SHAPES_LOOPS)
+    comes_later = cause.kind.has(Trait.COMPUTES_OPS | Trait.SHAPES_LOOPS | Trait.PLACES_DATA)
     return cause.witness.plan.only(_rewrites()) if comes_later and cause.witness.decisions(*_rewrites()) else None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from torchblame.driver.investigate import proof
+from torchblame.driver.investigate import proof, upstream
 from torchblame.driver.investigate.causes import corruption, layers, settings, shapes
 from torchblame.driver.investigate.causes.locate import with_lines
 from torchblame.driver.investigate.causes.questions import CAUSES
@@ -62,24 +62,33 @@ def proven(experiments: Experiments, top: FailingRun, *, in_fresh: bool = True) 
 
 
 def _causes(experiments: Experiments, top: FailingRun) -> list[Cause]:
-    """Removes one cause after another until the script passes."""
+    """Removes one cause after another until the script passes, or until one is found behind them all."""
     causes: list[Cause] = []
     remaining: FailingRun | None = top
     while remaining is not None:
         if len(causes) == MOST_FAULTS:
-            reason = f"the script still fails with {MOST_FAULTS} separate causes removed"
+            reason = f"the script still fails with {MOST_FAULTS} causes removed"
             raise InconclusiveError(reason, experiments.if_flaky)
-        rivals = ranked(conclusions(CAUSES, experiments, remaining))
+        found = ranked(conclusions(CAUSES, experiments, remaining))
+        rivals = (rival for cause in found for rival in upstream.producer_first(experiments, top, cause))
         removal = next(filter(None, (proof.remove(experiments, remaining, cause) for cause in rivals)), None)
         if removal is None:
             raise _unexplained(experiments, top)
         cause, remaining = removal
         causes.append(cause)
+        if len(causes) > 1 and (shared := upstream.shared_cause(experiments, top, causes)):
+            experiments.learn(f"The script passes with only {shared} off, which the suspects have in common.")
+            _tell(experiments, shared)
+            return [shared]
         enough = "The script passes with that off." if remaining is None else "With that off, the script still fails."
         experiments.learn(f"Suspect: {cause}, which fails with the others of its kind off. {enough}")
-        places = "".join(f", at {each.file}:{each.line}" for each in cause.decisions[0].source[:1])
-        experiments.tell_once(f"Culprit, not yet confirmed: {cause}{places}.")
+        _tell(experiments, cause)
     return causes
+
+
+def _tell(experiments: Experiments, cause: Cause) -> None:
+    places = "".join(f", at {each.file}:{each.line}" for each in cause.decisions[0].source[:1])
+    experiments.tell_once(f"Culprit, not yet confirmed: {cause}{places}.")
 
 
 def _with_conditions(experiments: Experiments, others_off: Plan, cause: Cause) -> tuple[Cause, tuple[str, ...]]:

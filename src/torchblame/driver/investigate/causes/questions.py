@@ -1,5 +1,6 @@
 """The questions that lead from a failing run to its rival causes, from the most specific to the bluntest."""
 
+from torchblame.driver.investigate import upstream
 from torchblame.driver.investigate.causes import (
     autograd,
     caches,
@@ -35,6 +36,7 @@ IN_BACKEND: tuple[Question[Cause], ...] = (
                 graphs.naming_no_graph,
                 then=(Question(settings.guilty_settings, Kind.SETTING), Question(graphs.guilty_shape)),
             ),
+            Question(upstream.guilty_fallback, Kind.FALLBACK),
             Question(locate.guilty_ops, Kind.OP),
         ),
     ),

@@ -46,7 +46,11 @@ def node_key(node: Any) -> str:
 
 def nodes_behind(leaf: Any) -> list[Any]:
     """Returns the FX nodes that a scheduler leaf computes: the one it stands for, then those inlined into it."""
-    operation = leaf.node
+    return nodes_of(leaf.node)
+
+
+def nodes_of(operation: Any) -> list[Any]:
+    """Returns the same for an operation or a buffer of Inductor's IR."""
     inlined = sorted((node for node in operation.get_origins() if node.op.startswith("call")), reverse=True)
     main = operation.get_origin_node() if hasattr(operation, "get_origin_node") else None
     return list(dict.fromkeys([main, *inlined] if main is not None else inlined))

@@ -1,0 +1,99 @@
+"""The switches that give a kernel other memory: they cure what memory is to blame for, and hide nothing else."""
+
+import pytest
+import torch
+from planting import EVERYTHING, agrees, aten, line_of, named
+from torch._inductor import config, ir, lowering
+from torch._inductor.utils import run_and_get_code
+
+from torchblame.model.decisions.kinds import Kind
+
+
+def spectrum(x):
+    pairs = x @ x
+    numbers = torch.view_as_complex(pairs.view(4, 2, 2))
+    other = pairs.sin() @ x
+    return torch.view_as_real(torch.fft.fft(numbers * other.sum())) + 1
+
+
+@pytest.fixture
+def forgotten_aliases(monkeypatch):
+    monkeypatch.setattr(ir.FallbackKernel, "get_inputs_that_alias_output", lambda self: [])
+
+
+@pytest.mark.filterwarnings("ignore:Torchinductor does not support code generation for complex")
+@pytest.mark.parametrize("in_place", [True, False])
+def test_one_switch_keeps_live_memory_from_being_reused_in_place_or_later(under, forgotten_aliases, in_place):
+    check = agrees(spectrum, torch.linspace(-0.5, 0.6, 16).view(4, 4))
+    with config.patch(inplace_buffers=in_place, reorder_for_locality=False, reorder_for_peak_memory=False):
+        right, outcome = under(EVERYTHING, check)
+        reuses = outcome.of(Kind.BUFFER_REUSE)
+        (guilty,) = [each for each in reuses if each.source[0].line == line_of(spectrum, "pairs = ")]
+        assert not right
+        assert guilty.name == "reuse of the buffer of aten.mm.default"
+        assert guilty.source[1].line == line_of(spectrum, "other = ")
+        right, cured = under(EVERYTHING.without([guilty.id]), check)
+        assert right
+        assert cured.of(Kind.BUFFER_REUSE) == [each for each in reuses if each is not guilty]
+        assert not under(EVERYTHING.only([Kind.BUFFER_REUSE], [guilty.id]), check)[0]
+
+
+def test_without_reuse_a_kernel_that_writes_nothing_still_gets_the_same_memory(under, monkeypatch):
+    def lower_to_nothing(size, value, **options):
+        return lowering.empty(size, **options)
+
+    addresses = []
+
+    @torch.library.custom_op("torchblame_memory::total", mutates_args=())
+    def total(x: torch.Tensor) -> torch.Tensor:
+        addresses.append(x.data_ptr())
+        return x.sum()
+
+    total.register_fake(lambda x: x.new_empty(()))
+
+    def stale(x, index):
+        scale = total(x @ x)
+        return total(torch.zeros(4, 4).index_add(0, index, x * scale))
+
+    monkeypatch.setitem(lowering.lowerings, aten.full.default, lower_to_nothing)
+    inputs = torch.ones(4, 4), torch.arange(4)
+    result, outcome = under(EVERYTHING.only([Kind.BUFFER_REUSE]), lambda: torch.compile(stale)(*inputs))
+    assert outcome.refused
+    assert addresses[0] == addresses[1]
+    assert result == stale(*inputs) + 64
+
+
+@torch.library.custom_op("torchblame_memory::negated", mutates_args=())
+def negated(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()._neg_view()
+
+
+negated.register_fake(torch.empty_like)
+
+
+def two_readers(x):
+    y = negated(x)
+    return y.exp() + y.t().sin()
+
+
+def test_a_copy_of_a_fallbacks_result_cures_all_its_readers_and_changes_no_kernel(under):
+    x = torch.randn(4, 4)
+
+    def run():
+        result, (code,) = run_and_get_code(torch.compile(two_readers), x)
+        return torch.allclose(result, two_readers(x), atol=1e-5), code[code.index("cpp_fused") : code.index("def call")]
+
+    (right, kernels), outcome = under(EVERYTHING, run)
+    fallback = named(outcome, Kind.FALLBACK)
+    assert not right
+    assert fallback.name == "torchblame_memory.negated.default"
+    assert fallback.source[0].line == line_of(two_readers, "y = ")
+    assert under(EVERYTHING.without([fallback.id]), run)[0] == (True, kernels)
+
+
+@pytest.mark.filterwarnings("ignore:Torchinductor does not support code generation for complex")
+def test_a_fallback_that_returns_a_view_is_not_copied(under):
+    outcome = under(EVERYTHING, agrees(spectrum, torch.eye(4)))[1]
+    names = {each.name for each in outcome.of(Kind.FALLBACK)}
+    assert "aten._fft_c2c.default" in names
+    assert not [name for name in names if "view" in name]
