@@ -44,7 +44,9 @@ def test_calls_are_counted_by_function_across_recompiles(bench_with):
         ({}, 1e-2, True),
         ({"rtol": 0.1}, 1e-2, False),
         ({"atol": 0.1}, 1e-2, False),
-        ({}, 5e-5, False),
+        ({}, 5e-5, True),
+        ({}, 2e-7, False),
+        ({"rtol": 1e-4}, 5e-5, False),
         ({"rtol": 1e-6}, 5e-5, True),
     ],
 )

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from torchblame.model.checks.comparison import Judgement, NotCompared
-from torchblame.target.compare.trials.float64 import Rounding
+from torchblame.target.compare.trials.nudging import Nudged
 
 pytestmark = pytest.mark.hooks
 
@@ -16,7 +16,7 @@ CLOSE_CALL = "a tie or a threshold falls the other way"
 @pytest.fixture
 def no_random_rounding(monkeypatch):
     """Random rounding flips a close call only some of the time, so it must not be what finds them."""
-    monkeypatch.setattr(Rounding, "perturb", lambda self, result: None)
+    monkeypatch.setattr(Nudged, "nudge", lambda *_: None)
 
 
 def ulp_above(a, b):
@@ -37,10 +37,10 @@ def test_rounding_less_often_in_bfloat16(bench_with):
     assert 1e-3 < worst.compiled_error < 1e-2
 
 
-def test_a_difference_within_the_tolerance_has_its_figures(bench):
+def test_a_difference_in_last_digits_is_noted(bench):
     bench.compile(lambda x: torch.mul(x, x), {torch.mul: ulp_above})(torch.randn(64))
     bench.assert_clean()
-    assert 0 < bench.tally.worst_rounding.eager_error < bench.tally.worst_rounding.compiled_error < 1e-6
+    assert 0 < bench.tally.worst_rounding.distance < 1e-6
 
 
 def test_equal_results_leave_no_rounding(bench):
@@ -148,13 +148,14 @@ def test_uninitialised_memory(bench):
     assert (bench.faults, bench.tally.compared) == ([], 1)
 
 
-def test_without_a_float64_reference_it_is_undecided(bench):
+@pytest.mark.parametrize(("error", "faults", "undecided"), [(1e-7, 0, 0), (1.5e-6, 0, 1), (1e-3, 1, 0)])
+def test_without_a_float64_reference_only_a_gross_difference_is_a_fault(bench, error, faults, undecided):
     def halve(x):
-        return torch.neg((x.view(torch.int32) - 2**23).view(torch.float32))
+        return torch.exp((x.view(torch.int32) - 2**23).view(torch.float32))
 
-    bench.compile(halve, {torch.neg: torch.abs})(torch.rand(8) + 1)
-    assert (bench.faults, bench.tally.undecided) == ([], 1)
-    assert "no float64 reference" in str(bench.tally.first_undecided)
+    bench.compile(halve, {torch.exp: lambda x: x.exp() * (1 + error)})(torch.rand(8) + 1)
+    assert (len(bench.faults), bench.tally.undecided) == (faults, undecided)
+    assert ("no float64 reference" in str(bench.tally.first_undecided)) is bool(undecided)
 
 
 def test_a_copy_where_a_view_was_optional_is_undecided(bench):

@@ -7,10 +7,15 @@ import torch
 from torchblame.target.compare.copies.snapshots import is_plain, memory_of, version_of
 from torchblame.target.compare.reference.ambient import never_traced
 from torchblame.target.compare.subject import leaves_of
+from torchblame.target.compare.trials.nudging import Nudged
 from torchblame.target.decisions.switchboard import Backend
+
+_STRENGTH = 4
+"""Times the usual nudge. If one close call fell the other way in compiled code, several must here."""
 
 
 def jittered(backend: Backend, size: float) -> Backend:
+    """Adds noise of this relative size to floats. Integers and masks change where nudging the ops inside flips them."""
     generator = torch.Generator().manual_seed(0)
 
     @never_traced
@@ -24,7 +29,8 @@ def jittered(backend: Backend, size: float) -> Backend:
 
         def run(*args: Any) -> Any:
             versions = [(tensor, version_of(tensor)) for tensor in filter(_can_be_rounded, args)]
-            result = compiled(*args)
+            with Nudged(0, strength=_STRENGTH):
+                result = compiled(*args)
             written = [tensor for tensor, version in versions if version_of(tensor) != version]
             borrowed = {_storage(tensor) for tensor, _ in versions}
             made = [tensor for tensor in filter(_can_be_rounded, leaves_of(result)) if _storage(tensor) not in borrowed]

@@ -40,7 +40,10 @@ class ComparedCall:
         self.dtypes = self.ambient.autocast_dtypes | self.snapshot.dtypes
         self.log = CollectiveLog() if subject.communicates else None
         devices = {tensor.device.type for tensor in inputs.tensors if tensor.dtype is torch.float32}
-        self.dtypes |= reduced_dtypes(devices, multiplies=subject.multiplies, convolves=subject.convolves)
+        reduced = reduced_dtypes(devices, multiplies=subject.multiplies, convolves=subject.convolves)
+        self.dtypes |= reduced
+        self.products = max((torch.finfo(dtype).eps for dtype in reduced), default=0.0)
+        """The epsilon at which float32 matrices may be multiplied, if that is coarser than their own."""
         self.drew = self.awaits_backward = False
         self.waiting: list[Run] = []
         """The twin's run, if there is one, and the eager run, until their backward."""

@@ -9,6 +9,7 @@ import torch
 
 from torchblame.model.checks.tolerances import Precision, narrowest
 from torchblame.target.compare.copies.chunks import chunks
+from torchblame.target.compare.trials.nudging import epsilon
 
 _MASK_SIZE = 1e4
 
@@ -76,6 +77,8 @@ class Gap:
     relative: float
     non_finite: bool = False
     """Whether NaN and infinity lie in different places. The figures are about the other elements."""
+    excess: float = 0.0
+    """The most by which an element differs beyond its own last digit, relative to the root mean square."""
 
 
 def gap(actual: Any, expected: Any) -> Gap:
@@ -87,11 +90,17 @@ def gap(actual: Any, expected: Any) -> Gap:
     if not error.peak:
         return Gap(0.0, 0.0)
     scale = size_of(expected)
-    if math.isfinite(error.peak) and scale.peak < _MASK_SIZE:
-        return Gap(error.peak, error.relative_to(scale))
-    kept = measurable(actual, expected)
-    error, scale = size_of_difference(actual, expected, kept), size_of(expected, kept)
-    return Gap(error.peak, error.relative_to(scale), not same_kinds(actual, expected))
+    non_finite = False
+    if not (math.isfinite(error.peak) and scale.peak < _MASK_SIZE):
+        kept, non_finite = measurable(actual, expected), not same_kinds(actual, expected)
+        error, scale = size_of_difference(actual, expected, kept), size_of(expected, kept)
+    return Gap(error.peak, error.relative_to(scale), non_finite, _excess(actual, expected) / (scale.rms or 1.0))
+
+
+def _excess(actual: Any, expected: Any) -> float:
+    digit = epsilon(expected.dtype)
+    beyond = ((a - b).abs_().sub_(b.abs(), alpha=digit).nan_to_num_(0).max() for a, b in pieces(actual, expected))
+    return max(0.0, *map(float, beyond))
 
 
 def size_of(tensor: Any, kept: Any = None) -> Magnitude:

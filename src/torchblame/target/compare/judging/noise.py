@@ -1,9 +1,9 @@
-"""Remembers how noisy each value of a graph is, so that it need not be judged in float64 at every call."""
+"""Remembers how noisy each value of a graph is, so that it need not be judged at every call."""
 
 from torchblame.model.checks.comparison import Value
 from torchblame.target.compare.judging.distance import Gap
 
-_HEADROOM = 2
+_HEADROOM = 2.5
 _SMALL = 0.1
 
 
@@ -13,14 +13,17 @@ class UsualNoise:
         self._last: dict[Value, tuple[int, Gap]] = {}
 
     def covers(self, value: Value, gap: Gap) -> bool:
-        """Whether the gap is usual, both absolute and relative: large early gradients must not hide a later fault."""
+        """Whether the gap is usual. That of a value that is mostly noise must be so in absolute terms too."""
         usual = self._usual.get(value, Gap(0.0, 0.0))
-        return gap.absolute <= _HEADROOM * usual.absolute and gap.relative <= _HEADROOM * usual.relative
+        if usual.relative >= _SMALL and gap.absolute > _HEADROOM * usual.absolute:
+            return False
+        return gap.relative <= _HEADROOM * usual.relative and gap.excess <= _HEADROOM * usual.excess
 
     def expect(self, value: Value, gap: Gap) -> None:
         """Notes rounding that comes with the dtype or the formula, and so with every call."""
         usual = self._usual.get(value, gap)
-        self._usual[value] = Gap(max(usual.absolute, gap.absolute), max(usual.relative, gap.relative))
+        absolute, relative = max(usual.absolute, gap.absolute), max(usual.relative, gap.relative)
+        self._usual[value] = Gap(absolute, relative, excess=max(usual.excess, gap.excess))
 
     def observe(self, value: Value, gap: Gap, turn: int) -> None:
         """Notes rounding that may be an accident of these inputs. It counts if it comes on two turns running."""

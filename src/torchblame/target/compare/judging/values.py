@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -11,8 +12,9 @@ from torchblame.model.checks.comparison import Difference, DifferenceKind, Judge
 from torchblame.target.compare.copies import wrappers
 from torchblame.target.compare.copies.snapshots import is_plain, same_bits
 from torchblame.target.compare.copies.widening import materialized
+from torchblame.target.compare.judging.case import Ruling, Suspect
 from torchblame.target.compare.judging.distance import gap, numbers
-from torchblame.target.compare.judging.judge import ALL_NOISE, Ruling, Suspect, judge
+from torchblame.target.compare.judging.judge import Arithmetic, judge, plainly_rounding
 from torchblame.target.compare.ledger import CallResult
 from torchblame.target.compare.state import ComparedCall
 from torchblame.target.compare.subject import Flat
@@ -37,14 +39,14 @@ def compare_values(
 def _sift(
     call: ComparedCall, values: list[Value], actuals: list[Any], expecteds: list[Any]
 ) -> tuple[list[Suspect], list[Difference]]:
-    """Returns the values to judge in float64, and undecided differences for those that are wrapped differently."""
+    """Returns the values to judge, and undecided differences for those that are wrapped differently."""
     differing, unalike = [], []
     for index, (value, actual, expected) in enumerate(zip(values, actuals, expecteds, strict=True)):
         paths = list(wrappers.parts_of(actual if expected is None else expected))
         found = [suspect for path in paths if (suspect := _suspect(call, index, value, path, actual, expected))]
         if actual is None or expected is None or wrappers.arranged_alike(actual, expected):
             differing += found
-        elif _shapes(actual) != _shapes(expected) or not all(suspect.tolerated for suspect in found):
+        elif _shapes(actual) != _shapes(expected) or not all(s.tolerated or _is_slight(call, s) for s in found):
             names = [wrappers.type_name(wrappers.awaited(each)) for each in (actual, expected)]
             detail = f"compiled {names[0]} and eager {names[1]} keep their numbers in different ways"
             unalike.append(call.difference(value, DifferenceKind.VALUES, Judgement.UNDECIDED, detail=detail))
@@ -58,33 +60,57 @@ def _sift(
 
 
 def _judge(call: ComparedCall, suspects: list[Suspect], rerun: Rerun) -> CallResult:
-    """Judges the suspects in batches, and stops after the first batch with a fault."""
+    """Judges the suspects in batches, the slight ones last, and stops after the first batch with a fault."""
     if all(suspect.tolerated for suspect in suspects):
-        if call.snapshot.is_large:  # A float64 run would be dear, and only add figures.
-            return [_conclude(call, suspect, Ruling(Judgement.ROUNDING)) for suspect in suspects]
-    elif call.drew and not call.same_draws():
+        return [_conclude(call, suspect, Ruling(Judgement.ROUNDING)) for suspect in suspects]
+    if call.drew and not call.same_draws():
         return NotCompared.RANDOM
-
-    def evaluate(batch: list[Suspect], mode: Any) -> list[Any]:
-        results = rerun(call.inputs.eager, mode, [suspect.index for suspect in batch])
-        return [materialized(_part(result, suspect.part)) for suspect, result in zip(batch, results, strict=True)]
-
     judged: list[tuple[Suspect, Ruling]] = []
-    for batch in _batches(suspects, call.snapshot.nbytes // 4):
-        if known := _known_fault(call, batch):
-            judged.append(known)
+    for batch, rulings in _rulings(call, suspects, rerun):
+        judged += zip(batch, rulings, strict=True)
+        if any(ruling.judgement is Judgement.FAULT for ruling in rulings):
             break
-        verdicts = judge(batch, partial(evaluate, batch), call.ambient.devices, call.precision)
-        judged += zip(batch, verdicts, strict=True)
-        if any(verdict.judgement is Judgement.FAULT for verdict in verdicts):
-            break
-    for suspect in suspects:
-        suspect.actual = suspect.expected = None
+    _drop_tensors(suspects)
     faulty = [suspect for suspect, verdict in judged if verdict.judgement is Judgement.FAULT]
     if faulty and call.drew and not _differs_in_any_order(call, faulty[0], rerun):
         call.subject.streams_differ = True
         return NotCompared.RANDOM
     return [_conclude(call, suspect, verdict) for suspect, verdict in judged]
+
+
+def _rulings(call: ComparedCall, suspects: list[Suspect], rerun: Rerun) -> Iterator[tuple[list[Suspect], list[Ruling]]]:
+    arithmetic = Arithmetic(call.ambient.devices, call.precision, call.products)
+
+    def evaluate(batch: list[Suspect], mode: Any) -> list[Any]:
+        results = rerun(call.inputs.eager, mode, [suspect.index for suspect in batch])
+        return [materialized(_part(result, suspect.part)) for suspect, result in zip(batch, results, strict=True)]
+
+    def in_full(chosen: list[Suspect]) -> Iterator[tuple[list[Suspect], list[Ruling]]]:
+        for batch in _batches(chosen, _FIRST_BATCH, call.snapshot.nbytes // 4):
+            yield batch, judge(batch, partial(evaluate, batch), arithmetic)
+            _drop_tensors(batch)
+
+    if known := _known_fault(call, suspects):
+        yield [known[0]], [known[1]]
+    slight = [suspect for suspect in suspects if _is_slight(call, suspect)]
+    yield from in_full([suspect for suspect in suspects if suspect not in slight])
+    half = max(call.snapshot.nbytes // 2, _FIRST_BATCH)
+    for batch in _batches(slight, half, half):
+        cleared = list(compress(batch, plainly_rounding(batch, partial(evaluate, batch), arithmetic)))
+        _drop_tensors(cleared)
+        yield cleared, [Ruling(Judgement.ROUNDING)] * len(cleared)
+        yield from in_full([suspect for suspect in batch if suspect not in cleared])
+
+
+def _is_slight(call: ComparedCall, suspect: Suspect) -> bool:
+    """Whether the difference is so small beside the whole value that it is most likely rounding."""
+    is_small = suspect.gap.relative <= call.precision.tolerance and not suspect.gap.non_finite
+    return bool(is_small and suspect.expected.is_floating_point())
+
+
+def _drop_tensors(suspects: list[Suspect]) -> None:
+    for suspect in suspects:
+        suspect.actual = suspect.expected = None
 
 
 def _known_fault(call: ComparedCall, suspects: list[Suspect]) -> tuple[Suspect, Ruling] | None:
@@ -93,15 +119,18 @@ def _known_fault(call: ComparedCall, suspects: list[Suspect]) -> tuple[Suspect, 
     if known is None or known.distance is None:
         return None
     for suspect in suspects:
-        if suspect.value == known.value and math.isclose(suspect.gap.relative, known.distance, rel_tol=0.02):
+        if suspect.value == known.value and math.isclose(
+            suspect.gap.relative, known.distance, rel_tol=1e-3 if _is_slight(call, suspect) else 0.02
+        ):
             return suspect, Ruling(Judgement.FAULT, known.aspect, known.compiled_error, known.eager_error)
     return None
 
 
 def _conclude(call: ComparedCall, suspect: Suspect, verdict: Ruling) -> Difference:
     if verdict.judgement is Judgement.ROUNDING and not suspect.tolerated:
-        all_noise = (verdict.eager_error or 0.0) >= ALL_NOISE and suspect.value.role is ValueRole.GRADIENT
-        if (call.precision.narrow or all_noise) and not verdict.close_call:
+        all_noise = verdict.all_noise and suspect.value.role is ValueRole.GRADIENT
+        lasting = call.precision.narrow or all_noise or suspect.gap.relative <= call.precision.tolerance
+        if lasting and not verdict.close_call:
             call.subject.noise.expect(suspect.value, suspect.gap)
         else:
             call.subject.noise.observe(suspect.value, suspect.gap, call.number // call.ledger.options.every)
@@ -132,10 +161,8 @@ def _suspect(call: ComparedCall, index: int, value: Value, part: str, actual: An
     if not (apart.absolute or apart.relative or apart.non_finite):
         return None
     options = call.ledger.options
-    rtol = call.precision.tolerance if options.rtol is None else options.rtol
-    tolerated = (
-        apart.relative <= rtol or apart.absolute <= (options.atol or 0.0) or call.subject.noise.covers(value, apart)
-    )
+    allowed = apart.relative <= (options.rtol or 0.0) or apart.absolute <= (options.atol or 0.0)
+    tolerated = allowed or not apart.excess or call.subject.noise.covers(value, apart)
     tolerated = tolerated and not options.strict and expected.is_floating_point() and not apart.non_finite
     return Suspect(value, index, actual, expected, apart, tolerated, missing, part)
 
@@ -162,13 +189,13 @@ def _shapes(value: Any) -> dict[str, Any]:
     return {path: getattr(part, "shape", None) for path, part in wrappers.parts_of(value).items()}
 
 
-def _batches(suspects: list[Suspect], most: int) -> Iterator[list[Suspect]]:
+def _batches(suspects: list[Suspect], first: int, most: int) -> Iterator[list[Suspect]]:
     batch: list[Suspect] = []
-    size, limit = 0, _FIRST_BATCH
+    size, limit = 0, first
     for suspect in suspects:
         if batch and size + suspect.expected.nbytes > limit:
             yield batch
-            batch, size, limit = [], 0, max(min(4 * limit, most), _FIRST_BATCH)
+            batch, size, limit = [], 0, max(min(4 * limit, most), first)
         batch.append(suspect)
         size += suspect.expected.nbytes
     if batch:

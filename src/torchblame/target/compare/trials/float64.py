@@ -1,4 +1,4 @@
-"""Runs a graph in float64 whatever it casts to: plainly, with rounding errors put back, or with close calls flipped.
+"""Runs a graph in float64 whatever it casts to: plainly, or with close calls flipped.
 
 Autocast leaves float64 tensors alone, so it needs no handling of its own.
 """
@@ -8,15 +8,14 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from torchblame.target.compare.copies.chunks import CHUNK, chunks
-from torchblame.target.compare.copies.snapshots import is_plain
+from torchblame.target.compare.copies.chunks import chunks
+from torchblame.target.compare.copies.snapshots import is_plain, memory_of
 from torchblame.target.compare.copies.wrappers import widened
-from torchblame.target.compare.reference.interception import Interceptor, Site, base_name
-from torchblame.target.compare.trials.jumps import Jump, jump_of, margin_of
-from torchblame.target.compare.trials.recording import Recording, is_seeded
-
-_UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
-_MANTISSA = 53
+from torchblame.target.compare.reference.interception import Interceptor, Site
+from torchblame.target.compare.trials.accuracy import Accuracy, accuracy_of, is_seeded, leaves_uninitialised
+from torchblame.target.compare.trials.jumps import Jump, jump_of
+from torchblame.target.compare.trials.margins import margin_of
+from torchblame.target.compare.trials.recording import Recording
 
 
 def _widen(value: Any) -> Any:
@@ -45,9 +44,11 @@ class Float64(Interceptor):
         else:
             result = op(*wide_args, **wide_kwargs)
         result = tree_map(_widen, result)
-        if base_name(op) in _UNINITIALISED:
-            return self.initialise(result)
-        self.perturb(result)
+        if leaves_uninitialised(op):
+            return result.fill_(0)
+        if self.recording.operands and op.namespace == "aten" and accuracy_of(op) is not Accuracy.EXACT:
+            for tensor in tree_leaves(result):
+                _mark_inexact(tensor)
         return result
 
     def enter_wrapper(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -60,56 +61,37 @@ class Float64(Interceptor):
             return op(*args, **kwargs)
 
     def decide(self, site: Site, jump: Jump) -> Any:
-        self.recording.margins[site] = margin_of(jump.operands, self.recording.operands.pop(site, []))
+        self.recording.margins[site] = margin_of(jump.operands, self.recording.operands.get(site, []))
         return jump.run()
 
-    def initialise(self, tensor: Any) -> Any:
-        return tensor.fill_(0)
 
-    def perturb(self, result: Any) -> None:
-        """Lets a subclass change an op's result in place."""
+def _mark_inexact(tensor: Any) -> None:
+    """Moves the values that float32 cannot hold by about 1e-12 of their size.
+
+    Otherwise `x / (x / 127)` may come to 127 here by luck, and pass for an exact value.
+    """
+    is_wide = isinstance(tensor, torch.Tensor) and is_plain(tensor) and tensor.dtype is torch.float64
+    if is_wide and memory_of(tensor) and 0 not in tensor.stride() and not tensor.is_neg():
+        for (piece,) in chunks(tensor):
+            piece.sub_((piece - piece.float()).nan_to_num_(0, 0, 0), alpha=2.0**-16)
 
 
 class FlippedCloseCalls(Float64):
     """Runs in float64, and pushes each comparison, rounding or ranking that was a close call to one side."""
 
-    def __init__(self, recording: Recording, direction: int) -> None:
+    def __init__(self, recording: Recording, direction: int, seed: int = 0) -> None:
+        """`direction` is 1 or -1 for all elements, or 0 to push each by a random part of its margin."""
         super().__init__(recording)
-        self.direction = direction
+        self.direction, self.generator = direction, torch.Generator().manual_seed(seed)
+        self.cascades = False
+        """Whether a flip moved the operand of a later jump further than rounding does."""
 
     def decide(self, site: Site, jump: Jump) -> Any:
-        return jump.rule(jump, self.recording.margins[site], self.direction)
-
-
-class Rounding(Float64):
-    """Rounds every result up or down at random to `bits` bits, which shows what rounding can do to the outputs."""
-
-    def __init__(self, recording: Recording, bits: int, seed: int) -> None:
-        super().__init__(recording)
-        self.step, self.seed = 1 << (_MANTISSA - bits), seed
-        self.generators: dict[Any, Any] = {}
-
-    def decide(self, site: Site, jump: Jump) -> Any:
-        return jump.run()
-
-    def initialise(self, tensor: Any) -> Any:
-        """Fills with other values than the plain run does, so that whatever reads uninitialised memory differs."""
-        return tensor.fill_(torch.nan if tensor.is_floating_point() or tensor.is_complex() else 1)
-
-    def perturb(self, result: Any) -> None:
-        for tensor in tree_leaves(result):
-            if not isinstance(tensor, torch.Tensor) or not is_plain(tensor) or tensor._is_zerotensor():
-                continue
-            if tensor.is_complex() and not tensor.is_conj():
-                self._round(torch.view_as_real(tensor))
-            elif tensor.is_floating_point() and 0 not in tensor.stride() and not tensor.is_neg():
-                self._round(tensor)
-
-    def _round(self, tensor: Any) -> None:
-        """Adds random low bits, and then clears those bits. That leaves zeros and infinities as they are."""
-        if tensor.device not in self.generators:
-            self.generators[tensor.device] = torch.Generator(tensor.device).manual_seed(self.seed)
-        size, generator = min(tensor.numel(), CHUNK), self.generators[tensor.device]
-        chance = torch.randint(self.step, (size,), generator=generator, device=tensor.device)
-        for (bits,) in chunks(tensor.view(torch.int64)):
-            bits.add_(chance[: bits.numel()].view(bits.shape)).bitwise_and_(-self.step)
+        margin, first = self.recording.margins[site], jump.operands[0]
+        known = self.recording.operands.get(site, [None])[0]
+        if not self.cascades and known is not None and known.shape == first.shape and first.is_floating_point():
+            self.cascades = bool((((first - known).abs() > margin) & (margin > 0)).any())
+        if self.direction:
+            return jump.rule(jump, margin, torch.full_like(margin, self.direction))
+        chance = torch.rand(first.shape, generator=self.generator, dtype=torch.float64, device="cpu")
+        return jump.rule(jump, margin, 2 * chance.to(first.device) - 1)

@@ -7,13 +7,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchblame.target.compare.reference.ambient import RandomState
 from torchblame.target.compare.reference.interception import Interceptor, Site
+from torchblame.target.compare.trials.accuracy import is_seeded, multiplies
 from torchblame.target.compare.trials.jumps import jump_of
 
 _DROPOUT = torch.ops.aten.native_dropout.default
-
-
-def is_seeded(op: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in op.tags
 
 
 class RandomDraws(Interceptor):
@@ -27,7 +24,11 @@ class RandomDraws(Interceptor):
             return op(*args, **kwargs)
         site, state = self.site(op), RandomState.of(self.devices)
         result = op(*args, **kwargs)
-        if state.has_moved():  # Attention is marked as random even with no dropout.
+        if not state.has_moved():  # Attention is marked as random even with no dropout.
+            return result
+        if multiplies(op):  # A fused op keeps its mask to itself, but the generator's state decides it.
+            self.draws[site] = torch.cat(list(state.states.values()))
+        else:
             self.draws[site] = tree_map_only(torch.Tensor, torch.clone, result[1] if op is _DROPOUT else result)
         return result
 
@@ -47,6 +48,8 @@ class RandomDraws(Interceptor):
             if state.has_moved():
                 raise LookupError(f"{op} draws random numbers only in float64")
             return result
+        if multiplies(op):
+            raise LookupError(f"{op} does not tell which numbers it drew")
         draw = tree_map_only(torch.Tensor, torch.clone, self.draws[site])
         if op is _DROPOUT:
             return args[0] * draw / ((1 - args[1]) or 1), draw
@@ -72,8 +75,11 @@ class Recording(RandomDraws):
         self.operands: dict[Site, list[Any]] = {}
         self.margins: dict[Site, Any] = {}
         """How far rounding may have moved the operands. The first float64 run works that out."""
+        self.ranks = False
+        """Whether an op gave positions by rank, as `argmax` and `topk` do."""
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if jump := jump_of(op, args, kwargs):
             self.operands[self.site(op)] = [operand.clone() for operand in jump.operands]
+            self.ranks = self.ranks or jump.ranks
         return super().run(op, args, kwargs)

@@ -1,0 +1,169 @@
+"""The elements in which a compiled result differs, less those for which some run has shown a reason.
+
+An element is explained by a run in which that element moved too. Two correct programs never round alike, so the run
+need only come near. The difference as a whole must then be no larger than that of such runs.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchblame.target.compare.copies.chunks import CHUNK, chunks
+from torchblame.target.compare.judging.distance import Magnitude, kinds, pieces
+from torchblame.target.compare.trials.nudging import epsilon
+from torchblame.target.compare.trials.typical import has_slices, typical
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """How many times a run's own movement compiled code may differ by."""
+
+    overall: float
+    """In root mean square."""
+    peak: float
+    """In any element, against the element that moved most."""
+    element: float
+    """In an element, against that same element, which may have moved little by luck."""
+    surroundings: float = 0.0
+    """In an element, against what is typical of its row and of its column."""
+
+
+_INTEGER_STEPS = 2
+_LAST_DIGITS = 4
+_SINGLE = torch.finfo(torch.float32).eps
+_NOTHING = 1e-5
+"""A value this much smaller than the noise around it counts as zero."""
+_STRAGGLERS = 1e-4
+"""Among many elements, this share has had no luck in any run."""
+_STRAGGLER_SIZE = 1000
+"""They are excused up to this many times the typical noise of the whole value."""
+
+
+class Discrepancy:
+    def __init__(self, actual: Any, expected: Any, exact: Any, *, labels: bool) -> None:
+        """Measures from eager or float64, whichever is nearer. Of `labels`, such as indices, none is near another."""
+        self.floats, self.labels = expected.is_floating_point(), labels
+        self.digit = epsilon(expected.dtype) if self.floats else 0.0
+        self.tiny = float(torch.finfo(expected.dtype).tiny) if self.floats else 0.0
+        self.dtype = torch.float64 if expected.element_size() > 4 or not self.floats else torch.float32
+        stored = torch.bfloat16 if expected.numel() > CHUNK and expected.element_size() <= 4 else self.dtype
+        self.sizes = torch.empty_like(expected, dtype=stored)
+        """How far off each element is, or zero once that is explained. Infinite for a wrong NaN or infinity."""
+        self.unstable: Any = None
+        """A mask of the elements that are finite in some runs and not in others."""
+        self.rms = Magnitude.of_all(self._measure(actual, expected, exact)).rms
+        self.only_last_digits = not self.count()
+        self.misplaced = sum(int(sizes.isinf().sum()) for (sizes,) in chunks(self.sizes))
+        self._smooth = self._sudden = self._straggler = 0.0
+
+    def _measure(self, *tensors: Any) -> Iterator[Any]:
+        """Fills `sizes`, and yields the finite differences as they are before last digits are forgiven."""
+        for stored, *values in chunks(self.sizes, *tensors):
+            actual, expected, exact = (x.to(torch.promote_types(x.dtype, self.dtype)) for x in values)
+            apart = torch.minimum(self._apart(actual, expected), self._apart(actual, exact))
+            wrong = None
+            if not math.isfinite(apart.sum() + expected.sum() + exact.sum()):
+                apart = torch.where(actual.isfinite() & expected.isfinite() & exact.isfinite(), apart, 0)
+                wrong = _wrongly_non_finite(actual, values[1], exact)
+            stored.copy_(torch.where(apart > self.digit * (expected.abs() + self.tiny) + _flushed(self.tiny), apart, 0))
+            if wrong is not None:
+                stored.masked_fill_(wrong, math.inf)
+            yield apart
+
+    def _apart(self, one: Any, other: Any) -> Any:
+        return (one != other).to(self.dtype) if self.labels else (one - other).abs_()
+
+    def _movements(self, moved: Any, centre: Any) -> Iterator[tuple[Any, Any, Any]]:
+        """Yields chunks of `sizes`, of how far each finite element moved, and of where it was."""
+        for sizes, *values in chunks(self.sizes, moved, centre):
+            now, before = (x.to(torch.promote_types(x.dtype, self.dtype)) for x in values)
+            yield sizes, self._apart(now, before).to(self.dtype).nan_to_num_(0, 0), before
+
+    def weigh(self, moved: Any, centre: Any, allowance: Allowance, *, sudden: bool = False) -> Magnitude:
+        """Explains what it can by how a run moved from `centre`, and returns the size of that movement.
+
+        A `sudden` movement is that of close calls falling the other way. It says nothing about other elements.
+        """
+        whole = Magnitude.of_all(movement for _, movement, _ in self._movements(moved, centre))
+        most = allowance.peak * whole.peak
+        for sizes, movement, before in self._movements(moved, centre) if whole.peak else ():
+            allowed = movement * (allowance.element if self.floats else _INTEGER_STEPS)
+            if self.floats and not sudden:
+                size = before.abs().nan_to_num_(0, 0)
+                allowed = torch.maximum(allowed, self._by_surroundings(movement, size, allowance, most))
+            sizes.masked_fill_(sizes <= allowed.clamp_(max=most), 0)
+        if sudden:
+            self._sudden = max(self._sudden, allowance.overall * whole.rms)
+        else:
+            self._smooth = max(self._smooth, allowance.overall * whole.rms)
+        return whole
+
+    def _by_surroundings(self, movement: Any, size: Any, allowance: Allowance, most: float) -> Any:
+        """Returns what each element is allowed however little it moved itself."""
+        live = (size != 0) | (movement != 0)
+        usual = float(typical(movement.flatten(), live.flatten()))
+        self._straggler = max(self._straggler, min(most, _STRAGGLER_SIZE * usual))
+        # One kernel may cancel to zero where another leaves a trace.
+        trace = allowance.surroundings * min(usual, _SINGLE * float(typical(size.flatten(), live.flatten())))
+        allowed = torch.where(size < _NOTHING * trace, trace, _LAST_DIGITS * self.digit * size)
+        return allowed.maximum(allowance.surroundings * typical(movement, live)) if has_slices(movement) else allowed
+
+    def spread(self, moved: Any, centre: Any, allowance: Allowance) -> None:
+        """Explains as many other elements as this run moved. Once one flip brings about another, runs part ways."""
+        peak = count = 0.0
+        for _, movement, before in self._movements(moved, centre):
+            peak = max(peak, float(movement.max()))
+            count += int((movement > _LAST_DIGITS * self.digit * before.abs()).sum())
+        if self.count() <= count:
+            self.sizes.masked_fill_(self.sizes <= allowance.peak * peak, 0)
+
+    def note_instability(self, moved: Any, centre: Any) -> None:
+        if not self.floats or all(math.isfinite(a.sum() + b.sum()) for a, b in pieces(moved, centre)):
+            return
+        if self.unstable is None:
+            self.unstable = torch.zeros_like(self.sizes, dtype=torch.bool)
+        for mask, now, before in pieces(self.unstable, moved, centre):
+            mask.logical_or_(kinds(now) != kinds(before))
+
+    def count(self) -> int:
+        """Returns how many elements are still unexplained."""
+        return int(self.sizes.count_nonzero())
+
+    @property
+    def overall(self) -> float:
+        """The difference as a whole, as a multiple of what the runs so far allow."""
+        allowed = math.hypot(self._smooth, self._sudden)
+        return self.rms / allowed if allowed else math.inf if self.rms else 0.0
+
+    @property
+    def is_explained(self) -> bool:
+        if self.only_last_digits:
+            return True
+        few = self.count() <= _STRAGGLERS * self.sizes.numel() and float(self.sizes.max()) <= self._straggler
+        return few and self.overall <= 1
+
+    @property
+    def is_unstable(self) -> bool:
+        """Whether all that is unexplained lies where some run had other NaNs or infinities."""
+        return self.unstable is not None and not self.sizes.masked_fill(self.unstable, 0).any()
+
+    def worst(self) -> tuple[int, ...]:
+        """Returns the index of the unexplained element that is furthest off."""
+        return tuple(int(each) for each in torch.unravel_index(self.sizes.argmax(), self.sizes.shape))
+
+
+def _flushed(tiny: float) -> float:
+    """Returns the size below which a kernel may flush a number to zero. Halves are computed in float32."""
+    return min(tiny, float(torch.finfo(torch.float32).tiny))
+
+
+def _wrongly_non_finite(actual: Any, expected: Any, exact: Any) -> Any:
+    """Marks wrong NaNs and infinities. Where eager itself overflows, or nearly, either answer will do."""
+    limit, half = torch.finfo(expected.dtype).max, torch.finfo(torch.float16).max
+    expected = expected.to(actual.dtype)
+    size = expected.abs()
+    near_overflow = size.isfinite() & ((size > limit / 2) | ((size > 0.99 * half) & (size <= half)))
+    return (kinds(expected) == kinds(exact)) & ~near_overflow & (kinds(actual) != kinds(expected))

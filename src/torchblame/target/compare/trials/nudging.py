@@ -1,0 +1,159 @@
+"""Runs a graph in its own dtypes, and moves each result by as much as another correct kernel might.
+
+The spread of such runs shows, for each element of a call's results, what rounding can do to it. Exact values stay as
+they are: those that an op only moves or picks, and round numbers such as 0, -0, 3 and 0.25.
+"""
+
+import math
+import random
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from torchblame.target.compare.copies.chunks import chunks
+from torchblame.target.compare.copies.snapshots import is_plain, memory_of
+from torchblame.target.compare.reference.interception import Interceptor, argument, base_name
+from torchblame.target.compare.reference.writes import storages_of
+from torchblame.target.compare.trials import summation
+from torchblame.target.compare.trials.accuracy import (
+    Accuracy,
+    accuracy_of,
+    is_approximated,
+    leaves_uninitialised,
+    multiplies,
+    saturates,
+)
+from torchblame.target.compare.trials.typical import typical
+
+_FINEST = 2.0**-30
+"""Float64 counts as no finer than this, since there is no wider reference to measure its errors by."""
+_SINGLE = torch.finfo(torch.float32).eps
+_STEP = 0.6
+"""The largest nudge in units of a dtype's epsilon. It moves about a third of all values to a neighbour."""
+_APPROXIMATION = 1.0
+"""The further epsilons by which a function such as `tanh` may be off."""
+_CANCELLED = 64
+"""A result this many times smaller than the typical one is not taken for exact."""
+_LOSS = 5e-5
+"""The relative error beyond which a shortcut such as `exp(x) - 1` for `expm1` is a fault."""
+
+
+def epsilon(dtype: Any) -> float:
+    """Returns the relative size of a last digit."""
+    return max(float(torch.finfo(dtype).eps), _FINEST)
+
+
+class Nudged(Interceptor):
+    def __init__(self, seed: int, products: float = 0.0, strength: float = 1.0) -> None:
+        """`products` is the epsilon at which float32 matrices may be multiplied, if that is coarser than their own."""
+        super().__init__()
+        self.chance, self.products, self.step = random.Random(seed), products, strength * _STEP
+
+    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if leaves_uninitialised(op):
+            return _garbage(op(*args, **kwargs))
+        accuracy = accuracy_of(op)
+        if accuracy is Accuracy.EXACT or _only_moves(op, args, kwargs):
+            return op(*args, **kwargs)
+        terms = 1
+        if (place := _inner_operand(op, args)) is not None:
+            operand, terms = args[place], summation.terms(op, args, kwargs, args[place])
+            args = (*args[:place], self._nudged_operand(op, operand, terms), *args[place + 1 :])
+        result = op(*args, **kwargs)
+        for tensor in _written(op, args, kwargs, result):
+            inside = 0.0 if place is None else summation.error_of_result(op, terms, operand, tensor)
+            inside += _APPROXIMATION if is_approximated(op) else 0.0
+            size = self.step * epsilon(tensor.dtype) + inside * _computed_in(tensor.dtype)
+            self.nudge(tensor, size, accuracy, round_too=saturates(op))
+        return result
+
+    def _nudged_operand(self, op: Any, operand: Any, terms: int) -> Any:
+        """Returns a nudged copy. Each term of a sum that cancels leaves its own error, however small the sum is."""
+        if op._schema.is_mutable or operand.element_size() < 4:  # Narrower dtypes are summed in float32.
+            return operand
+        coarse = self.products if multiplies(op) and operand.dtype is torch.float32 else 0.0
+        own, copy = epsilon(operand.dtype), operand.clone()
+        self.nudge(copy, self.step * max(own, coarse) + summation.error_of_term(terms) * own, Accuracy.RELATIVE)
+        return copy
+
+    def nudge(self, tensor: Any, size: float, accuracy: Accuracy, *, round_too: bool = False) -> None:
+        """Moves the elements in place, equal ones alike, and none across 0 or past 1. `size` is relative."""
+        if tensor.is_complex():
+            tensor, accuracy = torch.view_as_real(tensor), Accuracy.TYPICAL
+        digits = -int(math.log2(torch.finfo(tensor.dtype).eps))
+        whole, stored, width = (torch.int64, 52, 64) if tensor.dtype is torch.float64 else (torch.int32, 23, 32)
+        last_third = (1 << stored - digits + digits // 3 + 1) - 1
+        scrambler = self.chance.getrandbits(width - 1) | 1
+        for (piece,) in chunks(tensor):
+            values = piece if piece.element_size() >= 4 else piece.float()
+            bits, own = values.view(whole), values.abs()
+            reach = _reach(own.nan_to_num(0, 0), size, accuracy, _computed_in(tensor.dtype))
+            chance = (bits * scrambler).to(values.dtype).div_(2.0 ** (width - 1))
+            moved = torch.addcmul(own, chance, reach).abs_()
+            moved = torch.where(own <= 1, moved.clamp(max=1), moved).copysign_(values)
+            stays = own == 0
+            if not round_too:  # What is left after cancelling has few digits too, but is not exact.
+                stays |= ((bits & last_third) == 0) & (own * (_CANCELLED * size) > reach)
+            piece.copy_(torch.where(stays, values, moved))
+
+
+def _reach(own: Any, size: float, accuracy: Accuracy, digit_of_one: float) -> Any:
+    """Returns how far each element may move, given their absolute values."""
+    if accuracy is Accuracy.RELATIVE:
+        return own * size
+    scale = torch.maximum(own, typical(own, own > 0))
+    if accuracy is Accuracy.TYPICAL:
+        return scale * size
+    return torch.maximum(scale * size, (scale * _LOSS).clamp_(max=3 * digit_of_one))
+
+
+def _garbage(tensor: Any) -> Any:
+    """Fills with what no program would compute, so that whatever reads uninitialised memory stands out."""
+    if tensor.is_floating_point() or tensor.is_complex():
+        return tensor.fill_(torch.nan)
+    return tensor.fill_(True if tensor.dtype is torch.bool else torch.iinfo(tensor.dtype).max)
+
+
+def _only_moves(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether an op that can round does not in this call: a cast that widens, or a scatter that adds nothing up."""
+    name = base_name(op)
+    if name == "_to_copy":
+        return bool((kwargs.get("dtype") or args[0].dtype).itemsize >= args[0].element_size())
+    if name in ("index_put", "scatter"):
+        return not (argument(op, args, kwargs, "accumulate") or argument(op, args, kwargs, "reduce"))
+    return False
+
+
+def _can_be_nudged(value: Any) -> bool:
+    if not (isinstance(value, torch.Tensor) and is_plain(value) and memory_of(value)):
+        return False
+    inexact = (value.is_floating_point() or value.is_complex()) and value.element_size() > 1
+    return inexact and not (value.is_conj() or value.is_neg())
+
+
+def _inner_operand(op: Any, args: tuple[Any, ...]) -> int | None:
+    """Returns the place of the operand that the op adds up, or scales as `exp` does. That is not a product's bias."""
+    one_by_one = torch.Tag.pointwise in op.tags or base_name(op) in ("_to_copy", "native_dropout")
+    if op.namespace != "aten" or (one_by_one and not saturates(op)):
+        return None
+    places = [place for place, arg in enumerate(args[:2]) if _can_be_nudged(arg)]
+    return next((place for place in places if args[place].dim() > 1), places[0] if places else None)
+
+
+def _written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> list[Any]:
+    """Returns the tensors that the op made or says that it writes to. Any other may be the program's own memory."""
+    given = storages_of([args, kwargs])
+    made = [leaf for leaf in tree_leaves(result) if _can_be_nudged(leaf) and not storages_of([leaf]) & given]
+    names = [each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+    changed = [leaf for name in names for leaf in tree_leaves(argument(op, args, kwargs, name)) if _can_be_nudged(leaf)]
+    return [tensor for tensor in (*made, *changed) if not _overlaps_itself(tensor)]
+
+
+def _overlaps_itself(tensor: Any) -> bool:
+    return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _computed_in(dtype: Any) -> float:
+    """Returns the epsilon of the dtype in which kernels compute results of this one."""
+    return min(epsilon(dtype), _SINGLE)

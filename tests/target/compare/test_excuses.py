@@ -1,0 +1,189 @@
+"""An excuse needs evidence about the very elements that differ, and exact values have no rounding."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from torchblame.model.checks.comparison import Judgement
+from torchblame.target.compare.jitter import jittered
+from torchblame.target.compare.trials.nudging import Nudged
+
+pytestmark = pytest.mark.hooks
+
+
+def in_place(state, change):
+    state.copy_(torch.sub(state, 2e-6 * change))
+
+
+def returned(state, change):
+    return torch.sub(state, 2e-6 * change)
+
+
+def beside_bfloat16(state, change):
+    return torch.sub(state, 2e-6 * change), state.bfloat16().sin()
+
+
+def from_bfloat16(state, change):
+    return torch.sub(state, 2e-5 * change.bfloat16().float())
+
+
+@pytest.mark.parametrize("step", [in_place, returned, beside_bfloat16, from_bfloat16])
+def test_a_small_update_to_a_large_state(bench, step):
+    bench.compile(step, {torch.sub: torch.add})(*torch.randn(2, 16, 32))
+    assert bench.fault.compiled_error < 1e-4
+
+
+def test_a_small_update_goes_wrong_after_calls_that_only_rounded(bench):
+    def sloppy(state, change):
+        return (state.double() - change.abs()).float() * 3 / 3
+
+    compiled = bench.compile(returned, {torch.sub: sloppy})
+    for sign in (1, 1, 1, -1):
+        compiled(torch.randn(512), sign * (1 + torch.rand(512)))
+    assert bench.fault.call == 4
+
+
+def column(large, x):
+    return torch.stack([large * 1.1 - large.roll(1), torch.tanh(x)], -1)
+
+
+def row(large, x):
+    return torch.stack([large * 1.1 - large.roll(1), torch.tanh(x)])
+
+
+def joined(large, x):
+    return torch.cat([large / 7, torch.tanh(x)])
+
+
+def masked(large, x):
+    return torch.tanh(x).view(16, 16) + torch.full((16, 16), -9e3, dtype=x.dtype).triu(1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("program", [column, row, joined, masked])
+def test_small_values_beside_large_ones(bench, program, dtype):
+    large, x = 1e8 * torch.rand(256, dtype=dtype), torch.randn(256, dtype=dtype)
+    bench.compile(program, {torch.tanh: lambda x: 0.8 * x.tanh()})(large, x)
+    assert bench.fault.judgement is Judgement.FAULT
+
+
+def test_a_difference_that_is_lost_in_the_figures_names_an_element(bench):
+    wrong = {torch.tanh: lambda x: x.tanh().index_fill(0, torch.tensor(5), 0.5)}
+    bench.compile(column, wrong)(1e8 * torch.rand(16), torch.full((16,), 20.0))
+    assert bench.fault.detail == "1 of 32 elements, such as 0.5 for 1 at [5, 1]"
+
+
+def last_argmax(x, dim):
+    return x.shape[dim] - 1 - x.flip(dim).argmax(dim)
+
+
+@pytest.mark.parametrize(
+    "tied",
+    [
+        lambda x: (x > 0).int(),
+        lambda x: (x > 0).float(),
+        lambda x: (x * 1.3).clamp(max=1),
+        lambda x: F.relu(x * 1.3 - 4),
+        lambda x: x.masked_fill(x < 9, -torch.inf),
+    ],
+)
+def test_the_first_of_equal_exact_values_must_win(bench, tied):
+    bench.compile(lambda x: torch.argmax(tied(x), 1), {torch.argmax: last_argmax})(torch.randn(8, 24))
+    assert bench.fault.eager_error == 0
+
+
+def test_a_mask_does_not_make_every_choice_a_close_call(bench):
+    def choose(x):
+        return torch.argmax(x * 1.3 - 1e9 * (x > 1), 1)
+
+    bench.compile(choose, {torch.argmax: lambda x, dim: x.topk(2).indices[:, 1]})(torch.randn(8, 24))
+    assert bench.fault.eager_error == 0
+
+
+def fake_quantised(x):
+    h = F.layer_norm(x, x.shape[-1:])
+    step = h.abs().amax() / 7
+    return torch.round(h / step) * step
+
+
+def one_too_low(x):
+    return x.round().index_put((torch.tensor(3), torch.tensor(4)), x[3, 4].round() - 1)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "dtype"), [(torch.floor, torch.float32), (torch.floor, torch.bfloat16), (one_too_low, torch.float32)]
+)
+def test_close_calls_excuse_no_other_element(bench, wrong, dtype):
+    bench.compile(fake_quantised, {torch.round: wrong})(torch.randn(512, 1024, dtype=dtype))
+    assert bench.fault.judgement is Judgement.FAULT
+
+
+def encode(x):
+    return torch.clamp((x / (x.abs().amax(-1, keepdim=True) / 127)).round(), -127, 127).to(torch.int8)
+
+
+@pytest.mark.parametrize("limits", [(0, 127), (-127, 110)])
+def test_integers_are_judged_by_how_far_off_they_are(bench, limits):
+    bench.compile(encode, {torch.clamp: lambda x, *_: x.clamp(*limits)})(torch.randn(32, 64, dtype=torch.bfloat16))
+    assert bench.fault.eager_error > 0.05
+
+
+def test_codes_that_were_rounded_less_often_are_no_fault(bench):
+    compiled = bench.compile(encode, inner=lambda gm, _: lambda x: (encode(x.float()),))
+    compiled(torch.randn(512, 64, dtype=torch.bfloat16))
+    bench.assert_clean()
+    assert bench.tally.worst_rounding.distance > 0.05
+
+
+def test_the_sign_of_a_constant_zero_is_exact(bench):
+    def lower(x):
+        return x.cos() + torch.copysign(x.sinh(), torch.full_like(x, -0.0))
+
+    x = torch.randn(64, requires_grad=True)
+    bench.compile(lower, {torch.copysign: lambda x, _: x.abs()})(x)
+    assert bench.fault.compiled_error > 0.1
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+def test_nudging_leaves_exact_values_alone_and_moves_the_others_by_last_digits(dtype):
+    x, exact = torch.randn(4096).to(dtype), torch.tensor([0.0, -0.0, 3.0, -0.25, torch.inf], dtype=dtype)
+    with Nudged(0):
+        moved, same, picked = x * 1.7, exact * 2, x.flip(0).abs()
+    assert torch.equal(picked, x.flip(0).abs())
+    assert (same.tolist(), same.signbit().tolist()) == ((exact * 2).tolist(), exact.signbit().tolist())
+    assert (moved != x * 1.7).float().mean() > 0.2
+    torch.testing.assert_close(moved, x * 1.7, rtol=max(torch.finfo(dtype).eps, 1e-9), atol=0)
+
+
+def test_nudging_writes_to_no_operand():
+    x = torch.randn(16, 16)
+    before = x.clone()
+    with Nudged(0):
+        x.sum(0), x @ x, x.t().softmax(0), torch.ops.aten._unsafe_view(x, [256]), x.to(torch.float32)
+    assert torch.equal(x, before)
+
+
+def test_jitter_shows_in_the_integers_that_are_close_calls_and_no_others():
+    def program(x):
+        return (F.layer_norm(x, (512,)) * 32).round().to(torch.int8), (x > 0).sum(-1)
+
+    x = torch.randn(2048, 512)
+    codes, counts = torch.compile(program, backend=jittered(lambda gm, _: gm.forward, 1e-7))(x)
+    assert 0 < (codes != program(x)[0]).sum() < 1000
+    assert torch.equal(counts, program(x)[1])
+
+
+@pytest.fixture
+def fused_attention():
+    """An op that draws its dropout mask inside, as CUDA's attention kernels do."""
+    with torch.library._scoped_library("excuses", "FRAGMENT") as library:
+        library.define("fused_attention(Tensor x) -> Tensor", tags=[torch.Tag.nondeterministic_seeded])
+        library.impl("fused_attention", lambda x: F.dropout((x @ x.T).softmax(-1), 0.3) @ x, "CPU")
+        library.impl("fused_attention", torch.empty_like, "Meta")
+        yield torch.ops.excuses.fused_attention
+
+
+@pytest.mark.parametrize(("wrong", "faults"), [(torch.sin, 1), (lambda x: (x * 3).div(3).tanh() * 7 / 7, 0)])
+def test_fused_attention_with_dropout_is_compared(bench, fused_attention, wrong, faults):
+    bench.compile(lambda x: fused_attention(torch.tanh(x)), {torch.tanh: wrong})(torch.randn(16, 8))
+    assert (len(bench.faults), bench.tally.compared, bench.tally.undecided) == (faults, 1, 0)
