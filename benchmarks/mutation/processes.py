@@ -1,9 +1,11 @@
 """Runs each piece of work in a fork of one warm process, and builds each kernel only once."""
 
+import ctypes
 import gc
 import importlib
 import os
 import pickle
+import re
 import shutil
 import signal
 import sys
@@ -15,6 +17,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch._inductor import codecache
+
+from torchblame.target.hosts.forking import obstacle_to_forking
 
 T = TypeVar("T")
 _LONGEST_SECONDS = 900
@@ -65,6 +69,7 @@ def isolated(work: Callable[[], T], *, quiet: bool = True) -> T:
 def warm_up(folder: Path) -> None:
     """Pays the costs of a first compile, and makes all forks from now on keep their kernels in the folder."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)
     torch._inductor.config.compile_threads = 1
     torch._inductor.config.fx_graph_cache = False  # A fault is no part of a cache key.
@@ -75,6 +80,8 @@ def warm_up(folder: Path) -> None:
     torch._dynamo.reset()
     for module in _USED_BY_A_DIAGNOSIS:
         importlib.import_module(f"torchblame.{module}")
+    if obstacle := obstacle_to_forking():
+        sys.exit(f"A fault reaches only probes that are forks, and {obstacle}. Use a CPU build of torch on Linux.")
     gc.collect()
     gc.freeze()
 
@@ -87,7 +94,12 @@ def cache_graphs(folder: Path) -> None:
 
 
 def _share_kernels(store: Path) -> None:
-    """Every diagnosis has a cache folder of its own. A library's name is a hash of its source and flags."""
+    """Makes builds use one store, whatever their cache folder. A library's name is a hash of its source and flags.
+
+    Linking against torch takes a third of a build, so kernels find its symbols in the process instead.
+    """
+    for library in ("libc10.so", "libtorch_cpu.so", "libtorch_python.so"):
+        ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / library), ctypes.RTLD_GLOBAL)
     store.mkdir(parents=True, exist_ok=True)
     build = codecache._worker_compile_cpp
 
@@ -98,6 +110,7 @@ def _share_kernels(store: Path) -> None:
             with suppress(FileExistsError):
                 target.symlink_to(kept)
             return
+        builders[-1]._libraries_args = re.sub(r"-ltorch\w*", "", builders[-1]._libraries_args)
         build(lock, builders)
         if target.suffix == ".so":
             Path(shutil.copy(target, store / f"{os.getpid()}.draft")).replace(kept)
