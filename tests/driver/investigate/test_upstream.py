@@ -6,9 +6,14 @@ import pytest
 from fake_compiler import CRASH, TYPICAL, FakeCompiler, decisions, needs
 from msgspec.structs import replace
 
+from torchblame.driver.investigate.explanation import Cause
+from torchblame.driver.investigate.failing_run import FailingRun
+from torchblame.driver.investigate.verdicts import fault
 from torchblame.driver.report.text import diagnosis_text
-from torchblame.model.decisions.kinds import Kind
+from torchblame.model.decisions.kinds import Kind, Stage
+from torchblame.model.decisions.plan import Plan
 from torchblame.model.diagnosis import Role
+from torchblame.model.protocol.outcome import Outcome
 
 KNOWN = [*TYPICAL, *decisions(Kind.INPLACE, 4), *decisions(Kind.BUFFER_REUSE, 6), *decisions(Kind.FALLBACK, 5)]
 READERS = [f"lowering:{number}" for number in range(3, 40, 4)]
@@ -104,3 +109,10 @@ def test_loops_are_one_cause_only_if_the_op_that_they_share_is_needed(op, faults
     diagnosis = FakeCompiler(needs(*(f"{loop} {op}" for loop in loops)), known).diagnose()
     assert (len(diagnosis.culprits), diagnosis.proof.passing.off) == (faults, tuple(loops))
     assert ("op30" in diagnosis.culprits[0].detail) == (faults == 1)
+
+
+def test_causes_in_dynamo_that_fail_alike_are_not_called_separate():
+    run = FailingRun(Plan(), Outcome(CRASH))
+    found = decisions(Kind.STATEMENT, 1)[0], decisions(Kind.FUNCTION, 2)[1]
+    summary = fault([Cause((each,), Stage.DYNAMO, run, ()) for each in found], Plan()).summary
+    assert summary == "crash, in Dynamo, from any of 2 decisions for which no shared cause was found"

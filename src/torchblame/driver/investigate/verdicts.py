@@ -35,7 +35,7 @@ def fault(causes: Sequence[Cause], cure: Plan) -> Diagnosis:
         statement = "each fails with the others of its kind off; the script passes with only these off"
         if _look_like_one_bug(causes):
             summary += f", from any of {len(causes)} decisions on one line"
-        elif all(each.kind is first.kind and each.witness.failure.same_as(first.witness.failure) for each in causes):
+        elif _may_be_one_bug(causes):
             summary += f", from any of {len(causes)} decisions for which no shared cause was found"
         else:
             summary = f"{len(causes)} separate causes, the first {_PLACES[first.stage]}"
@@ -191,6 +191,13 @@ def _look_like_one_bug(causes: Sequence[Cause]) -> bool:
     # Only the innermost file counts: in a library's model, every decision also has the line that calls the model.
     lines = [{(s.file, s.line) for s in each.source if s.file == each.source[0].file} for each in decisions]
     return alike and bool(set.intersection(*lines))
+
+
+def _may_be_one_bug(causes: Sequence[Cause]) -> bool:
+    """Whether they fail alike, and are of one kind or all in Dynamo, which meets a fault again in each callee."""
+    first = causes[0]
+    is_one_kind = all(c.kind is first.kind or c.stage is first.stage is Stage.DYNAMO for c in causes)
+    return is_one_kind and all(c.witness.failure.same_as(first.witness.failure) for c in causes)
 
 
 def _symptom(failure: Failure) -> str:
