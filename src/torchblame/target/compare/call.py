@@ -1,5 +1,6 @@
 """Compares one compiled call with eager: its results when it returns, and its gradients when its backward runs."""
 
+import math
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -12,7 +13,6 @@ from msgspec import structs
 from torchblame.debug_log import swallowed
 from torchblame.model.checks.comparison import (
     Check,
-    Difference,
     DifferenceKind,
     Judgement,
     NotCompared,
@@ -23,9 +23,9 @@ from torchblame.target.compare.copies import wrappers
 from torchblame.target.compare.copies.blocks import UncopyableError
 from torchblame.target.compare.copies.heap import release_free_memory
 from torchblame.target.compare.copies.snapshots import holds_the_same, is_plain
-from torchblame.target.compare.judging.distribution import first_unlike
+from torchblame.target.compare.draws.check import compare_draws
+from torchblame.target.compare.draws.slope import contradiction
 from torchblame.target.compare.judging.judge import shape_can_vary
-from torchblame.target.compare.judging.slope import contradiction
 from torchblame.target.compare.judging.structure import mismatches
 from torchblame.target.compare.judging.values import compare_values
 from torchblame.target.compare.ledger import CallResult, Ledger, differences_in, has_fault
@@ -105,6 +105,7 @@ def _compare(call: ComparedCall, program: Run, boundary: Boundary | None) -> Cal
         call.log.wait()
     call.snapshot.settle()
     call.subject.may_borrow = True
+    program_drew = call.ambient.random.has_moved()
     if changed := call.snapshot.changed():
         return _blame_write(call, changed)
     with call.ambient.again():
@@ -118,10 +119,14 @@ def _compare(call: ComparedCall, program: Run, boundary: Boundary | None) -> Cal
     )
     if has_fault(outcome):
         return outcome
-    if call.drew and not call.subject.distributions_compared and (twin or outcome is NotCompared.RANDOM):
-        call.subject.distributions_compared = True
-        if unlike := _compare_distributions(call, eager):
-            return [*differences_in(outcome), unlike]
+    draws_its_own = call.drew and (twin or outcome is NotCompared.RANDOM or not program_drew)
+    if draws_its_own and call.inputs.compiled and call.number >= call.subject.draws_due:
+        call.subject.draws_due = math.inf
+        agreeing_twin = None if isinstance(outcome, NotCompared) else call.inputs.twin
+        draws = _guarded(_compare_draws, call, call.inputs.compiled, agreeing_twin, _values(call, eager))
+        call.ledger.note(Check.DRAWS, call.subject.name, call.number, draws)
+        if unlike := differences_in(draws):
+            return [*differences_in(outcome), *unlike]
     if boundary and not isinstance(outcome, NotCompared) and len(program.outputs) == len(eager.outputs):
         _await_backward(call, program, boundary, eager, twin)
     return outcome
@@ -144,23 +149,12 @@ def _values(call: ComparedCall, run: Run) -> list[Value]:
     return [*outputs, *(Value(ValueRole.INPUT, name) for name in call.inputs.names)]
 
 
-def _compare_distributions(call: ComparedCall, eager: Run) -> Difference | None:
-    """Compares the compiled code's own random draws with eager's over many seeds. The twin hides faults in them."""
-    if call.inputs.compiled is None:
-        return None
-
-    snapshot = call.snapshot.private()
-
-    def sample(function: Flat, seed: int) -> list[Any]:
-        with call.ambient.again():
-            call.ambient.random.seed(seed)
-            return Run.on_copies(function, snapshot.copies(lend=True), call.ranks()).outputs
-
-    mine, theirs = partial(sample, call.inputs.compiled), partial(sample, call.inputs.eager)
-    if (found := first_unlike(mine, theirs, call.precision.tolerance)) is None:
-        return None
-    index, detail = found
-    return call.difference(_values(call, eager)[index], DifferenceKind.DISTRIBUTION, Judgement.FAULT, detail=detail)
+def _compare_draws(call: ComparedCall, compiled: Flat, twin: Flat | None, values: list[Value]) -> CallResult:
+    """Compares the compiled code's own random draws with eager's. The twin hides faults in them."""
+    found = compare_draws(call, compiled, twin, values)
+    if found is None:  # They may show on other inputs, as when this call is a warm-up on zeros.
+        call.subject.draws_due = 2 * call.number
+    return found or []
 
 
 def _compare_results(call: ComparedCall, compiled: Run, eager: Run) -> CallResult:
@@ -237,18 +231,22 @@ def _compare_gradients(call: ComparedCall, incoming: Gradients, left: Gradients)
 
     values = [Value(ValueRole.GRADIENT, call.inputs.names[index]) for index in wanted]
     outcome = _doubt_if_unpaired(compare_values(call, values, actual, expected, gradients_of), ranks)
-    # A step would move this rank alone, whereas the gradients tell of all ranks.
-    steppable = not (call.subject.communicates or call.snapshot.has_parts)
-    if call.inputs.twin and values and steppable and not (call.subject.slopes_compared or has_fault(outcome)):
+    if call.inputs.twin and values and not (call.subject.slopes_compared or has_fault(outcome)):
         call.subject.slopes_compared = True
-        if detail := _compare_slopes(call, incoming, wanted, ambient):
-            found = call.difference(values[0], DifferenceKind.SLOPE, Judgement.FAULT, detail=detail)
-            return [*differences_in(outcome), found]
+        slopes = _guarded(_compare_slopes, call, incoming, wanted, ambient, values[0])
+        call.ledger.note(Check.SLOPES, call.subject.name, call.number, slopes)
+        if has_fault(slopes):
+            return [*differences_in(outcome), *differences_in(slopes)]
     return outcome
 
 
-def _compare_slopes(call: ComparedCall, incoming: Gradients, wanted: list[int], ambient: Ambient) -> str | None:
+def _compare_slopes(
+    call: ComparedCall, incoming: Gradients, wanted: list[int], ambient: Ambient, value: Value
+) -> CallResult:
     """Checks gradients by finite differences. The program's backward is compiled by now, so this cannot affect it."""
+    # A step would move this rank alone, whereas the gradients tell of all ranks.
+    if call.inputs.compiled is None or call.subject.communicates or call.snapshot.has_parts:
+        return NotCompared.NO_SLOPE
 
     def shifted(function: Flat, seed: int, shifts: dict[int, tuple[Any, float]]) -> Run:
         if call.snapshot.is_large:
@@ -260,15 +258,12 @@ def _compare_slopes(call: ComparedCall, incoming: Gradients, wanted: list[int], 
                 copies[0][index].data.add_(direction, alpha=factor)
             return Run.on_copies(function, copies)
 
-    if call.inputs.compiled is None:
-        return None
     mine, theirs = partial(shifted, call.inputs.compiled), partial(shifted, call.inputs.eager)
     with ambient.again():
-        try:
-            return contradiction(mine, theirs, incoming, wanted, 2e-2 if call.precision.narrow else 1e-3)
-        except RuntimeError:  # An expanded input cannot be shifted.
-            swallowed("checking gradients by finite differences")
-            return None
+        found = contradiction(mine, theirs, incoming, wanted, 2e-2 if call.precision.narrow else 1e-3)
+    if isinstance(found, NotCompared):
+        return found
+    return [call.difference(value, DifferenceKind.SLOPE, Judgement.FAULT, detail=found)] if found else []
 
 
 def _doubt_if_unpaired(outcome: CallResult, simulations: list[Simulation | None]) -> CallResult:

@@ -39,8 +39,8 @@ class Subject:
     """Set once a call of the compiled code has finished with all its inputs copied, so later ones may borrow."""
     streams_differ: bool = False
     """Set once the compiled code has been seen to draw other random numbers than eager."""
-    distributions_compared: bool = False
-    """Set once its own random numbers have been compared with eager's over many seeds."""
+    draws_due: float = 0
+    """The call from which its own random numbers are to be held against eager's. Infinite once they have been."""
     slopes_compared: bool = False
     """Set once its own gradients have been checked by finite differences."""
     noise: UsualNoise = field(default_factory=UsualNoise)

@@ -6,7 +6,8 @@ Eager cannot repeat those draws. But under one seed the outputs must move as the
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchblame.target.compare.judging.distance import pieces, size_of
+from torchblame.model.checks.comparison import NotCompared
+from torchblame.target.compare.judging.distance import numbers, pieces, size_of
 from torchblame.target.compare.subject import Run
 
 _SEEDS, _LEAST, _FACTOR = 3, 0.2, 10
@@ -17,26 +18,29 @@ Shifted = Callable[[int, dict[int, tuple[Any, float]]], Run]
 
 def contradiction(
     compiled: Shifted, eager: Shifted, incoming: dict[int, Any], wanted: Sequence[int], step: float
-) -> str | None:
-    """Describes how the compiled gradients miss, if by far more than eager's, which show the method's own error."""
+) -> str | NotCompared | None:
+    """Describes how the compiled gradients miss, if by far more than eager's, which show the method's own error.
+
+    Returns None if they fit, and a reason if the method is too coarse to tell.
+    """
     mine = []
     for seed in range(_SEEDS):
         mine.append(_miss(compiled, seed, incoming, wanted, step))
-        if not mine[-1] > _LEAST:
+        if mine[-1] <= _LEAST:
             return None
     theirs = [_miss(eager, seed, incoming, wanted, step) for seed in range(_SEEDS)]
-    if not all(_FACTOR * miss < min(mine) for miss in theirs):
-        return None
+    if not all(_FACTOR * miss < own for miss in theirs for own in mine):
+        return NotCompared.NO_SLOPE
     return f"a step along the gradients misses its prediction by {min(mine):.0%} compiled, {max(theirs):.1%} in eager"
 
 
 def _miss(call: Shifted, seed: int, incoming: dict[int, Any], wanted: Sequence[int], step: float) -> float:
     """Returns the relative error with which the gradients predict the effect of a step along them."""
     run = call(seed, {})
-    gradients = {
-        i: g for i, g in zip(wanted, run.gradients(incoming, wanted), strict=True) if g is not None and g.any()
-    }
-    factors = {i: step * size_of(run.inputs[i].detach()).rms / size_of(g).rms for i, g in gradients.items()}
+    given = zip(wanted, run.gradients(incoming, wanted), strict=True)
+    dense = ((i, g.to_dense()) for i, g in given if g is not None and _can_step(run.inputs[i]))
+    gradients = {i: g for i, g in dense if g.any()}
+    factors = {i: step * size_of(numbers(run.inputs[i])).rms / size_of(numbers(g)).rms for i, g in gradients.items()}
     del run
 
     def reached(sign: int) -> float:
@@ -47,5 +51,10 @@ def _miss(call: Shifted, seed: int, incoming: dict[int, Any], wanted: Sequence[i
     return abs(reached(1) - reached(-1) - predicted) / predicted if predicted else 0.0
 
 
+def _can_step(tensor: Any) -> bool:
+    """Whether each element has memory of its own, which those of an expanded tensor do not."""
+    return all(stride or size < 2 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def _dot(one: Any, other: Any) -> float:
-    return sum(float((a.double() * b.double()).sum()) for a, b in pieces(one.detach(), other.detach()))
+    return sum(float((a.double() * b.double()).sum()) for a, b in pieces(numbers(one), numbers(other)))
