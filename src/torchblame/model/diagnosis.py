@@ -61,6 +61,8 @@ class Culprit(Struct, frozen=True):
     """Whether the script passes only with every decision of that kind and name off, in all its graphs."""
     elsewhere: tuple[Place, ...] = ()
     """Where those other decisions are made."""
+    advice: tuple[str, ...] = ()
+    """For a limit of torch's design, what to change in the program."""
 
 
 class RungResult(Struct, frozen=True):
@@ -168,3 +170,9 @@ class Diagnosis(Struct, frozen=True, kw_only=True):
     workload: Workload | None = None
     torch: str | None = None
     seconds: float = 0.0
+
+    @property
+    def is_only_limits(self) -> bool:
+        """Whether every cause is a limit of torch's design, so that there is no bug to report."""
+        kinds = {culprit.kind for culprit in self.culprits if culprit.role is Role.CAUSE}
+        return kinds == {Kind.LIMIT}

@@ -6,6 +6,7 @@ from operator import attrgetter
 from msgspec import Struct
 
 from torchblame.model.checks.comparison import Difference
+from torchblame.model.limits import Limit
 from torchblame.model.source import Source
 
 _identity = attrgetter("ending", "what", "signature", "compiling")
@@ -20,6 +21,13 @@ class Ending(str, Enum):
     """A compiled call disagreed with eager, and the script was stopped there."""
     JUDGED = "judged"
     """A person said that the run was bad."""
+
+
+class DataDependent(Struct, frozen=True):
+    """A size or a number that is read from a tensor's values, which torch calls unbacked."""
+
+    symbol: str
+    source: tuple[Source, ...] = ()
 
 
 class Failure(Struct, frozen=True):
@@ -39,6 +47,16 @@ class Failure(Struct, frozen=True):
     in_generated_code: bool = False
     traced_calls: tuple[tuple[str, int], ...] = ()
     """For an error from Dynamo, the file and the line in each function that it had followed a call into."""
+    gist: str = ""
+    """For a compile error, the innermost error's type and its most telling line."""
+    raised_at: str = ""
+    op: str = ""
+    """The op that the compiler was tracing or lowering."""
+    call: str = ""
+    """That op with its arguments."""
+    data_dependent: tuple[DataDependent, ...] = ()
+    limit: Limit | None = None
+    """The limit of torch's design that the error stands for."""
 
     @classmethod
     def of(cls, difference: Difference) -> "Failure":
@@ -51,7 +69,7 @@ class Failure(Struct, frozen=True):
     @property
     def could_be_a_check(self) -> bool:
         """Whether the script may have ended itself because it did not like a result."""
-        is_compilers = self.compiling or self.in_generated_code
+        is_compilers = self.compiling or self.in_generated_code or self.limit is not None
         return self.ending in (Ending.EXCEPTION, Ending.STATUS, Ending.JUDGED) and not is_compilers
 
     def __str__(self) -> str:
@@ -62,7 +80,7 @@ class Failure(Struct, frozen=True):
     def _how(self) -> str:
         when = " while compiling" if self.compiling else ""
         if self.ending is Ending.EXCEPTION:
-            headline = next(iter(self.message.splitlines()), "")
+            headline = self.gist.removeprefix(self.what).lstrip(": ") or next(iter(self.message.splitlines()), "")
             return f"{self.what}{when}" + (f": {headline}" if headline else "")
         if self.ending in (Ending.WRONG, Ending.JUDGED):
             return self.message

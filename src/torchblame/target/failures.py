@@ -7,11 +7,17 @@ import traceback
 from collections.abc import Iterator, Sequence
 from types import FrameType
 
-from torchblame.debug_log import swallowed
+from msgspec import structs
+
+from torchblame.debug_log import swallowing
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.protocol.events import RanOut
 from torchblame.model.protocol.outcome import Shortage
-from torchblame.model.source import Owner, Source, owner, pick_sources
+from torchblame.model.source import Owner, Source, distinct, owner, pick_sources
+from torchblame.target.errors import details, unbacked
+from torchblame.target.errors.chain import is_a, text_of
+from torchblame.target.errors.limits import limit_behind
+from torchblame.target.origins import op_name
 
 LONGEST_MESSAGE = 4000
 # Dynamo steers itself with these exceptions.
@@ -22,7 +28,7 @@ _COMPILED_CALL = os.path.join("_dynamo", "eval_frame.py")
 
 def describe(error: BaseException, *, compiling: bool = False, called_from: FrameType | None = None) -> Failure:
     """Returns the failure that an exception stands for. `called_from` adds the callers of one not yet unwound."""
-    compiling = compiling or any(kind.__name__ == "TorchDynamoException" for kind in type(error).__mro__)
+    compiling = compiling or is_a(error, "TorchDynamoException", "FailOnRecompileLimitHit")
     root = _unwrapped(error)
     above = traceback.StackSummary.extract(traceback.walk_stack(called_from), lookup_lines=False) if called_from else []
     stack = [*reversed(above), *_stack(error)]
@@ -32,7 +38,7 @@ def describe(error: BaseException, *, compiling: bool = False, called_from: Fram
         parts.append(f"{os.path.basename(raised_at.filename)}:{raised_at.name}")
     # The wording of a failed check follows the values, but any other error from torch has one wording per cause.
     if compiling or (raised_at and owner(raised_at.filename) is not Owner.USER and not _is_check(root)):
-        parts.append(re.sub(r"0x[0-9a-f]+|\d+", "#", _text(root).partition("\n")[0])[:40])
+        parts.append(re.sub(r"0x[0-9a-f]+|\d+", "#", text_of(root).partition("\n")[0])[:40])
     # Inside a compiled call, line numbers move with graph breaks.
     entered = next((i for i, frame in enumerate(stack) if frame.filename.endswith(_COMPILED_CALL)), len(stack))
     caller = next((frame for frame in reversed(stack[:entered]) if owner(frame.filename) is Owner.USER), None)
@@ -41,17 +47,30 @@ def describe(error: BaseException, *, compiling: bool = False, called_from: Fram
     traced = getattr(root, "real_stack", None) or getattr(error, "real_stack", None) or ()
     # Dynamo raises an error of its own as a new one, and leaves what it was tracing on the old.
     followed = traced or getattr(error.__context__, "real_stack", None) or ()
-    return Failure(
+    failure = Failure(
         Ending.EXCEPTION,
         type(root).__name__,
         " ".join(parts),
-        _text(root)[:LONGEST_MESSAGE],
+        text_of(root)[:LONGEST_MESSAGE],
         _sources([*(stack[:entered] if compiling else stack), *followed]),
         compiling,
         _sources(traced),
         in_generated_code=not compiling and any(map(_is_generated, stack)),
         traced_calls=tuple((frame.filename, frame.lineno or 0) for frame in list(followed)[1:]),
     )
+    with swallowing("reading the details of an error"):
+        failure = structs.replace(failure, limit=limit_behind(error))
+        if compiling:
+            failure = _with_details(failure, error)
+    return failure
+
+
+def _with_details(failure: Failure, error: BaseException) -> Failure:
+    failure = structs.replace(failure, gist=details.gist_of(error), raised_at=details.raised_at(error))
+    if (node := details.node_at_hand(error)) is not None:
+        source = distinct([*details.lines_of(node.meta), *failure.source])
+        failure = structs.replace(failure, op=op_name(node), call=details.call_text(node), source=source)
+    return structs.replace(failure, data_dependent=unbacked.involved_in(error, f"{failure.gist} {failure.call}"))
 
 
 def _is_generated(frame: traceback.FrameSummary) -> bool:
@@ -69,7 +88,7 @@ def shortages(error: BaseException) -> Iterator[RanOut]:
     """Yields each resource that the error says has run out. torch and g++ may say so only in the message."""
     root = _unwrapped(error)
     number = root.errno if isinstance(root, OSError) else None
-    words = "" if number or _is_check(root) else _text(root)
+    words = "" if number or _is_check(root) else text_of(root)
     if isinstance(root, MemoryError) or number == errno.ENOMEM or _OUT_OF_MEMORY.search(words):
         yield RanOut(Shortage.MEMORY)
     told = "" if _is_check(root) else "".join(traceback.format_exception(root, limit=0))  # With its causes.
@@ -84,7 +103,7 @@ def is_ours(error: BaseException) -> bool:
 
 
 def is_control_flow(error: BaseException) -> bool:
-    return any(kind.__name__ in _CONTROL_FLOW for kind in type(error).__mro__)
+    return is_a(error, *_CONTROL_FLOW)
 
 
 def raised_in_backward(error: BaseException) -> bool:
@@ -103,11 +122,3 @@ def _is_check(error: BaseException) -> bool:
 
 def _stack(error: BaseException) -> list[traceback.FrameSummary]:
     return list(traceback.StackSummary.extract(traceback.walk_tb(error.__traceback__), lookup_lines=False))
-
-
-def _text(error: BaseException) -> str:
-    try:
-        return str(error).strip().encode(errors="replace").decode()  # A file name may hold what UTF-8 cannot.
-    except Exception:
-        swallowed("reading an error's message")
-        return ""

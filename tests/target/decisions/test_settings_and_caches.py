@@ -9,7 +9,7 @@ from torch._inductor import config
 
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import AS_IT_IS, Caches, Plan, Rung
-from torchblame.model.decisions.settings import SETTINGS, Setting
+from torchblame.model.decisions.settings import SETTINGS, Setting, settings_in
 from torchblame.target.decisions import hooks
 from torchblame.target.decisions.settings import objection
 from torchblame.target.patching import UnavailableError, replaced, resolve, wrapped
@@ -39,9 +39,9 @@ def test_a_flip_beats_the_scripts_options_in_every_thread(under):
 def test_only_flips_that_change_something_are_offered(under):
     options = {"layout_optimization": False, "coordinate_descent_tuning": True}
     outcome = under(Plan(Rung.DYNAMO), agrees(product, torch.eye(2), options=options))[1]
-    offered = {decision.name for decision in outcome.of(Kind.SETTING)}
-    assert {"inductor.coordinate_descent_tuning", "functorch.cse"} <= offered
-    assert not {"inductor.layout_optimization", "inductor.freezing"} & offered
+    offered = {setting.name: setting.value for setting in settings_in(tuple(each.id for each in outcome.decisions))}
+    assert (offered["inductor.coordinate_descent_tuning"], offered["functorch.cse"]) == (False, False)
+    assert (offered["inductor.layout_optimization"], offered.get("inductor.freezing")) == (True, None)
 
 
 def test_every_setting_of_the_table_is_taken_or_reported(under):

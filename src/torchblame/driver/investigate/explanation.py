@@ -12,6 +12,7 @@ from torchblame.model.decisions.plan import Plan
 from torchblame.model.decisions.remedies import Remedy, RemedyKind, lasting_place, remedies_in
 from torchblame.model.diagnosis import Diagnosis, Replay
 from torchblame.model.programs.capture import Capture
+from torchblame.model.source import distinct
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,18 @@ class Cause:
     """Words for what the witness and the controls show, if those of its kind do not fit."""
     symptoms: tuple[Decision, ...] = ()
     """Later decisions in which it was seen to show."""
+    raised_in: Decision | None = None
+    """The decision in which the compiler raised, if its own switch is no cure."""
+
+    @property
+    def blamed(self) -> Decision | None:
+        """What the error shows to be at fault, if `decisions` are only the way round it."""
+        failure, first = self.witness.failure, self.decisions[0]
+        if failure.limit is None or first.kind is Kind.LIMIT:
+            return self.raised_in
+        lines = [*failure.traced_source, *(() if failure.compiling else failure.source), *first.source, *failure.source]
+        ops = () if first.kind.has(Trait.WHOLE_GRAPH | Trait.CONFIGURES) else first.ops
+        return failure.limit.decision(ops=ops, source=distinct(lines), graph=first.graph)
 
     @property
     def kind(self) -> Kind:
@@ -80,7 +93,8 @@ class Cause:
         return replace(self, conditions=(*self.conditions, *conditions))
 
     def __str__(self) -> str:
-        return " with ".join(titled(decision.kind, decision.name) for decision in self.decisions)
+        named = (self.blamed,) if self.blamed else self.decisions
+        return " with ".join(titled(decision.kind, decision.name) for decision in named)
 
 
 def cured(run: FailingRun, causes: Iterable[Cause]) -> Plan:

@@ -40,6 +40,8 @@ def fault(causes: Sequence[Cause], cure: Plan) -> Diagnosis:
         else:
             summary = f"{len(causes)} separate causes, the first {_PLACES[first.stage]}"
     culprits = [culprit for number, cause in enumerate(causes, 1) for culprit in _culprits(cause, number)]
+    if all((cause.blamed or cause).kind is Kind.LIMIT for cause in causes):
+        summary = f"{_symptom(first.witness.failure)}, from a limit of torch.compile's design; not a bug to report"
     return Diagnosis(
         verdict=Verdict.FAULT,
         summary=summary,
@@ -216,12 +218,23 @@ def _symptom(failure: Failure) -> str:
 def _statement(cause: Cause) -> str:
     alike = f" and {len(cause.alike)} like it" if cause.alike else ""
     alike = " and all like it" if namesakes_id(cause.decisions[0]) in cause.alike else alike
+    if cause.blamed:
+        way = cause.decisions[0]
+        switch = f"{way.kind.row.phrase.format(way.name)}{alike}"
+        how = "changed" if way.kind.has(Trait.CONFIGURES) else "switched off"
+        return f"fails with an error that comes from this; passes with one thing {how}: {switch}"
     these = "this" if len(cause.decisions) == 1 else "these"
     return cause.proof or cause.kind.row.proof.format(these=these, alike=alike)
 
 
 def _culprits(cause: Cause, number: int) -> Iterator[Culprit]:
     first, *rest = cause.decisions
+    if blamed := cause.blamed:
+        yield _culprit(blamed, Role.CAUSE, number)
+        # An op or a graph that is left to eager is only a way round, and the proof names it.
+        needs = [each for each in cause.decisions if each.kind not in (Kind.OP, Kind.GRAPH)] + [*cause.conditions]
+        yield from (_culprit(structs.replace(each, source=blamed.source), Role.CONDITION, number) for each in needs)
+        return
     everywhere = namesakes_id(first) in cause.alike
     own = Place(first.graph, first.direction, first.source)
     places = dict.fromkeys(Place(each.graph, each.direction, each.source) for each in cause.elsewhere)
@@ -251,4 +264,5 @@ def _culprit(decision: Decision, role: Role, number: int) -> Culprit:
         graph=decision.graph,
         direction=decision.direction,
         detail=decision.detail,
+        advice=decision.advice,
     )

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from torchblame.driver.report.secrets import masked
-from torchblame.driver.report.text import RUNGS, phrase_of, printable
+from torchblame.driver.report.text import RUNGS, error_rows, phrase_of, printable
 from torchblame.model.checks.kernels import first_wrong
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.diagnosis import Culprit, Diagnosis, Role
@@ -54,7 +54,8 @@ def _parts(diagnosis: Diagnosis, repro: str | None, devices: Sequence[str]) -> I
         yield "## Comparison with eager and float64" if failure.ending is Ending.WRONG else "## Error"
         yield "From the original program:"
         text = f"{failure.what}: {failure.message}" if failure.ending is Ending.EXCEPTION else str(failure)
-        yield _fenced(text, "text")
+        told = [*filter(None, [failure.gist]), *(f"{label}: {value}" for label, value in error_rows(failure))]
+        yield _fenced("\n".join([text, *([""] if told else []), *told]), "text")
 
     yield "## Culprit"
     yield "\n".join(line for culprit in diagnosis.culprits for line in _culprit(culprit))

@@ -11,16 +11,16 @@ from rich.text import Text
 from torchblame.model.checks.kernels import first_wrong
 from torchblame.model.checks.mismatch import Mismatch
 from torchblame.model.decisions.decision import Decision
-from torchblame.model.decisions.kinds import KINDS, Trait
+from torchblame.model.decisions.kinds import KINDS, Kind, Trait
 from torchblame.model.decisions.plan import Rung
 from torchblame.model.diagnosis import Culprit, Diagnosis, Place, Replay, Role, Verdict
-from torchblame.model.failure import Ending
+from torchblame.model.failure import Ending, Failure
 from torchblame.model.files.changes import summary
 from torchblame.model.results import DIAGNOSIS, FAILING_PLAN, ISSUE, PASSING_PLAN, REPRO, WORKAROUND
 from torchblame.model.source import Source
 from torchblame.model.workload import Form
 
-MOST_LINES, MOST_OPS, MOST_PLACES, LONGEST_FAILURE = 3, 6, 4, 160
+MOST_LINES, MOST_OPS, MOST_PLACES, LONGEST_FAILURE = 3, 6, 4, 240
 
 _COLOURS = {
     Verdict.FAULT: "bold red",
@@ -106,6 +106,7 @@ def rows(diagnosis: Diagnosis, out: Path) -> Iterator[LabelledRow]:
         previous = culprit
     if failure := diagnosis.failure:
         yield "failure", str(failure)[: None if failure.ending is Ending.WRONG else LONGEST_FAILURE]
+        yield from error_rows(failure)
         if not diagnosis.culprits:
             yield from (("at", _line(source)) for source in failure.source)
     for lead in diagnosis.leads:
@@ -129,6 +130,17 @@ def rows(diagnosis: Diagnosis, out: Path) -> Iterator[LabelledRow]:
     if diagnosis.unavailable:
         yield "skipped", f"unavailable in torch {diagnosis.torch}: {'; '.join(diagnosis.unavailable)}"
     yield "details", short(out / DIAGNOSIS)
+
+
+def error_rows(failure: Failure) -> Iterator[LabelledRow]:
+    """Yields what a compile error says beyond its first line."""
+    if failure.call:
+        yield "in op", failure.call
+    if failure.raised_at and not failure.limit:
+        yield "raised at", failure.raised_at
+    for size in failure.data_dependent:
+        made = "".join(f", made at {_line(source)}" for source in size.source[:1])
+        yield "size", f"{size.symbol} is data-dependent (unbacked){made}"
 
 
 def _proof_rows(diagnosis: Diagnosis, out: Path) -> Iterator[LabelledRow]:
@@ -181,11 +193,13 @@ def phrase_of(culprit: Culprit) -> str:
 def _culprit_rows(culprit: Culprit, label: str, *, repeats: bool) -> Iterator[LabelledRow]:
     yield label, phrase_of(culprit)
     if culprit.detail:
-        yield "change" if culprit.kind.has(Trait.CONFIGURES) else "detail", culprit.detail
+        word = "why" if culprit.kind is Kind.LIMIT else "detail"
+        yield "change" if culprit.kind.has(Trait.CONFIGURES) else word, culprit.detail
     if not repeats:
         if ops := [op for op in culprit.ops[:MOST_OPS] if op not in culprit.name]:
             yield "ops", ", ".join(ops)
         yield from (("source", _line(source)) for source in culprit.source[:MOST_LINES])
+    yield from (("change", advice) for advice in culprit.advice)
     places = list(dict.fromkeys(map(_place_text, culprit.elsewhere)))
     yield from (("also off", text) for text in places[:MOST_PLACES])
     if len(places) > MOST_PLACES:

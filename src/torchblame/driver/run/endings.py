@@ -45,8 +45,10 @@ def ending_of(processes: Sequence[Process], end: Exit) -> Failure | str | None:
         return _with_ranks(Failure.of(faults[0][0]), [process for _, process in faults])
     if end.timed_out:
         return _hang(processes, end.limit)
-    if not end.status:
-        return LOST if end.status is None else None
+    if end.status is None:
+        return LOST
+    if end.status == 0:
+        return next((event.failure for process in processes for event in process.each(events.Departed)), None)
     if end.status < 0 or _void_reason(end.status):
         return _by_status(end.status, processes)
 
@@ -92,7 +94,7 @@ def _by_status(status: int, processes: Sequence[Process]) -> Failure | str:
     if errors := [event.failure for process in processes for event in process.each(events.CompileError)]:
         error = errors[-1]
         message = f"{error.what}: {error.message}"
-        return Failure(Ending.STATUS, str(status), error.signature, message, error.source, compiling=True)
+        return replace(error, ending=Ending.STATUS, what=str(status), message=message, limit=None)
     return Failure(Ending.STATUS, str(status), compiling=compiling)
 
 

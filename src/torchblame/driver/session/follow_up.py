@@ -67,7 +67,8 @@ def follow_up(
         )
     devices = found.run.outcome.devices if found else ()
     try:
-        folder.write(ISSUE, issue_text(diagnosis, repro_text, devices).encode())
+        if not diagnosis.is_only_limits:
+            folder.write(ISSUE, issue_text(diagnosis, repro_text, devices).encode())
     except OSError as error:
         notes.append(f"{ISSUE} could not be written: {error.strerror}.")
     return structs.replace(diagnosis, notes=(*diagnosis.notes, *notes), probes=experiments.prober.count)

@@ -53,6 +53,7 @@ def candidates(found: Explanation, ladder: Sequence[RungResult], torch: str) -> 
         *([_joined([change for change in plain if change])] if all(plain) else []),
         *(_assigning(flip) for flip in flips if flip not in blunt),
         *(switching_off(causes, torch) if not is_only_settings else ()),
+        *(_meeting_needs(causes[0], found.curing_settings, torch) if len(causes) == 1 else ()),
         *map(_assigning, blunt),
         *(_forcing(causes, torch) if is_only_settings else ()),
         *_stopping_early(ladder),
@@ -108,6 +109,16 @@ def _forcing(causes: Sequence[Cause], torch: str) -> Iterator[Edit]:
     """Forces the settings, since an assignment loses to the script's own, and to its `mode=` and `options=`."""
     if settings := [setting for cause in causes for setting in settings_in(cause.ids)]:
         yield _call("force " + " and ".join(map(str, settings)), [setting.id for setting in settings], torch)
+
+
+def _meeting_needs(cause: Cause, known: Sequence[tuple[str, ...]], torch: str) -> Iterator[Edit]:
+    """Flips the other settings that the failure needs. One that the script itself changes must be forced."""
+    needed = [each for each in cause.conditions if each.kind is Kind.SETTING]
+    ids = tuple(each.id for each in needed)
+    if any(each.is_foreign for each in needed):
+        yield _call("force " + " and ".join(map(str, settings_in(ids))), ids, torch)
+    elif ids and ids not in known:
+        yield _assigning(settings_in(ids))
 
 
 def _phrase(decision: Decision) -> str:

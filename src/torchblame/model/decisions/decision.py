@@ -29,6 +29,8 @@ class Decision(Struct, frozen=True, omit_defaults=True):
     """Whether it runs code that the program has plugged into the compiler, which is worth suspecting first."""
     is_python_kernel: bool = False
     """Whether it is made by a Python-dispatcher kernel, which tracing uses in place of the C++ one."""
+    advice: tuple[str, ...] = ()
+    """What the user can change in their program."""
 
 
 def titled(kind: Kind, name: str) -> str:

@@ -31,6 +31,7 @@ class Kind(str, Enum):
     FAKE_KERNEL = "fake_kernel"
     GRAPH = "graph"
     OP = "op"
+    LIMIT = "limit"
     BACKEND = "backend"
     DECOMPOSITION = "decomposition"
     PARTITIONER = "partitioner"
@@ -204,6 +205,11 @@ KINDS = {
         "compiling the op {}",
         traits=Trait.NAMESAKES | Trait.NAMED_AFTER_OP,
         proof="fails with only these ops compiled; passes with only {these}{alike} off",
+    ),
+    Kind.LIMIT: KindRow(
+        "limit of torch's design: {}",
+        traits=Trait.SELF_SUFFICIENT,
+        proof="the program was seen to do this; it passes when only this{alike} is kept out of the compiled graph",
     ),
     Kind.BACKEND: KindRow("custom backend {}", lines=Lines.DEFINED_ELSEWHERE, proof=_CHANGED, can_switch_off=False),
     Kind.DECOMPOSITION: KindRow(

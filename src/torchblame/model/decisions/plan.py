@@ -54,6 +54,8 @@ class Watch(str, Enum):
     """With EAGER: every difference is held against float64, however small."""
     KERNELS = "kernels"
     TRACE = "trace"
+    SETTINGS = "settings"
+    """Which of torch's settings the compiler reads."""
 
 
 class Plan(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

@@ -1,6 +1,7 @@
 """The compiler settings that are worth flipping."""
 
 import ast
+import re
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -77,6 +78,34 @@ def settings_in(ids: tuple[str, ...]) -> list[Setting]:
 def statements(ids: tuple[str, ...]) -> str:
     """Returns the assignments that make these flips."""
     return "; ".join(setting.statement for setting in settings_in(ids))
+
+
+# torch's settings carry no field that says what they do, so these go by the beginnings of the words in a name.
+_NEVER = re.compile(
+    r"(?i)[._]("
+    r"assert|check|error|fail|limit|lint|raise|strict|suppress|valid|verif|warn"  # They decide what is a failure.
+    r"|bench|cach|debug|dir|dump|file|log|path|pgo|precompile|print|profil|prog|prov|record|remote|repro|save_|test|verb"
+    r"|collective|cxx|rank|subproc|thread|worker"  # These and those above reach beyond the process.
+    r"|disable$|compiled_autograd|fallback_by|trace\."
+    r")"
+)
+_ONLY_UNDONE = re.compile(
+    r"[._](guard|safe|unsafe|effect|faithful|visible|keep|emulate"  # Results or their layout depend on them.
+    r"|allow_meta|aot_compile|assume|automatic|autotune|dce|ddp|disable|force|fsdp|gc|lazy|passes|skip|static|trace)"
+)
+_WORTH_SWITCHING_ON = re.compile(r"\.(capture|specialize)_")
+
+
+def may_undo(flip: Setting) -> bool:
+    """Whether a change of the script's may be taken back. Not if that could merely hide the failure, or do harm."""
+    is_for_checks = any(each.explains and each.name == flip.name for each in SETTINGS)
+    return not is_for_checks and not _NEVER.search(flip.name) and parse_setting(str(flip)) == flip
+
+
+def may_flip(flip: Setting) -> bool:
+    """Whether a boolean may be changed from its default: to do without an optimization, or to trace in another way."""
+    is_wanted = not flip.value or _WORTH_SWITCHING_ON.search(flip.name)
+    return bool(is_wanted) and may_undo(flip) and not _ONLY_UNDONE.search(flip.name)
 
 
 # The setting that switches off each graph cache. The second takes the first with it, so the first is the narrower cure.

@@ -96,6 +96,12 @@ class Noticed(Event, frozen=True):
     may_be_caught: bool = False
 
 
+class Departed(Event, frozen=True):
+    """The program has been given something that eager would not give it. If it passes even so, this is its failure."""
+
+    failure: Failure
+
+
 class Holding(Event, frozen=True):
     """This process has stopped at that call, and waits for probes."""
 

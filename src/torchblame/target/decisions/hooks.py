@@ -9,7 +9,7 @@ from torchblame.model.decisions.plan import Plan
 from torchblame.model.protocol.events import Event, Hooked, Unavailable, Void
 from torchblame.model.protocol.places import Places
 from torchblame.target.compare import kernels
-from torchblame.target.decisions import caches, settings
+from torchblame.target.decisions import caches, discovery, settings
 from torchblame.target.decisions.aot import decompositions, partitioner
 from torchblame.target.decisions.compiled_autograd import capture
 from torchblame.target.decisions.dynamo import fake_kernels, frames, graphs, shapes, statements
@@ -24,7 +24,9 @@ from torchblame.target.decisions.inductor import (
     reuse,
     vectorization,
 )
+from torchblame.target.decisions.limits import outputs
 from torchblame.target.decisions.switchboard import Adapt, Switchboard
+from torchblame.target.errors import unbacked
 from torchblame.target.frontends import torch_compile
 from torchblame.target.patching import Patch, UnavailableError
 
@@ -62,6 +64,11 @@ def in_force(
                 stack.enter_context(essential(board))
         except UnavailableError as error:
             emit(Void(f"torchblame cannot steer this torch: {error}"))
+        for observer in (unbacked.noting_lines(), outputs.hook(board), discovery.hook(board)):
+            try:
+                stack.enter_context(observer)
+            except UnavailableError as error:
+                emit(Unavailable(str(error)))
         if not plan.is_undisturbed:
             stack.enter_context(deciding(board))
         yield board

@@ -9,6 +9,7 @@ from typing import Any
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.settings import NAMESPACES, SETTINGS, Setting, parse_setting, settings_in
 from torchblame.model.protocol.events import Unavailable, Void
+from torchblame.target.decisions.discovery import undoing
 from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.patching import UnavailableError, resolve
 
@@ -44,6 +45,10 @@ def offer(board: Switchboard, options: Mapping[str, Any], devices: tuple[str, ..
     for setting in settings_in(board.plan.off):
         if _exists(setting) and current(setting) == setting.value:
             board.allows(Kind.SETTING, [setting.id])
+    changed = {} if board.plan.is_undisturbed else undoing(options)
+    for decision in changed.values():
+        if decision.id not in board.plan.off:
+            board.meet(decision)
     for setting in SETTINGS:
         if not _exists(setting):
             board.emit(Unavailable(f"the setting {setting.name}", is_setting=True))
@@ -51,7 +56,7 @@ def offer(board: Switchboard, options: Mapping[str, Any], devices: tuple[str, ..
         own = options.get(setting.entry, current(setting)) if setting.namespace == "inductor" else current(setting)
         # Triton's settings mean nothing on the CPU, but a script that sets one there shows that it cares.
         idle = setting.entry.startswith("triton.") and set(devices) == {"cpu"} and setting.entry not in options
-        if own != setting.value and not idle and setting.id not in board.plan.off:
+        if own != setting.value and not idle and setting.id not in (*board.plan.off, *changed):
             board.meet(setting.decision())
 
 

@@ -53,6 +53,9 @@ def proven(experiments: Experiments, top: FailingRun, *, in_fresh: bool = True) 
                 causes[index] = cause = with_lines(experiments, cause)
             others_off = cured(top, [other for other in causes if other is not cause])
             causes[index], ids = _with_conditions(experiments, others_off, cause)
+            causes[index] = settings.with_settings_found(
+                experiments, experiments.failing_run(others_off), causes[index]
+            )
             if ids and experiments.answer(top, others_off.without(ids)) is Answer.PASSES:
                 flips.append(ids)
     except (StoppedError, HoldLostError, KeyboardInterrupt) as stop:

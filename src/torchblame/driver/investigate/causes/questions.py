@@ -12,12 +12,14 @@ from torchblame.driver.investigate.causes import (
     locate,
     settings,
 )
+from torchblame.driver.investigate.causes.errors import limits, lowerings
 from torchblame.driver.investigate.explanation import Cause
 from torchblame.driver.investigate.loop import Question
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Rung
 
 IN_DYNAMO: tuple[Question[Cause], ...] = (
+    Question(limits.named_by_the_error, Kind.LIMIT),
     Question(dynamo.guilty_shape),
     Question(dynamo.guilty_setting, Kind.SETTING),
     Question(dynamo.stale_graph, Kind.GUARDS),
@@ -27,9 +29,12 @@ IN_DYNAMO: tuple[Question[Cause], ...] = (
 )
 
 IN_BACKEND: tuple[Question[Cause], ...] = (
+    Question(limits.met_in_silence, Kind.LIMIT),
+    Question(limits.named_by_the_error, Kind.LIMIT),
     Question(
         graphs.with_guilty_graphs_alone,
         then=(
+            Question(lowerings.raising_lowering, Kind.LOWERING),
             Question(layers.guilty_decisions),  # Every kind that has a layer in the table of kinds.
             Question(graphs.guilty_backend, Kind.BACKEND),
             Question(

@@ -8,11 +8,14 @@ from torchblame.driver.investigate.explanation import Cause
 from torchblame.driver.investigate.failing_run import FailingRun
 from torchblame.driver.search.answer import Answer
 from torchblame.driver.search.minimise import smallest_cure
-from torchblame.model.decisions.kinds import Kind, Stage
-from torchblame.model.decisions.plan import Rung
+from torchblame.model.decisions.decision import Decision
+from torchblame.model.decisions.kinds import Kind, Stage, Trait
+from torchblame.model.decisions.plan import Rung, Watch
 from torchblame.model.decisions.settings import SETTINGS, Setting, settings_in
 
 _STAGES = {"inductor": Stage.INDUCTOR, "functorch": Stage.AOT_AUTOGRAD, "dynamo": Stage.DYNAMO, "fx": Stage.DYNAMO}
+_IN_THE_TABLE = {setting.id for setting in SETTINGS}
+_NAME_NO_MECHANISM = (Kind.OP, Kind.GRAPH, Kind.DIRECTION, Kind.STATEMENT, Kind.FUNCTION)
 _HARMLESS = {setting.id: setting for setting in SETTINGS if setting.explains}
 
 
@@ -49,8 +52,65 @@ def with_settings_needed(experiments: Experiments, cause: Cause) -> tuple[Cause,
     return cause, found.ids
 
 
+def with_settings_found(experiments: Experiments, whole: FailingRun, cause: Cause) -> Cause:
+    """Adds as a need a setting from outside the table that cures the whole run.
+
+    Undoing the script's own changes costs one probe, if it made any. The settings that the compiler reads cost two,
+    and are tried only for a cause that says where the failure is and not why.
+    """
+    if whole.outcome.failure is None:
+        return cause
+    cause = with_changes_needed(experiments, whole, cause)
+    if not _lacks_a_setting(experiments, cause) or cause.kind not in _NAME_NO_MECHANISM or cause.blamed:
+        return cause
+    experiments.progress.question("Does any other setting that the compiler reads cure it?")
+    read = experiments.run([whole.plan.watching(Watch.SETTINGS)])[0].of(Kind.SETTING)
+    flips = [each for each in read if not each.is_foreign and each.id not in _IN_THE_TABLE]
+    return cause.needing(_curing(experiments, whole, flips))
+
+
+def with_changes_needed(experiments: Experiments, whole: FailingRun, cause: Cause, stage: Stage | None = None) -> Cause:
+    """Adds as a need the script's own changes to settings, or to those of one stage, without which the run passes."""
+    if not _lacks_a_setting(experiments, cause) or not (changed := changed_by_the_script(whole, stage)):
+        return cause
+    experiments.progress.question("Does it need a setting that the script changed?")
+    return cause.needing(_curing(experiments, whole, changed))
+
+
+def _lacks_a_setting(experiments: Experiments, cause: Cause) -> bool:
+    has_one = any(each.kind.has(Trait.CONFIGURES) for each in (*cause.decisions, *cause.conditions))
+    return experiments.scope.includes(Kind.SETTING) and not has_one and not cause.kind.has(Trait.SELF_SUFFICIENT)
+
+
+def changed_by_the_script(run: FailingRun, stage: Stage | None = None) -> list[Decision]:
+    changed = [each for each in run.decisions(Kind.SETTING) if each.is_foreign]
+    return [each for each in changed if stage in (None, _stage(each))]
+
+
+def _stage(flip: Decision) -> Stage:
+    return _STAGES[settings_in((flip.id,))[0].namespace]
+
+
+def _curing(experiments: Experiments, run: FailingRun, flips: Sequence[Decision]) -> list[Decision]:
+    """Returns the fewest flips that cure the run. If all together break it in another way, each stage's go alone."""
+    by_id = {each.id: each for each in flips if experiments.can_retrace or _stage(each) is not Stage.DYNAMO}
+    if not by_id:
+        return []
+    groups = [list(by_id)]
+    if experiments.answer(run, run.plan.without(by_id)) is Answer.OTHER:
+        groups = [[id for id in by_id if _stage(by_id[id]) is stage] for stage in dict.fromkeys(_STAGES.values())]
+    for group in filter(None, groups):
+        answer = experiments.answer(run, run.plan.without(group))
+        if answer is Answer.FAILS:
+            experiments.settings_tried.update({id: False for id in group if id not in experiments.settings_tried})
+        if answer is Answer.PASSES and (cure := _cure(experiments, run, settings_in(tuple(group)))):
+            return [by_id[id] for id in cure.ids]
+    return []
+
+
 def _candidates(experiments: Experiments, run: FailingRun) -> list[Setting]:
-    offered = settings_in(tuple(decision.id for decision in run.decisions(Kind.SETTING)))
+    ids = {decision.id for decision in run.decisions(Kind.SETTING)}
+    offered = [setting for setting in SETTINGS if setting.id in ids]
     below_inductor = run.plan.rung not in (Rung.FULL, Rung.INDUCTOR)
     table = [
         setting

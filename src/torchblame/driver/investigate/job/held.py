@@ -6,7 +6,7 @@ from functools import partial
 from msgspec import structs
 
 from torchblame.driver.investigate import proof, verdicts
-from torchblame.driver.investigate.causes import fakes, shapes
+from torchblame.driver.investigate.causes import fakes, settings, shapes
 from torchblame.driver.investigate.causes.ladder import OtherStageError
 from torchblame.driver.investigate.causes.proving import with_places
 from torchblame.driver.investigate.experiments import Experiments, InconclusiveError
@@ -82,6 +82,9 @@ def _in_graph(experiments: Experiments, outcome: Outcome, held: HeldCall, off: t
             return lie
         if held.is_symbolic and (retracing := _retracing(experiments, outcome, off)):
             found = found.with_each(partial(_with_shapes, *retracing, found.causes))
+        has_changes = len(found.causes) == 1 and settings.changed_by_the_script(found.run, Stage.DYNAMO)
+        if has_changes and (retracing := _retracing(experiments, outcome, off)):
+            found = found.with_each(partial(settings.with_changes_needed, *retracing, stage=Stage.DYNAMO))
     except _NO_MORE as stop:
         experiments.record_stop(stop)
     return found

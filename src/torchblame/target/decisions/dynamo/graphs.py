@@ -21,6 +21,7 @@ from torchblame.target.decisions import settings
 from torchblame.target.decisions.dynamo import ops
 from torchblame.target.decisions.dynamo.naming import definition, function_id, graph_name
 from torchblame.target.decisions.dynamo.traits import unusual_inputs
+from torchblame.target.decisions.limits import outputs, tangents
 from torchblame.target.decisions.rungs import backend_for
 from torchblame.target.decisions.switchboard import Backend, Switchboard
 from torchblame.target.origins import Graph, numbered, op_name, ops_of
@@ -75,6 +76,8 @@ def compile_as_planned(
         counts = Watch.EAGER in board.plan.watch or board.plan.until
         return (board.adapt(eager, graph) if counts else eager)(gm, example_inputs)
     chosen = functools.partial(theirs, **kwargs) if rung is Rung.FULL else backend_for(rung, options)
+    if rung is not Rung.DYNAMO:
+        chosen = tangents.watching(board, graph, outputs.splitting(board, graph, chosen))
 
     def planned(gm: Any, example_inputs: list[Any]) -> Any:
         with board.within(graph):

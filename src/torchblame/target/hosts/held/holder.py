@@ -188,6 +188,7 @@ class Holder:
         for event in shortages(error):
             self._emit(event)
         needs_history = raising.is_captured_backward() or raising.is_about_earlier_compiles(error)
+        needs_history |= failure.limit is not None and not failure.compiling  # It lies in how the results are used.
         if is_expected or needs_history or not (graph or frame):
             return False
         if graph:

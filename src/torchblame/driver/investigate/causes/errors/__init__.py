@@ -1,0 +1,1 @@
+"""Internal. The questions that start from what the error itself says."""

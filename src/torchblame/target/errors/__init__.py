@@ -1,0 +1,1 @@
+"""Internal. What an error says beyond its type and its first line."""
