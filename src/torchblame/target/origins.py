@@ -40,9 +40,15 @@ class Graph:
     """For each autograd sequence number, the op that made it. Backward nodes have no other link to the forward."""
     function_id: str = ""
     """The id of the function that it was traced from, which all graphs of that function share."""
+    inside: dict[str, str] = field(default_factory=dict)
+    """For the stack trace of each op in a body, words for where that is. Names repeat from body to body."""
+    traces: dict[int, str | None] = field(default_factory=dict)
+    """For each autograd sequence number, the stack trace of the op that made it, if that is in a body."""
 
     def anchor(self, meta: Mapping[str, Any]) -> str | None:
         """Returns the name of the op in Dynamo's graph that a node with this metadata came from."""
+        if meta.get("stack_trace") in self.inside:
+            return None
         name = None
         links = meta.get("from_node")
         while links:
@@ -69,13 +75,13 @@ class Graph:
         """Returns the most stable name for where a node came from: its op in Dynamo's graph, or else its line."""
         if anchor := self.anchor(node.meta):
             return anchor
-        if node.name in self.op_sources and "val" not in node.meta:
+        if node.name in self.op_sources and "val" not in node.meta and node.meta.get("stack_trace") not in self.inside:
             return str(node.name)
         return next((f"line{source.line}" for source in self.sources(node.meta)), "-")
 
     def label(self, node: Any) -> str:
-        """Returns the node's op and what is unusual about its inputs, which may be the whole reason why it fails."""
-        unusual = self.unusual_inputs.get(self.place(node))
+        """Returns the node's op and the body that it is in or what is unusual about its inputs."""
+        unusual = self.inside.get(node.meta.get("stack_trace")) or self.unusual_inputs.get(self.place(node))
         return f"{op_name(node)} ({unusual})" if unusual else op_name(node)
 
     def node_keys(self, nodes: Iterable[Any]) -> dict[Any, str]:

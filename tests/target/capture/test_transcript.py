@@ -4,9 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
+from higher_order_programs import PROGRAMS, inputs_for
 from torch.testing._internal.two_tensor import TwoTensor
 
 from torchblame.target.capture.spelling import UnspellableError
+from torchblame.target.higher_order.bodies import bodies_in
+from torchblame.target.higher_order.plain import made_plain
 
 pytestmark = pytest.mark.hooks
 
@@ -60,6 +63,24 @@ def test_ops(transcribed, function):
     expected, _, again = transcribed(function, torch.randn(4, 4, requires_grad=True))
     torch.manual_seed(1)
     assert same(again(), expected)
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_higher_order_ops_are_traced_again_with_their_bodies(transcribed, program):
+    expected, written, again = transcribed(program, *inputs_for(program))
+    assert same(again(), expected)
+    bodies = []
+
+    def backend(gm, inputs):
+        bodies.extend(body.title for body in bodies_in(gm))
+        return made_plain(gm)
+
+    assert same(again(lambda function: torch.compile(function, backend=backend, fullgraph=True)), expected)
+    count = len(bodies)
+    torch.compile(program, backend=backend, fullgraph=True)(*inputs_for(program))
+    assert bodies[:count] == bodies[count:] != []
+    lines = [source[0].text for helper in written.helper_sources.values() for source in helper.values()]
+    assert any("torch.tanh(" in line for line in lines)
 
 
 def write_then_read(a, b):

@@ -15,7 +15,7 @@ from torchblame.driver.repro.inputs import dense_strides, made_up
 from torchblame.driver.repro.shrinking import chunks
 from torchblame.model.decisions.decision import steps_in
 from torchblame.model.programs.program import Input, Sample, Step, TensorForm
-from torchblame.model.programs.script import identifiers, is_stored
+from torchblame.model.programs.script import defined_by, identifiers, is_stored
 from torchblame.model.source import Source
 
 Samples = Mapping[str, Sample]
@@ -191,7 +191,7 @@ def _tidied(draft: Draft, **changes: Any) -> Draft:
     helpers: list[str] = []
     named = identifiers(*(step.text for step in program.steps))
     for helper in reversed(program.helpers):
-        if re.split(r"[ (]", helper)[1] in named:
+        if defined_by(helper) in named:
             helpers.insert(0, helper)
             named |= identifiers(helper)
     program = structs.replace(program, arguments=arguments, gradients=gradients, helpers=tuple(helpers))

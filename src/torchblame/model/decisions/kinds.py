@@ -23,8 +23,10 @@ class Kind(str, Enum):
     CACHE = "cache"
     SETTING = "setting"
     COMPILED_AUTOGRAD = "compiled_autograd"
+    HOOK = "hook"
     FUNCTION = "function"
     STATEMENT = "statement"
+    HIGHER_ORDER_OP = "higher_order_op"
     GUARDS = "guards"
     SHAPE = "shape"
     DUCK_SIZING = "duck_sizing"
@@ -32,6 +34,7 @@ class Kind(str, Enum):
     GRAPH = "graph"
     OP = "op"
     LIMIT = "limit"
+    BODY_OP = "body_op"
     BACKEND = "backend"
     DECOMPOSITION = "decomposition"
     PARTITIONER = "partitioner"
@@ -179,12 +182,14 @@ KINDS = {
         "setting {}", lines=Lines.NARROWED, located_by_statement=True, traits=_CONFIGURATION, proof=_CHANGED
     ),
     Kind.COMPILED_AUTOGRAD: KindRow("compiled autograd's {}", proof="fails with this on; passes with only this off"),
+    Kind.HOOK: KindRow(where="", can_switch_off=False),
     Kind.FUNCTION: KindRow("tracing the function {}", traits=Trait.ENCLOSES | Trait.BREAKS_GRAPHS, where=""),
     Kind.STATEMENT: KindRow(
         "tracing {}",
         traits=Trait.BREAKS_GRAPHS,
         proof="fails when Dynamo traces up to and including this; passes when it stops just before",
     ),
+    Kind.HIGHER_ORDER_OP: KindRow("tracing the {}", where=""),
     Kind.GUARDS: KindRow(
         located_by_statement=True,
         traits=Trait.RECOMPILES,
@@ -210,6 +215,11 @@ KINDS = {
         "limit of torch's design: {}",
         traits=Trait.SELF_SUFFICIENT,
         proof="the program was seen to do this; it passes when only this{alike} is kept out of the compiled graph",
+    ),
+    Kind.BODY_OP: KindRow(
+        "compiling the op {}",
+        traits=Trait.NAMESAKES | Trait.NAMED_AFTER_OP,
+        proof="fails with the other ops of the body eager; passes with only {these}{alike} eager",
     ),
     Kind.BACKEND: KindRow("custom backend {}", lines=Lines.DEFINED_ELSEWHERE, proof=_CHANGED, can_switch_off=False),
     Kind.DECOMPOSITION: KindRow(

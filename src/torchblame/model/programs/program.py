@@ -95,6 +95,8 @@ class Program(Struct, frozen=True, omit_defaults=True):
     """The definitions of functions and classes that steps name."""
     generators: tuple[str, ...] = ()
     """The devices whose random state is stored, each under `random:DEVICE`."""
+    helper_sources: dict[str, dict[int, tuple[Source, ...]]] = {}
+    """For each helper by its name, the user's lines that its own stand for. Those count from 0."""
 
     @property
     def devices(self) -> tuple[str, ...]:

@@ -76,7 +76,8 @@ def write_definitions(
     _write_setup(script, structs.replace(program, steps=(*program.steps, *more)))
     for helper in program.helpers:
         script.gap()
-        script.add(helper)
+        for offset, line in enumerate(helper.split("\n")):
+            script.add(line, source=program.helper_sources.get(defined_by(helper), {}).get(offset, ()))
     script.gap()
     script.add(f"def {script.function}({', '.join(program.arguments)}):", source=program.identity.definition)
     write_body(script, program.steps, program.outputs)
@@ -118,6 +119,11 @@ def identifiers(*texts: str) -> set[str]:
     return {word for text in texts for word in re.findall(r"(?<![\w.])[^\W\d]\w*", text)}
 
 
+def defined_by(helper: str) -> str:
+    """Returns the name of the function or class."""
+    return str(re.findall(r"(?:def|class) (\w+)", helper)[0])
+
+
 def unused(name: str, taken: set[str]) -> str:
     while name in taken:
         name += "_"
@@ -135,7 +141,12 @@ def leaf_of(each: Input) -> str:
 
 def draws(program: Program) -> bool:
     """Whether the program may draw random numbers."""
-    return any(_RANDOM.search(text) for text in (*(step.op for step in program.steps), *program.helpers))
+    return any(map(may_draw, (*(step.op for step in program.steps), *program.helpers)))
+
+
+def may_draw(text: str) -> bool:
+    """Whether the name of an op, or some code, sounds random."""
+    return bool(_RANDOM.search(text))
 
 
 def memory_order(form: TensorForm) -> list[int]:

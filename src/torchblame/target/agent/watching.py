@@ -23,9 +23,11 @@ def from_the_start(spec: ProbeSpec, emit: Emit, lifetime: ExitStack) -> None:
 
         remember_forward_lines()
     if Watch.GRADIENTS in watch:
-        from torchblame.target.decisions.compiled_autograd import gradients
+        from torchblame.target.decisions.compiled_autograd import gradient_hooks, gradients
+        from torchblame.target.decisions.switchboard import Switchboard
 
         lifetime.enter_context(gradients.watched(emit))
+        lifetime.enter_context(gradient_hooks.hook(Switchboard(spec.plan, emit)))
     if Watch.FAKES in watch and spec.plan.rung is Rung.NONE:
         from torchblame.target.crossref import watching
 

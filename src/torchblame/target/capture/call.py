@@ -61,7 +61,7 @@ def transcribe(
     inputs = list(_arguments(given, names, {step.name for step in sizes}, speller, stored, gm))
     made = {each.name for each in inputs}
     arguments = tuple(names[node] for node in given if names[node] in made)
-    transcriber = Transcriber(speller, graph.op_sources)
+    transcriber = Transcriber(speller, graph)
     steps = [*sizes, *transcriber.steps(gm, names, grad=ambient.grad)]
     returned = list(gm.graph.output_node().args[0])
     outputs = tuple(speller.value(output, names) for output in returned)
@@ -93,6 +93,7 @@ def transcribe(
         imports=tuple(sorted(speller.imports)),
         helpers=tuple(transcriber.helpers),
         generators=tuple(states),
+        helper_sources=transcriber.helper_sources,
     )
     return Transcript(program, stored, speller.from_script, left_behind)
 

@@ -32,7 +32,8 @@ def rename_nodes(gm: Any) -> None:
     originals = {name for name, _ in disguise.steps.values()}
     unclaimed = dict(disguise.steps)
     for node in gm.graph.nodes:
-        lines = (line for file, line in frames_in(node.meta.get("stack_trace") or "") if file == disguise.file)
+        frames = reversed(frames_in(node.meta.get("stack_trace") or ""))
+        lines = (line for file, line in frames if file == disguise.file and line in disguise.steps)
         line = next(lines, 0)
         if node.op.startswith("call") and line in unclaimed and unclaimed[line][1] == op_name(node):
             node.name = unclaimed.pop(line)[0]

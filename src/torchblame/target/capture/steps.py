@@ -1,16 +1,16 @@
 """The nodes of a graph as lines of Python, from which Dynamo traces the same graph again."""
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from torchblame.model.programs.program import Step
-from torchblame.model.programs.script import Script, write_body
+from torchblame.model.programs.script import INDENT, Script, as_tuple, write_body
 from torchblame.model.source import Source
 from torchblame.target.capture.spelling import Speller, UnspellableError
-from torchblame.target.origins import op_name
+from torchblame.target.origins import Graph, op_name
 
 _INFIX = {
     operator.add: "+",
@@ -35,13 +35,16 @@ _INFIX = {
 }
 _PREFIX = {operator.neg: "-", operator.invert: "~", operator.pos: "+"}
 _ENTERING = {"_enter_autocast": "torch.autocast", "_enter_inference_mode": "torch.inference_mode"}
+_LOOPS = "torch._higher_order_ops"
 _LEAVING = ("_exit_autocast", "_exit_inference_mode")
 
 
 class Transcriber:
-    def __init__(self, speller: Speller, sources: Mapping[str, tuple[Source, ...]]) -> None:
-        self.speller, self.sources = speller, sources
+    def __init__(self, speller: Speller, graph: Graph) -> None:
+        self.speller, self.graph = speller, graph
         self.helpers: list[str] = []
+        self.helper_sources: dict[str, dict[int, tuple[Source, ...]]] = {}
+        self._titles: dict[Any, str] = {}
 
     def steps(self, gm: Any, names: dict[Any, str], *, grad: bool | None) -> Iterator[Step]:
         """Yields a step for each op. `names` has the text for each placeholder, and gets that of the other nodes."""
@@ -61,7 +64,7 @@ class Transcriber:
                 text = self._text(gm, node, names)
                 names[node] = node.name
                 uses = tuple(dict.fromkeys(names[each] for each in node.all_input_nodes if each in names))
-                source, symbolic = self.sources.get(node.name, ()), symbolic_dimensions(node)
+                source, symbolic = self.graph.sources(node.meta), symbolic_dimensions(node)
                 yield Step(node.name, op, text, uses, (*blocks, *mode), source, symbolic)
 
     def _text(self, gm: Any, node: Any, names: dict[Any, str]) -> str:
@@ -87,10 +90,18 @@ class Transcriber:
 
     def _higher_order(self, gm: Any, node: Any, names: dict[Any, str]) -> str:
         name = node.target.name()
-        parts = [getattr(gm, arg.target) for arg in node.args if getattr(arg, "op", "") == "get_attr"]
+        parts = [getattr(gm, arg.target) for arg in node.all_input_nodes if arg.op == "get_attr"]
+        if name == "flex_attention":
+            return self._attention(node, parts, names)
+        if name in ("scan", "map_impl", "associative_scan", "while_loop"):
+            return self._loop(node, parts, names)
         args = [self.speller.value(arg, names) for arg in node.args if getattr(arg, "op", "") != "get_attr"]
         if name == "cond":
             return f"torch.cond({args[0]}, {', '.join(map(self._function, parts))}, {args[1]})"
+        if name == "invoke_subgraph":
+            return (
+                f"{self._function(parts[0], decorator='@torch.compiler.nested_compile_region')}({', '.join(args[1:])})"
+            )
         if name == "tag_activation_checkpoint":
             self.speller.imports.add("torch.utils.checkpoint")
             args = [self._function(parts[0]), *args, "use_reentrant=False"]
@@ -103,17 +114,71 @@ class Transcriber:
             return f"{title}.apply({', '.join(args)})"
         raise UnspellableError(f"the higher-order op {name}")
 
-    def _function(self, gm: Any) -> str:
+    def _loop(self, node: Any, parts: Sequence[Any], names: dict[Any, str]) -> str:
+        """Calls the public function, which takes what all iterations share by closure."""
+        *given, shared = ([self.speller.value(each, names) for each in group] for group in node.args[len(parts) :])
+        first, last, name = ", ".join(given[0]), ", ".join(given[-1]), node.target.name()
+        if name == "while_loop":
+            condition, body = self._function(parts[0], _single), self._function(parts[1])
+            return f"torch.while_loop({_closed(condition, shared)}, {_closed(body, shared)}, [{first}])"
+        self.speller.imports.add(_LOOPS)
+        if name == "scan":
+            count = len(given[0])
+            body = self._function(parts[0], lambda results: f"{_listed(results[:count])}, {_listed(results[count:])}")
+            return f"sum({_LOOPS}.scan({_closed(body, shared, lists=2)}, [{first}], [{last}]), [])"
+        body = self._function(parts[0], _listed)
+        if name == "map_impl":
+            return f"{_LOOPS}.map({_closed(body, shared, lists=1)}, [{first}])"
+        return f"{_LOOPS}.associative_scan({_closed(body, shared, lists=2)}, [{first}], 0)"
+
+    def _attention(self, node: Any, parts: Sequence[Any], names: dict[Any, str]) -> str:
+        """Calls the op itself, since the graph has the parts of a BlockMask and the scale as the op takes them."""
+
+        def spelled(values: Sequence[Any]) -> list[str]:
+            return [self.speller.value(each, names) for each in values]
+
+        query, key, value, _, mask, scale, options, *shared = node.args
+        score_mod, mask_mod = (
+            _closed(self._function(part, _single), spelled(each)) for part, each in zip(parts, shared, strict=True)
+        )
+        block_mask = f"({', '.join([*spelled(mask[:-1]), mask_mod])})"
+        args = [*spelled([query, key, value]), score_mod, block_mask, *spelled([scale, options])]
+        self.speller.imports.add("torch.nn.attention.flex_attention")
+        return f"torch.ops.higher_order.flex_attention({', '.join(args)})"
+
+    def _function(self, gm: Any, returning: Callable[[Sequence[str]], str] = as_tuple, decorator: str = "") -> str:
+        """Writes a body as a helper, once however often it is called, and returns its name."""
+        if gm in self._titles:
+            return self._titles[gm]
         names = {node: str(node.name) for node in gm.graph.find_nodes(op="placeholder")}
         parameters = ", ".join(names.values())
         steps = list(self.steps(gm, names, grad=None))
         (returned,) = gm.graph.output_node().args
-        title = f"part_{len(self.helpers)}"
-        script = Script(lines=[f"def {title}({parameters}):"])
+        title = self._titles[gm] = f"part_{len(self.helpers)}"
+        script = Script(lines=[*filter(None, [decorator]), f"def {title}({parameters}):"])
         outputs = returned if isinstance(returned, (tuple, list)) else [returned]
-        write_body(script, steps, [self.speller.value(output, names) for output in outputs])
+        results = [self.speller.value(output, names) for output in outputs]
+        write_body(script, steps, results)
+        script.lines[-1] = f"{INDENT}return {returning(results)}"
         self.helpers.append(script.text.rstrip())
+        self.helper_sources[title] = {line - 1: source for line, source in script.sources.items()}
         return title
+
+
+def _single(results: Sequence[str]) -> str:
+    return results[0]
+
+
+def _listed(results: Sequence[str]) -> str:
+    return f"[{', '.join(results)}]"
+
+
+def _closed(function: str, shared: Sequence[str], lists: int = 0) -> str:
+    """Returns a function that calls this one with `shared` after its own arguments, which may come in some lists."""
+    if not shared and not lists:
+        return function
+    own = [f"*_[{index}]" for index in range(lists)] or ["*_"]
+    return f"lambda *_: {function}({', '.join([*own, *shared])})"
 
 
 _FUNCTION = """class {title}(torch.autograd.Function):

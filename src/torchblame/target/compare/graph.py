@@ -21,6 +21,7 @@ from torchblame.target.compare.reference.writes import WriteFinder, storages_of
 from torchblame.target.compare.subject import Flat, Inputs, Subject, leaves_of
 from torchblame.target.crossref.fakes.tensors import leaves, map_leaves
 from torchblame.target.decisions.switchboard import Backend
+from torchblame.target.higher_order.plain import made_plain
 from torchblame.target.origins import Graph
 
 _CONSTANT = (int, float, complex, str, type(None), torch.dtype, torch.device, torch.SymInt)
@@ -55,9 +56,10 @@ class _CheckedGraph:
     def __init__(self, ledger: Ledger, name: str, origin: Graph | None, gm: Any, compiled: Callable[..., Any]) -> None:
         self.ledger, self.origin, self.compiled = ledger, origin, compiled
         self.twin: Callable[..., Any] | None = None
-        self.eager = graphs.copy_graph(gm)
-        graphs.fix_negative_powers(self.eager)
-        self.held = graphs.lift_tensors(self.eager)
+        self.traced = graphs.copy_graph(gm)
+        graphs.fix_negative_powers(self.traced)
+        self.held = graphs.lift_tensors(self.traced)
+        self.eager = made_plain(graphs.copy_graph(self.traced))
         self.names = graphs.input_names(self.eager)
         self.obstacle = effects.rerun_obstacle(gm)
         self.subject = Subject(
@@ -176,7 +178,7 @@ class _CheckedGraph:
             # Compiled code would write to the tensors that the graph holds, and not to copies.
             None if self.held else flat(self.compiled),
             flat(self.twin) if self.twin else None,
-            TracedModule(self.origin, self.eager, arguments) if self.origin else None,
+            TracedModule(self.origin, self.traced, arguments) if self.origin else None,
             arguments,
         )
 

@@ -10,9 +10,9 @@ from torchblame.model.protocol.events import Event, Hooked, Unavailable, Void
 from torchblame.model.protocol.places import Places
 from torchblame.target.compare import kernels
 from torchblame.target.decisions import caches, discovery, settings
-from torchblame.target.decisions.aot import decompositions, partitioner
+from torchblame.target.decisions.aot import body_lines, decompositions, partitioner
 from torchblame.target.decisions.compiled_autograd import capture
-from torchblame.target.decisions.dynamo import fake_kernels, frames, graphs, shapes, statements
+from torchblame.target.decisions.dynamo import fake_kernels, frames, graphs, higher_order, shapes, statements
 from torchblame.target.decisions.inductor import (
     directions,
     fallbacks,
@@ -34,6 +34,8 @@ DECISION_HOOKS: dict[str, Callable[[Switchboard], Patch]] = {
     "compiled autograd": capture.hook,
     "functions and guards": frames.hook,
     "statements": statements.hook,
+    "higher-order ops": higher_order.hook,
+    "the lines in bodies": body_lines.hook,
     "fake kernels": fake_kernels.hook,
     "shapes": shapes.hook,
     "decompositions": decompositions.hook,

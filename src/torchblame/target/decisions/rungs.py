@@ -8,6 +8,7 @@ import torch
 
 from torchblame.model.decisions.plan import Rung
 from torchblame.target.decisions.switchboard import Backend
+from torchblame.target.higher_order.plain import made_plain
 from torchblame.target.patching import resolve
 
 
@@ -38,7 +39,7 @@ def _compile(gm: Any, example_inputs: list[Any], *, rung: Rung, options: dict[st
             return _aot_autograd(gm, example_inputs, table, min_cut)
     if rung is Rung.AOT_AUTOGRAD:
         return _aot_autograd(gm, example_inputs, None, resolve("torch._functorch.partitioners:default_partition"))
-    return gm.forward
+    return made_plain(gm).forward
 
 
 def _aot_autograd(gm: Any, example_inputs: list[Any], decompositions: object, partition: object) -> Any:

@@ -4,18 +4,16 @@ from dataclasses import replace
 
 from msgspec import structs
 
+from torchblame.driver.investigate.causes.inside.backward import located
 from torchblame.driver.investigate.causes.ladder import require_stage
 from torchblame.driver.investigate.causes.shapes import guilty_shapes
 from torchblame.driver.investigate.experiments import Experiments
 from torchblame.driver.investigate.explanation import Cause
 from torchblame.driver.investigate.failing_run import FailingRun
 from torchblame.driver.search.answer import Answer
-from torchblame.model.checks.tolerances import SINGLE
 from torchblame.model.decisions.decision import CAPTURE, COMPILE_CAPTURED, Decision
 from torchblame.model.decisions.kinds import Kind, Stage
 from torchblame.model.decisions.plan import Watch
-from torchblame.model.protocol.outcome import Flow
-from torchblame.model.source import distinct
 
 
 def needing_compiled_autograd(experiments: Experiments, top: FailingRun) -> FailingRun | None:
@@ -45,7 +43,7 @@ def guilty_capture(experiments: Experiments, run: FailingRun) -> Cause | Failing
     if shapes and shapes.kind is Kind.DUCK_SIZING:
         return replace(shapes, stage=Stage.COMPILED_AUTOGRAD)
     capture = _decision(witness, CAPTURE)
-    capture = capture if capture.ops else _where_gradients_part(experiments, witness, capture)
+    capture = located(experiments, witness, capture)
     if capture.ops:
         capture = structs.replace(capture, name=f"{capture.name}, at {capture.ops[0]}")
     proof = "fails even when the captured graph runs eagerly; passes with only this off"
@@ -59,28 +57,3 @@ def guilty_compiling(experiments: Experiments, run: FailingRun) -> Cause:
 
 def _decision(run: FailingRun, id: str) -> Decision:
     return next(found for found in run.decisions(Kind.COMPILED_AUTOGRAD) if found.id == id)
-
-
-def _where_gradients_part(experiments: Experiments, witness: FailingRun, capture: Decision) -> Decision:
-    """Follows the gradients through the captured graph and through the ordinary engine, to the first that differs."""
-    experiments.progress.question("At which autograd node do the gradients part?")
-    watched = witness.plan.watching(Watch.GRADIENTS)
-    captured, ordinary = experiments.run([watched, watched.without([CAPTURE])])
-    if witness.judge(watched, captured) is not Answer.FAILS or not ordinary.passed:
-        return capture
-    seen = {flow.place: flow for flow in captured.flows}
-    expected = sorted(ordinary.flows, key=lambda flow: flow.place)
-    first = next((flow for flow in expected if flow.place in seen and _differ(flow, seen[flow.place])), None)
-    # If the very first gradient differs, the two runs were not given the same data.
-    if first is None or first is expected[0]:
-        return capture
-    detail = f"the gradient {first.side} this node is the first that differs from the ordinary engine's"
-    if first.side == "into":
-        detail += ", so look at the hooks on its tensor and at the summing of gradients"
-    return structs.replace(capture, ops=(first.node,), source=distinct([*first.source, *capture.source]), detail=detail)
-
-
-def _differ(one: Flow, other: Flow) -> bool:
-    scale = max(map(abs, (*one.digest, *other.digest)), default=0.0)
-    pairs = zip(one.digest, other.digest, strict=False)
-    return any(abs(a - b) > SINGLE.without_reference * scale for a, b in pairs)

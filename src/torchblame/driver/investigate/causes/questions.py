@@ -13,6 +13,7 @@ from torchblame.driver.investigate.causes import (
     settings,
 )
 from torchblame.driver.investigate.causes.errors import limits, lowerings
+from torchblame.driver.investigate.causes.inside import bodies
 from torchblame.driver.investigate.explanation import Cause
 from torchblame.driver.investigate.loop import Question
 from torchblame.model.decisions.kinds import Kind
@@ -23,6 +24,7 @@ IN_DYNAMO: tuple[Question[Cause], ...] = (
     Question(dynamo.guilty_shape),
     Question(dynamo.guilty_setting, Kind.SETTING),
     Question(dynamo.stale_graph, Kind.GUARDS),
+    Question(bodies.guilty_higher_order_op, Kind.HIGHER_ORDER_OP),
     Question(dynamo.statement_in_held_frame, Kind.STATEMENT),
     Question(dynamo.statement_in_guilty_functions, Kind.STATEMENT),
     Question(dynamo.guilty_functions, Kind.FUNCTION),
@@ -35,14 +37,14 @@ IN_BACKEND: tuple[Question[Cause], ...] = (
         graphs.with_guilty_graphs_alone,
         then=(
             Question(lowerings.raising_lowering, Kind.LOWERING),
-            Question(layers.guilty_decisions),  # Every kind that has a layer in the table of kinds.
+            Question(bodies.looking_inside(layers.guilty_decisions)),  # Every kind that has a layer in the table.
             Question(graphs.guilty_backend, Kind.BACKEND),
             Question(
                 graphs.naming_no_graph,
                 then=(Question(settings.guilty_settings, Kind.SETTING), Question(graphs.guilty_shape)),
             ),
             Question(upstream.guilty_fallback, Kind.FALLBACK),
-            Question(locate.guilty_ops, Kind.OP),
+            Question(bodies.looking_inside(locate.guilty_ops), Kind.OP),
         ),
     ),
     Question(graphs.guilty_direction, Kind.DIRECTION),

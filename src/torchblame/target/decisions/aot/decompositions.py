@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from torchblame.model.decisions.decision import Decision, decision_id
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.protocol.events import Traced
+from torchblame.target.decisions.aot.body_lines import running_in_a_body
 from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.patching import assigned, resolve, wrapped
 
@@ -37,11 +38,14 @@ def hook(board: Switchboard) -> Iterator[None]:
     tracing = _TracingState()
 
     def apply(op: Any, decompose: Callable[[], Any], leave: Callable[[], Any], is_python_kernel: bool = False) -> Any:
-        decision = _identify(board, tracing, op, is_python_kernel)
+        whole = _identify(board, tracing, op, is_python_kernel)
+        trace = running_in_a_body(board.graph) if board.graph else None
+        decision = _identify(board, tracing, op, is_python_kernel, trace) if trace else whole
         if decision is None:
             return decompose()
         known = board.has_met(decision.id)
-        if not board.decide(decision):
+        # An op in a body also goes by the name of the call that holds it.
+        if not board.decide(decision, *([whole.id] if whole and trace else [])):
             return leave()
         with assigned(tracing, enclosing=(*tracing.enclosing, (op, decision))):
             result = decompose()
@@ -101,8 +105,13 @@ def _table(mode: Any) -> Any:
     return resolve(f"{_PROXY_TENSOR}:CURRENT_DECOMPOSITION_TABLE") if table is None else table
 
 
-def _identify(board: Switchboard, tracing: _TracingState, op: Any, is_python_kernel: bool) -> Decision | None:
-    """Returns the decision to decompose an op, or None if AOTAutograd added the op or is already decomposing it."""
+def _identify(
+    board: Switchboard, tracing: _TracingState, op: Any, is_python_kernel: bool, trace: str | None = None
+) -> Decision | None:
+    """Returns the decision to decompose an op, or None if AOTAutograd added the op or is already decomposing it.
+
+    `trace` is the stack trace of the op in a body that it comes from.
+    """
     graph = board.graph
     if graph is None or (tracing.enclosing and tracing.enclosing[-1][0] is op):
         return None
@@ -113,18 +122,21 @@ def _identify(board: Switchboard, tracing: _TracingState, op: Any, is_python_ker
         direction, anchor = "backward", graph.anchors.get(number, autograd_node.name())
     else:
         direction, anchor = "forward", graph.anchor(torch.fx.traceback.get_current_meta())
+    source = graph.sources({"stack_trace": trace}) if trace else graph.op_sources.get(anchor or "", ())
+    anchor = f"line{source[0].line}" if trace and source else anchor
     if anchor is None:
         return None
+    how = "by a Python kernel that tracing uses in place of the C++ one" if is_python_kernel else ""
     outer = [str(enclosing) for enclosing, _ in tracing.enclosing]
     return Decision(
         Kind.DECOMPOSITION,
         decision_id(Kind.DECOMPOSITION, graph.id, direction, anchor, ">".join([*outer, str(op)])),
         str(op),
         (str(op), *reversed(outer)),
-        graph.op_sources.get(anchor, ()),
+        source,
         graph.name,
         direction,
-        "by a Python kernel that tracing uses in place of the C++ one" if is_python_kernel else "",
+        ", ".join(filter(None, [graph.inside.get(trace or ""), how])),
         is_python_kernel=is_python_kernel,
         parent=tracing.enclosing[-1][1].id if outer else None,
     )

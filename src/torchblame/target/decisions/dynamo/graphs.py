@@ -24,6 +24,7 @@ from torchblame.target.decisions.dynamo.traits import unusual_inputs
 from torchblame.target.decisions.limits import outputs, tangents
 from torchblame.target.decisions.rungs import backend_for
 from torchblame.target.decisions.switchboard import Backend, Switchboard
+from torchblame.target.higher_order.bodies import bodies_in
 from torchblame.target.origins import Graph, numbered, op_name, ops_of
 from torchblame.target.patching import Patch, assigned, resolve, wrapped
 
@@ -142,4 +143,8 @@ def identify(board: Switchboard, code: CodeType, gm: Any) -> Graph:
         disguise.rename_nodes(gm)
     graph = Graph(numbered(id, board.names), graph_name(code), stack, definition(code), function_id=function_id(code))
     graph.op_sources = {node.name: graph.sources(node.meta) for node in gm.graph.nodes if node.op.startswith("call")}
+    outside = {None, *(node.meta.get("stack_trace") for node in gm.graph.nodes if node.op.startswith("call"))}
+    for body in bodies_in(gm):
+        traces = {node.meta.get("stack_trace") for node in body.gm.graph.nodes if node.op.startswith("call")}
+        graph.inside |= dict.fromkeys(traces - outside, f"in {body.title}")
     return graph

@@ -11,9 +11,11 @@ from torch.utils._pytree import tree_leaves
 from torchblame.model.decisions.decision import decision_id
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.remedies import RemedyKind
+from torchblame.target.decisions.dynamo.body_ops import hide_those_off
 from torchblame.target.decisions.dynamo.fake_kernels import is_taken_out
 from torchblame.target.decisions.dynamo.splitting import compile_runs
 from torchblame.target.decisions.switchboard import Backend, Switchboard
+from torchblame.target.higher_order.plain import made_plain
 from torchblame.target.origins import numbered, op_name
 
 
@@ -29,10 +31,12 @@ def compile_allowed(board: Switchboard, gm: Any, example_inputs: list[Any], back
         id = decision_id(Kind.OP, graph.function_id, numbered(f"{line}/{op_name(node)}", seen, "#"))
         on = board.decide(board.about(Kind.OP, id, graph.label(node), [node]))
         allowed[node] = on and not is_taken_out(board, RemedyKind.SPLIT, node)
+        if allowed[node]:
+            hide_those_off(board, node)
     if all(allowed.values()):
         return backend(gm, example_inputs)
     if not any(allowed.values()):
-        return gm.forward
+        return made_plain(gm).forward
     return compile_runs(gm, example_inputs, allowed, backend)
 
 

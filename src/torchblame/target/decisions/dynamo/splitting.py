@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from torchblame.target.decisions.switchboard import Backend
+from torchblame.target.higher_order.plain import made_plain
 from torchblame.target.patching import assigned
 
 _TOGGLE = "_set_grad_enabled"
@@ -40,7 +41,7 @@ def compile_runs(gm: Any, example_inputs: list[Any], wanted: Mapping[Node, bool]
     mode = torch._guards.TracingContext.get().fake_mode
     with assigned(mode, allow_non_fake_inputs=True):
         _PartCompiler(split, backend, mode).run(*_fake(example_inputs, mode))
-    return split.forward
+    return made_plain(split).forward
 
 
 def _runs(gm: Any, wanted: Mapping[Node, bool]) -> Iterator[tuple[bool, list[Node]]]:

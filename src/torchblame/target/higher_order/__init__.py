@@ -1,0 +1,1 @@
+"""Ops that take functions, such as `scan`, and the graphs that Dynamo traces from those functions."""
