@@ -93,7 +93,7 @@ tolerance_options = _together(
         "--rtol",
         type=size,
         metavar="X",
-        help="Allow this difference, relative to the tensor's scale. [default: by dtype]",
+        help="Allow this difference, relative to the tensor's scale. [default: only rounding]",
     ),
     click.option("--atol", type=size, metavar="X", help="Allow this difference in every element."),
 )

@@ -22,6 +22,8 @@ from torchblame.model.results import REPRO, REPRO_DATA
 
 _OTHER_TOLERANCES = ("rtol=1e-5, atol=1e-6", "rtol=1e-1, atol=1e-1", "rtol=1e-3, atol=0, equal_nan=True")
 _OTHER_NARROW_TOLERANCES = ("rtol=1e-2, atol=1e-2", "rtol=1e-1, atol=1e-1", "rtol=1e-2, atol=1e-5, equal_nan=True")
+_FINEST_TOLERANCE = "rtol=1e-6, atol=1e-8"
+"""For a small update to a large state."""
 
 
 class CallReduction:
@@ -37,7 +39,7 @@ class CallReduction:
         whole = _first_draft(program, difference)
         lines = {source for decision in cause.decisions for source in decision.source}
         self._experiments.progress.question("How small can the repro get?")
-        tolerances = _OTHER_NARROW_TOLERANCES if is_narrow(program) else _OTHER_TOLERANCES
+        tolerances = *(_OTHER_NARROW_TOLERANCES if is_narrow(program) else _OTHER_TOLERANCES), _FINEST_TOLERANCE
         if not self.shrinker.first(cuts.neighbourhoods(whole, samples, lines, cause.ids)) and not self.shrinker.first(
             replace(whole, tolerance=tolerance) for tolerance in tolerances
         ):

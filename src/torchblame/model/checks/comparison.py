@@ -14,11 +14,11 @@ class Checking(Struct, frozen=True):
     every: int = 1
     """Calls 1, 1 + every, 1 + 2 * every and so on are compared."""
     rtol: float | None = None
-    """A difference up to this, relative to the tensor's scale, is no fault. The default goes by the dtypes in use."""
+    """A difference up to this, relative to the tensor's scale, is no fault. By default only rounding is none."""
     atol: float | None = None
     """A difference of at most this in every element is no fault either."""
     strict: bool = False
-    """Whether every difference is checked against a float64 run, whatever the tolerances."""
+    """Whether every difference is judged, whatever the tolerances and however usual it is."""
     whole_callable: bool = False
     """Whether to compare the user's own function or module as well as the graphs traced from it."""
 

@@ -1,4 +1,4 @@
-"""What counts as a wrong result, by dtype. A difference is relative to the scale of the tensor."""
+"""Rules of thumb for the size of rounding, by dtype. A difference is relative to the scale of the tensor."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,11 +7,11 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Precision:
     tolerance: float
-    """A difference up to this is never wrong. A larger one is checked against a float64 run."""
+    """A difference up to this is most likely rounding, so cheap runs are tried on it before a float64 run."""
     without_reference: float
     """Where there is no such run, as for one kernel or in a repro, a difference is wrong if it is larger than this."""
     bits: int
-    """The precision to round to when imitating compiled code, which loses no more than that."""
+    """How many binary digits compiled code keeps at least."""
 
     @property
     def narrow(self) -> bool:
