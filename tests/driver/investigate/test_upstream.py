@@ -43,9 +43,12 @@ class Making(FakeCompiler):
 
 
 @pytest.mark.parametrize("width", [1, 4])
-@pytest.mark.parametrize("shared", ["fallback:2", "pass:7", "pattern:1", "decomposition:11", "cse:0", PADDING])
+@pytest.mark.parametrize(
+    "shared", ["fallback:2", "pass:7", "pattern:1", "decomposition:11", "cse:0", "higher_order_op:0", PADDING]
+)
 def test_what_ten_readers_share_is_the_one_cause(shared, width):
-    diagnosis = FakeCompiler(in_any_reader(shared), [*KNOWN, *decisions(Kind.CSE, 1)], width).diagnose()
+    known = [*KNOWN, *decisions(Kind.CSE, 1), *decisions(Kind.HIGHER_ORDER_OP, 1)]
+    diagnosis = FakeCompiler(in_any_reader(shared), known, width).diagnose()
     assert (in_role(diagnosis, Role.CAUSE), diagnosis.proof.passing.off) == ([shared], (shared,))
     assert {culprit.fault for culprit in diagnosis.culprits} == {1}
     assert set() < set(in_role(diagnosis, Role.SYMPTOM)) <= set(READERS)

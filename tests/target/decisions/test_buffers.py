@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from planting import EVERYTHING, agrees, aten, line_of, named
-from torch._inductor import config, ir, lowering
+from planting import EVERYTHING, agrees, line_of, named
+from torch._inductor import config, ir, lowering  # noqa: F401  It registers the extern kernels.
+from torch._inductor.select_algorithm import extern_kernels
 from torch._inductor.utils import run_and_get_code
 
 from torchblame.model.decisions.kinds import Kind
@@ -38,32 +39,22 @@ def test_one_switch_keeps_live_memory_from_being_reused_in_place_or_later(under,
         assert not under(EVERYTHING.only([Kind.BUFFER_REUSE], [guilty.id]), check)[0]
 
 
-def test_without_reuse_a_kernel_that_writes_nothing_still_gets_the_same_memory(under, monkeypatch):
-    def lower_to_nothing(size, value, **options):
-        return lowering.empty(size, **options)
-
+def test_with_reuse_off_a_kernel_still_gets_the_same_memory_and_its_old_contents(under, monkeypatch):
     addresses = []
 
-    @torch.library.custom_op("torchblame_memory::total", mutates_args=())
-    def total(x: torch.Tensor) -> torch.Tensor:
-        addresses.append(x.data_ptr())
-        return x.sum()
+    def adding(left, right, *, out):
+        addresses.append(out.data_ptr())
+        return out.add_(left @ right) if len(addresses) == 3 else torch.mm(left, right, out=out)
 
-    total.register_fake(lambda x: x.new_empty(()))
-
-    def stale(x, index):
-        scale = total(x @ x)
-        return total(torch.zeros(4, 4).index_add(0, index, x * scale))
-
-    monkeypatch.setitem(lowering.lowerings, aten.full.default, lower_to_nothing)
-    inputs = torch.ones(4, 4), torch.arange(4)
-    result, outcome = under(EVERYTHING.only([Kind.BUFFER_REUSE]), lambda: torch.compile(stale)(*inputs))
+    monkeypatch.setattr(extern_kernels, "mm", adding)
+    x = torch.randn(4, 4)
+    result, outcome = under(EVERYTHING.only([Kind.BUFFER_REUSE]), lambda: torch.compile(lambda x: x @ x @ x @ x)(x))
     assert outcome.refused
-    assert addresses[0] == addresses[1]
-    assert result == stale(*inputs) + 64
+    assert addresses[0] == addresses[2]
+    torch.testing.assert_close(result, x @ x @ x @ x + x @ x)
 
 
-@torch.library.custom_op("torchblame_memory::negated", mutates_args=())
+@torch.library.custom_op("torchblame_buffers::negated", mutates_args=())
 def negated(x: torch.Tensor) -> torch.Tensor:
     return x.clone()._neg_view()
 
@@ -86,7 +77,7 @@ def test_a_copy_of_a_fallbacks_result_cures_all_its_readers_and_changes_no_kerne
     (right, kernels), outcome = under(EVERYTHING, run)
     fallback = named(outcome, Kind.FALLBACK)
     assert not right
-    assert fallback.name == "torchblame_memory.negated.default"
+    assert fallback.name == "torchblame_buffers.negated.default"
     assert fallback.source[0].line == line_of(two_readers, "y = ")
     assert under(EVERYTHING.without([fallback.id]), run)[0] == (True, kernels)
 

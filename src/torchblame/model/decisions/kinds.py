@@ -189,7 +189,7 @@ KINDS = {
         traits=Trait.BREAKS_GRAPHS,
         proof="fails when Dynamo traces up to and including this; passes when it stops just before",
     ),
-    Kind.HIGHER_ORDER_OP: KindRow("tracing the {}", where=""),
+    Kind.HIGHER_ORDER_OP: KindRow("tracing the {}", traits=Trait.FEEDS, where=""),
     Kind.GUARDS: KindRow(
         located_by_statement=True,
         traits=Trait.RECOMPILES,

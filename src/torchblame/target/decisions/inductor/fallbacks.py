@@ -4,35 +4,35 @@ Generated code reads a tensor through its data pointer. That goes wrong if the t
 lazily, or shares memory that it does not declare. The copy keeps the strides and the offset, and changes no kernel.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchblame.model.decisions.kinds import Kind
 from torchblame.target.decisions.inductor.lowerings import node_key
 from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.origins import op_name
-from torchblame.target.patching import Patch, resolve, wrapped
+from torchblame.target.patching import Patch, patches, resolve, wrapped
 
 
-def hook(board: Switchboard) -> Patch:
+@patches
+def hook(board: Switchboard) -> Iterator[Patch]:
     virtual = resolve("torch._inductor.virtualized:V")
     fallback = resolve("torch._inductor.ir:FallbackKernel")
     resolve("torch._prims_common:clone_preserve_strides")
-
-    def is_its_own(result: Any) -> bool:
-        """Whether nothing may tell the result from a copy. A collective, which is a subclass, is still writing it."""
-        kernel = result.inputs[0]
-        return type(kernel) is fallback and not kernel.alias_names and not kernel.mutation_names
 
     def write(original: Callable[..., Any], result: Any, wrapper: Any) -> None:
         original(result, wrapper)
         if board.graph is None or virtual.graph.cpp_wrapper or virtual.graph.fx_wrapper:
             return
-        if not is_its_own(result) or not result.has_tensor_output():
+        kernel = result if isinstance(result, fallback) else result.inputs[0]
+        # A copy would part a view from its base, or be made while a collective, which is a subclass, still writes.
+        if type(kernel) is not fallback or kernel.alias_names or kernel.mutation_outputs or kernel.get_mutation_names():
             return
-        node, name = result.inputs[0].fx_node, result.get_name()
+        node, name = kernel.fx_node, result.get_name()
         id = board.id(Kind.FALLBACK, node_key(node))
-        if not board.decide(board.about(Kind.FALLBACK, id, op_name(node), [node])):
+        if result.has_tensor_output() and not board.decide(board.about(Kind.FALLBACK, id, op_name(node), [node])):
             wrapper.writeline(f"{name} = torch._prims_common.clone_preserve_strides({name})")
 
-    return wrapped("torch._inductor.ir:MultiOutput.codegen", write, takes=("self", "wrapper"))
+    # In newer versions of torch, a kernel that returns one tensor is that result itself.
+    for holder in ("MultiOutput", "FallbackKernel"):
+        yield wrapped(f"torch._inductor.ir:{holder}.codegen", write, takes=("self", "wrapper"))
