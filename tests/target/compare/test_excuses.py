@@ -92,6 +92,27 @@ def test_the_first_of_equal_exact_values_must_win(bench, tied):
     assert bench.fault.eager_error == 0
 
 
+def test_a_value_on_a_boundary_must_fall_to_the_documented_side(bench):
+    edges = torch.tensor([0.1, 0.3, 0.7])
+    swap = {torch.bucketize: lambda x, edges: torch.searchsorted(edges, x, right=True)}
+    bench.compile(lambda x, edges: torch.bucketize(x, edges), swap)(torch.cat([edges, torch.rand(61)]), edges)
+    assert bench.fault.compiled_error == 3 / 64
+
+
+@pytest.mark.parametrize(("correction", "faults"), [(0, 1), (1, 0)])
+def test_running_statistics_are_checked_to_their_last_digits(bench, correction, faults):
+    def by_hand(x, mean, variance, *_, **__):
+        mean.mul_(0.99).add_(0.01 * x.mean(0))
+        variance.mul_(0.99).add_(0.01 * x.var(0, correction=correction))
+        return (x - x.mean(0)) * (x.var(0, correction=0) + 1e-5).rsqrt()
+
+    def normalise(x, mean, variance):
+        return F.batch_norm(x, mean, variance, training=True, momentum=0.01)
+
+    bench.compile(normalise, {F.batch_norm: by_hand})(torch.randn(1024, 16), torch.randn(16), 1 + torch.rand(16))
+    assert [str(fault.value) for fault in bench.faults] == ["mutated input variance"] * faults
+
+
 def test_a_mask_does_not_make_every_choice_a_close_call(bench):
     def choose(x):
         return torch.argmax(x * 1.3 - 1e9 * (x > 1), 1)

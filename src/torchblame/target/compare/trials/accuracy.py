@@ -33,6 +33,8 @@ _EXACT = """
     maximum minimum fmax fmin max min amax amin aminmax cummax cummin sort topk kthvalue median nanmedian mode
     max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
     floor ceil trunc complex set resize resize_as
+    argmax argmin argsort bucketize searchsorted histc isin _unique2 unique_dim unique_consecutive
+    nonzero nonzero_static count_nonzero any all equal _local_scalar_dense _assert_async
 """
 _RELATIVE = """
     _to_copy add sub rsub mul div reciprocal sqrt rsqrt pow exp exp2 log log2 log10 log1p sigmoid leaky_relu round

@@ -33,6 +33,7 @@ _STEP = 0.6
 """The largest nudge in units of a dtype's epsilon. It moves about a third of all values to a neighbour."""
 _APPROXIMATION = 1.0
 """The further epsilons by which a function such as `tanh` may be off."""
+_STATISTICS = ("running_mean", "running_var")
 _CANCELLED = 64
 """A result this many times smaller than the typical one is not taken for exact."""
 _LOSS = 5e-5
@@ -66,6 +67,9 @@ class Nudged(Interceptor):
             inside += _APPROXIMATION if is_approximated(op) else 0.0
             size = self.step * epsilon(tensor.dtype) + inside * _computed_in(tensor.dtype)
             self.nudge(tensor, size, accuracy, round_too=saturates(op))
+        for tensor in _running_statistics(op, args, kwargs):
+            inside = _APPROXIMATION + summation.error_of_term(terms) * argument(op, args, kwargs, "momentum")
+            self.nudge(tensor, self.step * epsilon(tensor.dtype) + inside * _computed_in(tensor.dtype), accuracy)
         return result
 
     def _nudged_operand(self, op: Any, operand: Any, terms: int) -> Any:
@@ -116,10 +120,12 @@ def _garbage(tensor: Any) -> Any:
 
 
 def _only_moves(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether an op that can round does not in this call: a cast that widens, or a scatter that adds nothing up."""
+    """Whether an op that can round does not in this call, such as a cast that widens or a scatter that adds nothing."""
     name = base_name(op)
     if name == "_to_copy":
         return bool((kwargs.get("dtype") or args[0].dtype).itemsize >= args[0].element_size())
+    if name == "round":
+        return not kwargs.get("decimals")
     if name in ("index_put", "scatter"):
         return not (argument(op, args, kwargs, "accumulate") or argument(op, args, kwargs, "reduce"))
     return False
@@ -146,8 +152,16 @@ def _written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
     given = storages_of([args, kwargs])
     made = [leaf for leaf in tree_leaves(result) if _can_be_nudged(leaf) and not storages_of([leaf]) & given]
     names = [each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+    names = [name for name in names if name not in _STATISTICS]
     changed = [leaf for name in names for leaf in tree_leaves(argument(op, args, kwargs, name)) if _can_be_nudged(leaf)]
     return [tensor for tensor in (*made, *changed) if not _overlaps_itself(tensor)]
+
+
+def _running_statistics(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Returns the buffers that batch norm has updated. Only their change holds the error of a sum."""
+    if not (argument(op, args, kwargs, "training") and argument(op, args, kwargs, "momentum")):
+        return []
+    return list(filter(_can_be_nudged, (argument(op, args, kwargs, name) for name in _STATISTICS)))
 
 
 def _overlaps_itself(tensor: Any) -> bool:

@@ -40,6 +40,8 @@ def error_of_result(op: Any, count: int, operand: Any, result: Any) -> float:
     """Returns the error of one of the op's results. Terms that repeat, or are lost beside a large one, err one way."""
     if multiplies(op):
         return 0.0
+    if "_norm" in base_name(op) and "backward" not in base_name(op) and accuracy_of(op) is not Accuracy.RELATIVE:
+        return error_of_term(count)  # Welford's method, which kernels use for these, has no such bias.
     shrunk = operand.numel() // result.numel()
     one_way = max(shrunk, count if accuracy_of(op) is Accuracy.RELATIVE else 1)
     return min(error_of_term(max(count, shrunk)) + (one_way - 1) / 24, _MOST)
