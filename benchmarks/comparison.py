@@ -16,6 +16,7 @@ from torch import nn
 
 from torchblame.model.checks.comparison import Checking
 from torchblame.target.compare import EagerChecker
+from torchblame.target.frontends.callables import wrapping_functions
 
 
 def trainer(model: nn.Module, backend: object, shape: tuple[int, ...]) -> Callable[[], None]:
@@ -57,7 +58,8 @@ def main() -> None:
     checker = EagerChecker(Checking(), print)
     inductor = torch._dynamo.lookup_backend("inductor")
     plain = trainer(copy.deepcopy(model), inductor, shape)
-    checked = trainer(model, checker.backend(inductor, "model"), shape)
+    with wrapping_functions(checker.sampled):
+        checked = trainer(model, checker.backend(inductor, "model"), shape)
 
     times = [(*timed(plain), *timed(checked)) for _ in range(options.timed_steps)]
     for name, average in (("median", statistics.median), ("mean", statistics.mean)):
@@ -70,6 +72,7 @@ def main() -> None:
         checked()
     tally = checker.tally
     print(f"{tally.compared} calls and {tally.backward_compared} backward passes compared, {tally.undecided} undecided")
+    print(f"{len(tally.originals[0].compared)} calls compared with the original module")
     print("worst rounding:", tally.worst_rounding)
 
 

@@ -5,12 +5,14 @@ from fake_compiler import CAPTURE, FAULT, ROUNDING, TYPICAL, ComparingCompiler, 
 from msgspec.structs import replace
 
 from torchblame.driver.investigate.job.calls import is_same
+from torchblame.driver.investigate.verdicts import healthy
 from torchblame.model.checks.comparison import (
     Check,
     DifferenceKind,
     Judgement,
     NotCompared,
     Omission,
+    OriginalCalls,
     Tally,
     Value,
     ValueRole,
@@ -68,6 +70,30 @@ def test_where_the_replay_misleads_the_whole_script_is_searched_and_that_is_said
     diagnosis = compiler.diagnose()
     assert (blamed(diagnosis), diagnosis.replay) == (["pass:3"], None)
     assert any(reason in note for note in diagnosis.notes)
+
+
+@pytest.mark.parametrize(
+    ("calls", "ending", "note"),
+    [
+        (OriginalCalls("step", 9, (1, 2, 8)), "randomness", "was checked in 3 of 9 calls"),
+        (
+            OriginalCalls("step", 9, (), (), 5, "calls open"),
+            "step was never checked (it calls open)",
+            "was not checked",
+        ),
+        (OriginalCalls("step", 9, (1,), (), 4, "calls open"), "was not always checked (it calls open)", "in 1 of 9"),
+    ],
+)
+def test_a_healthy_verdict_says_how_far_dynamo_was_checked(calls, ending, note):
+    diagnosis = healthy(Tally(compared=9, originals=(calls,)), whole_callable=False)
+    assert diagnosis.summary.endswith(ending)
+    assert note in diagnosis.notes[0]
+
+
+def test_a_run_clears_dynamo_only_if_the_wrong_call_was_compared_with_the_original():
+    failing = Tally(fault=replace(FAULT, function="step", call=3, is_against_original=True))
+    assert Tally(compared=9, originals=(OriginalCalls("step", 9, (1, 2)),)).doubts_over(failing)
+    assert not Tally(originals=(OriginalCalls("step", 9, (1, 2, 3)),)).doubts_over(failing)
 
 
 @pytest.mark.parametrize("whole_callable", [False, True])

@@ -69,25 +69,43 @@ def _listed(omissions: Sequence[Omission]) -> str:
     return "; ".join(map(str, omissions[:_MOST_OMISSIONS])) + rest
 
 
-def _unchecked(tally: Tally) -> str:
+def _untraced(tally: Tally) -> list[str]:
+    """Returns a clause for each function whose original could not be run when it was due."""
+    gaps = [
+        f"Dynamo's tracing of {each.function} was {'not always' if each.compared else 'never'} checked "
+        f"(it {each.reason})"
+        for each in tally.originals
+        if each.hindered
+    ]
+    gaps = list(dict.fromkeys(gaps))
+    more = len(gaps) - _MOST_OMISSIONS
+    return [*gaps[:_MOST_OMISSIONS], f"nor that of {more} more"] if more > 0 else gaps
+
+
+def _on_tracing(tally: Tally) -> str:
+    compared = sum(len(each.compared) for each in tally.originals)
+    calls = sum(each.calls for each in tally.originals)
+    checked = f"checked in {compared:,} of {calls:,} calls, against the original Python run on copies"
+    rest = " --whole-callable compares every call, if the function is safe to call twice."
+    return f"Dynamo's own tracing was {checked if compared else 'not checked'}.{'' if 0 < compared == calls else rest}"
+
+
+def _unchecked(tally: Tally, untraced: list[str]) -> str:
     """Returns the end of a summary that names all that was not checked."""
     gaps = [_listed(tally.omissions)] if tally.omissions else []
     if left_out := dict(tally.skipped).get(NotCompared.NOT_SELECTED):
         total = tally.compared + sum(count for _, count in tally.skipped)
         gaps.append(f"--check-first or --check-every left out {left_out:,} of {total:,} calls")
+    gaps += untraced
     return f"; but {'; '.join(gaps)}" if gaps else ""
 
 
 def healthy(tally: Tally, *, whole_callable: bool) -> Diagnosis:
-    blind_spot = (
-        "Graphs were compared with eager runs of the same graphs, which cannot show a fault in Dynamo's own tracing. "
-        "--whole-callable also compares the original function, if it is safe to call twice."
-    )
     summary = "the script passes, and the calls that were compared agree with eager up to rounding and randomness"
     return Diagnosis(
         verdict=Verdict.HEALTHY,
-        summary=summary + _unchecked(tally),
-        notes=() if whole_callable else (blind_spot,),
+        summary=summary + _unchecked(tally, [] if whole_callable else _untraced(tally)),
+        notes=() if whole_callable else (_on_tracing(tally),),
     )
 
 

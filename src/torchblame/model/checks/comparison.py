@@ -45,6 +45,7 @@ class ValueRole(Enum):
     OUTPUT = "output"
     INPUT = "mutated input"
     GRADIENT = "gradient of"
+    STATE = "the Python value"
 
 
 class Value(Struct, frozen=True):
@@ -93,6 +94,8 @@ class Difference(Struct, frozen=True):
     """The error of the compiled result against a float64 run."""
     eager_error: float | None = None
     detail: str = ""
+    is_against_original: bool = False
+    """Whether eager was the user's own function, and not the graph that Dynamo made of it."""
 
     @property
     def symptom(self) -> str:
@@ -198,6 +201,24 @@ class Omission(Struct, frozen=True):
         return f"{what} were not checked in {calls}" if self.made else f"{what} were never checked ({calls})"
 
 
+class OriginalCalls(Struct, frozen=True):
+    """The calls of one compiled function that were compared with its original Python, which checks Dynamo."""
+
+    function: str
+    calls: int = 0
+    compared: tuple[int, ...] = ()
+    """Their numbers."""
+    with_gradients: tuple[int, ...] = ()
+    hindered: int = 0
+    """How many others were to be compared, and could not be."""
+    reason: str = ""
+    """Why the first of those could not. It reads well after "it"."""
+
+    def has_judged(self, fault: Difference) -> bool:
+        numbers = self.with_gradients if fault.value.role is ValueRole.GRADIENT else self.compared
+        return self.function == fault.function and fault.call in numbers
+
+
 class Tally(Struct, frozen=True):
     compared: int = 0
     """Calls whose outputs and inputs were compared."""
@@ -218,6 +239,8 @@ class Tally(Struct, frozen=True):
     omissions: tuple[Omission, ...] = ()
     error: str = ""
     """The first error that a comparison raised."""
+    originals: tuple[OriginalCalls, ...] = ()
+    """One for each function in each process."""
 
     def __add__(self, other: "Tally") -> "Tally":
         roundings = filter(None, (self.worst_rounding, other.worst_rounding))
@@ -234,6 +257,7 @@ class Tally(Struct, frozen=True):
             tuple(dict.fromkeys([*self.unsupported, *other.unsupported])),
             _merged([*self.omissions, *other.omissions]),
             self.error or other.error,
+            (*self.originals, *other.originals),
         )
 
     @property
@@ -246,6 +270,8 @@ class Tally(Struct, frozen=True):
         """Whether this run may have missed the fault that the `failing` run showed."""
         if (fault := failing.fault) is None:
             return False
+        if fault.is_against_original:
+            return not any(each.has_judged(fault) for each in self.originals)
         never_reached = self.compared + sum(count for _, count in self.skipped) < fault.call
         if never_reached or any(omission.could_hide(fault) for omission in self.omissions):
             return True

@@ -4,11 +4,12 @@ import os
 import sys
 import time
 from contextlib import ExitStack
+from functools import partial
 
 from msgspec import structs
 
 from torchblame.model.checks.comparison import Difference
-from torchblame.model.decisions.plan import Watch
+from torchblame.model.decisions.plan import Rung, Watch
 from torchblame.model.failure import Failure
 from torchblame.model.protocol.events import Compared, Noticed
 from torchblame.model.protocol.spec import ProbeSpec
@@ -39,6 +40,9 @@ class Comparing:
         self._stop_after = StopAfter(spec.plan, emit, self._checker.calls)
         self._is_saved = False
         self._holder = Holder(spec, emit, self._checker, steering, self._save, lifetime) if spec.hold else None
+        if not spec.disguise:  # A replay has no Python of the user's.
+            sampled = partial(self._checker.sampled, same_draws=spec.plan.rung is Rung.DYNAMO)
+            lifetime.enter_context(callables.wrapping_functions(sampled))
         if options.whole_callable:
             lifetime.enter_context(callables.wrapping(self._checker.callable))
         at_exit(self._at_exit)

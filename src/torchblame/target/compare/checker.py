@@ -3,10 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from msgspec import structs
+
 from torchblame.model.checks.comparison import Checking, Difference, Tally
 from torchblame.target.compare.evidence import Evidence
 from torchblame.target.compare.graph import compile_checked
 from torchblame.target.compare.ledger import Ledger
+from torchblame.target.compare.original.check import Originals
+from torchblame.target.compare.original.tape import taped
 from torchblame.target.compare.whole import check_whole
 from torchblame.target.decisions.switchboard import Backend
 from torchblame.target.origins import Graph
@@ -16,11 +20,16 @@ class EagerChecker:
     """Compares compiled calls with eager until the first fault. That call, or its backward, calls `on_fault`."""
 
     def __init__(self, options: Checking, on_fault: Callable[[Difference], None]) -> None:
-        self._ledger = Ledger(options, on_fault)
+        def found(fault: Difference) -> None:
+            self._originals.faults += 1
+            on_fault(fault)
+
+        self._ledger = Ledger(options, found)
+        self._originals: Originals = Originals(self._ledger)
 
     @property
     def tally(self) -> Tally:
-        return self._ledger.tally
+        return structs.replace(self._ledger.tally, originals=self._originals.tally)
 
     @property
     def evidence(self) -> Evidence | None:
@@ -36,7 +45,7 @@ class EagerChecker:
         self._ledger.fault = None
 
     def calls(self, name: str) -> int:
-        return self._ledger.calls(name)
+        return max(self._ledger.calls(name), self._originals.calls(name))
 
     def backend(self, inner: Backend, name: str, origin: Graph | None = None) -> Backend:
         """Returns a Dynamo backend that compiles with `inner`. Graphs of one `name` share a count of calls.
@@ -47,7 +56,11 @@ class EagerChecker:
         def checked(gm: Any, example_inputs: list[Any]) -> Any:
             return compile_checked(self._ledger, name, origin, inner, gm, example_inputs)
 
-        return checked
+        return taped(checked)
+
+    def sampled(self, original: Any, compiled: Callable[..., Any], name: str, *, same_draws: bool = False) -> Any:
+        """Returns a function that calls `compiled`, and compares some calls with a harmless rehearsal of `original`."""
+        return self._originals.wrap(original, compiled, name, same_draws=same_draws)
 
     def callable(self, original: Callable[..., Any], compiled: Callable[..., Any], name: str) -> Callable[..., Any]:
         """Returns a function that calls `compiled`, and compares it with `original` run on copies."""

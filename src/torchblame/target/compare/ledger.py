@@ -120,6 +120,11 @@ class Ledger:
         self.note(Check.RESULTS, function, self.calls(function), outcome)
         self._enter(self._forward, outcome)
 
+    def convict(self, fault: Difference) -> None:
+        """Reports a fault that lies in none of the graphs, and so has no evidence."""
+        self.keep(None)
+        self._enter(Counter(), [fault])
+
     def unsupported(self, type_name: str) -> None:
         with self._lock:
             self._unsupported[type_name] = None

@@ -1,0 +1,155 @@
+"""The tensors of a rehearsal: which it gets, which it uses, and that it writes to none of the program's."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from torchblame.target.compare.copies.snapshots import is_plain, is_tracked
+from torchblame.target.compare.original.stopping import Stop
+from torchblame.target.compare.reference.interception import Interceptor, argument
+from torchblame.target.crossref.fakes.operators import is_higher_order, operator_of
+
+_SMALL = 256 << 10
+_MOST_COPIED = 256 << 20
+_READ_VALUES = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
+_UNDECLARED = ("running_mean", "running_var")
+"""Batch norm writes to these, although its schema does not say so."""
+
+
+def _storage_id(tensor: Any) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+class Tensors:
+    """Gives a rehearsal a tensor for each of the program's: one of `given`, a copy if it is small, or else an alias."""
+
+    def __init__(self, given: Sequence[tuple[Any, Any]] = (), *, copies_like: type | None = None) -> None:
+        """Large tensors are copied too if `copies_like` is set, but parameters only if that is their class."""
+        self._given = {id(real): copy for real, copy in given}
+        self._has_given, self._copies_like, self._room = bool(given), copies_like, _MOST_COPIED
+        self._storages: dict[int, Any] = {}
+        self._borrowed: dict[int, type] = {_storage_id(real): type(real) for real, _ in given}
+        self._made: list[tuple[Any, Any, int]] = []
+        self._touched: set[int] = set()
+        self._written: set[int] = set()
+        self._refused: type | None = None
+        """The class of the tensor that it was not allowed to write to."""
+        self.dtypes: set[Any] = set()
+        self.computed = 0
+        """The bytes in the results of all ops."""
+        self.has_read_values = False
+
+    def for_(self, real: Any) -> Any:
+        if id(real) in self._given:
+            return self._given[id(real)]
+        key = _storage_id(real)
+        with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch(), torch.inference_mode(False):
+            if key not in self._storages:
+                self._storages[key] = self._storage_for(real)
+            made = torch.empty(0, dtype=real.dtype, device=real.device)
+            made.set_(self._storages[key], real.storage_offset(), real.shape, real.stride())
+            torch._C._set_conj(made, real.is_conj())
+            torch._C._set_neg(made, real.is_neg())
+            made.requires_grad = is_tracked(real)
+        self._made.append((real, made, _storage_id(made)))
+        return made
+
+    def _storage_for(self, real: Any) -> Any:
+        storage = real.untyped_storage()
+        is_wanted = storage.nbytes() <= _SMALL or (
+            self._copies_like and type(real) in (self._copies_like, torch.Tensor)
+        )
+        if real.numel() and not storage.nbytes():
+            raise MemoryError("the tensor's memory was freed")
+        if is_wanted and not self._has_given and storage.nbytes() <= self._room:
+            self._room -= storage.nbytes()
+            return storage.clone()
+        self._borrowed[_storage_id(real)] = type(real)
+        return storage
+
+    @property
+    def needs_more_copies(self) -> bool:
+        """Whether it was stopped by a write that more copies would allow."""
+        return self._refused is not None and self._copies_like not in (self._refused, torch.nn.Parameter)
+
+    def anew(self) -> "Tensors":
+        """Returns tensors for another try."""
+        return Tensors(copies_like=self._refused if self.needs_more_copies else self._copies_like)
+
+    def used(self) -> list[tuple[Any, bool]]:
+        """Returns the program's tensors that an op was given, and whether each was written to."""
+        return [(real, key in self._written) for real, _, key in self._made if key in self._touched]
+
+    @property
+    def has_made_history(self) -> bool:
+        """Whether one of them has been overwritten by something that requires grad."""
+        return any(made.grad_fn is not None for _, made, _ in self._made)
+
+    @property
+    def has_unseen_backward(self) -> bool:
+        """Whether a backward pass would do more to the program's tensors than it does to these."""
+        return any(
+            real.grad_fn is not None or real._backward_hooks or real._post_accumulate_grad_hooks
+            for real, _, key in self._made
+            if key in self._touched
+        )
+
+    def note(self, read: Any, written: Any) -> bool:
+        """Notes the arguments of an op. Returns whether it may run."""
+        self._touched |= _storages_in(read)
+        writes = _storages_in(written)
+        self._written |= writes
+        self._refused = next((self._borrowed[key] for key in writes if key in self._borrowed), self._refused)
+        return self._refused is None
+
+
+def _storages_in(values: Any) -> set[int]:
+    return {_storage_id(leaf) for leaf in tree_leaves(values) if is_plain(leaf) and not leaf._is_zerotensor()}
+
+
+class VettedOps(Interceptor):
+    """Stops at an op that would write to the program's memory, or that may do more than compute."""
+
+    def __init__(self, tensors: Tensors, stop: Stop, paused: Callable[[], AbstractContextManager[None]]) -> None:
+        super().__init__()
+        self._tensors, self._stop, self._paused = tensors, stop, paused
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_higher_order(op):
+            self._stop(f"calls the higher-order op {op.name()}")
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+    def enter_wrapper(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._stop("makes a tensor subclass")
+
+    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self._paused():
+            if (written := _written_by(op)) is None:
+                self._stop(f"calls the op {op}")
+            if not self._tensors.note((args, kwargs), [argument(op, args, kwargs, name) for name in written]):
+                self._stop("writes to tensors that are too large to copy")
+            self._tensors.has_read_values |= not _READ_VALUES.isdisjoint(op.tags)
+            result = op(*args, **kwargs)
+            for each in tree_leaves(result):
+                if isinstance(each, torch.Tensor):
+                    self._tensors.dtypes.add(each.dtype)
+                    self._tensors.computed += 0 if op.is_view else each.numel() * each.element_size()
+            return result
+
+
+_writes: dict[Any, tuple[str, ...] | None] = {}
+
+
+def _written_by(op: Any) -> tuple[str, ...] | None:
+    """Returns the names of the arguments that the op writes to, or None if it may have other effects."""
+    if op not in _writes:
+        operator = operator_of(op)
+        only_computes = (
+            op.namespace in ("aten", "prims", "prim", "profiler") and op is not torch.ops.aten._print.default
+        )
+        names = tuple(name for name in operator.arguments if name in (*operator.mutated, *_UNDECLARED))
+        _writes[op] = names if only_computes else None
+    return _writes[op]
