@@ -12,6 +12,7 @@ from torchblame.model.source import Frame, Source, distinct, pick_sources
 MOST_OPS, MOST_LINES = 12, 12
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 _AUTOGRAD_NODE = re.compile(r"(\w+) \(NodeCall \d+\)")
+_IN_HOOK = re.compile(r'call_hook\(.*?File ".*?", line \d+, in (\S+)', re.DOTALL)
 _MODULE_ROOT = re.compile(r"^[LG]\['(\w+)'\]")
 _MODULE_STEP = re.compile(r"(?:\._modules)?\[(?:'([^']*)'|(\d+))\]")
 
@@ -80,8 +81,10 @@ class Graph:
         return next((f"line{source.line}" for source in self.sources(node.meta)), "-")
 
     def label(self, node: Any) -> str:
-        """Returns the node's op and the body that it is in or what is unusual about its inputs."""
+        """Returns the node's op and the body or hook that it is in, or what is unusual about its inputs."""
         unusual = self.inside.get(node.meta.get("stack_trace")) or self.unusual_inputs.get(self.place(node))
+        if not unusual and (hook := _IN_HOOK.search(node.meta.get("stack_trace") or "")):
+            unusual = f"in the hook {hook[1]}"
         return f"{op_name(node)} ({unusual})" if unusual else op_name(node)
 
     def node_keys(self, nodes: Iterable[Any]) -> dict[Any, str]:

@@ -6,6 +6,7 @@ from torchblame.driver.repro import cuts, inputs
 from torchblame.driver.repro.drafts import Draft
 from torchblame.model.programs.program import Identity, Input, Program, Sample, Step, TensorForm
 from torchblame.model.programs.script import Script, write_definitions
+from torchblame.model.source import Source
 
 FORM = TensorForm("torch.float32", (64, 32), (32, 1))
 LONG = "optimizer_param_groups_0_params"
@@ -77,3 +78,17 @@ def test_short_names_change_no_result():
     short = cuts.with_short_names(DRAFT)
     assert short.program.arguments == ("params1", "x", "y", "z")
     assert all(one.equal(other) for one, other in zip(outputs(short), outputs(DRAFT), strict=True))
+
+
+def test_a_step_in_a_body_gives_way_to_each_operand_and_the_others_keep_their_lines():
+    body = "def part_0(x, w):\n    mixed = x @ w\n    out = torch.tanh(mixed)\n    return (out,)"
+    first, second = (Source("cell.py", 7),), (Source("cell.py", 8),)
+    step = Step("y", "map_impl", "part_0(a, b)", ("a", "b"))
+    sources = {"part_0": {1: first, 2: second}}
+    program = Program(Identity("f#0", "f"), (), (), (step,), ("y",), helpers=(body,), helper_sources=sources)
+    shorter = [each.program for each in cuts.shorter_bodies(Draft(program))]
+    assert [(each.helpers[0].split("\n    ")[1:], each.helper_sources["part_0"]) for each in shorter] == [
+        (["mixed = x @ w", "return (mixed,)"], {1: first}),
+        (["out = torch.tanh(w)", "return (out,)"], {1: second}),
+        (["out = torch.tanh(x)", "return (out,)"], {1: second}),
+    ]

@@ -8,8 +8,10 @@ import torchblame
 from torchblame.model.decisions.decision import CAPTURE, COMPILE_CAPTURED
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import UNCOMPILED, Plan, Watch
-from torchblame.target.decisions.compiled_autograd import gradients
+from torchblame.model.protocol.events import Met
+from torchblame.target.decisions.compiled_autograd import gradient_hooks, gradients
 from torchblame.target.decisions.compiled_autograd.engine import remember_forward_lines
+from torchblame.target.decisions.switchboard import Switchboard
 
 POLICIES = ["static", "duck", "dynamic"]
 
@@ -165,3 +167,37 @@ def test_it_leaves_torch_as_it_was_and_refuses_an_unknown_policy():
     assert not compiled_autograd.compiled_autograd_enabled
     with pytest.raises(ValueError, match="'static', 'duck', 'dynamic'"):
         torchblame.compiled_autograd("fixed")
+
+
+def clipped(gradient):
+    gradient.mul_(3)
+    return gradient.clamp(max=5)
+
+
+def hooked_gradient():
+    x = torch.ones(1, requires_grad=True)
+    x.register_hook(clipped)
+    (x * 2).sum().backward()
+    return x.grad.item()
+
+
+def test_a_hook_ends_before_the_first_line_that_is_off():
+    def run(plan):
+        events = []
+        with gradient_hooks.hook(Switchboard(plan, events.append)):
+            return hooked_gradient(), [event.decision for event in events if isinstance(event, Met)]
+
+    steps = run(Plan())[1]
+    assert [step.source[0].line for step in steps] == [line_of(clipped, text) for text in ("def", "mul_", "clamp")]
+    assert {step.source[1].line for step in steps} == {line_of(hooked_gradient, "register_hook")}
+    ids = [step.id for step in steps]
+    assert [run(Plan().only([Kind.HOOK], ids[:count]))[0] for count in range(4)] == [2, 2, 6, 5]
+
+
+def test_an_op_in_a_hook_says_so_and_has_its_line(under):
+    def run():
+        with compiled_autograd._enable(torch.compile(backend="eager")):
+            return hooked_gradient()
+
+    clamp = named(under(Plan(), run)[1], Kind.OP, "clamp (in the hook clipped)")
+    assert clamp.source[0].line == line_of(clipped, "clamp")

@@ -53,6 +53,7 @@ class CallReduction:
                 partial(inputs.seeded, samples=samples),
                 _less_around,
                 partial(inputs.plainer, samples=samples),
+                cuts.shorter_bodies,
                 inputs.smaller,
             ]
         )

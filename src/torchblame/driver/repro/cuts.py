@@ -86,6 +86,26 @@ def shorter_lists(draft: Draft) -> Iterator[Draft]:
             yield _tidied(draft, steps=tuple(shorter if each is step else each for each in steps))
 
 
+def shorter_bodies(draft: Draft) -> Iterator[Draft]:
+    """Yields drafts in which a step in the body of a higher-order op gives way to one of its operands."""
+    program = draft.program
+    for helper in program.helpers:
+        lines, title = helper.split("\n"), defined_by(helper)
+        sources = program.helper_sources.get(title, {})
+        for place in reversed(sources):
+            name, assigns, text = lines[place].strip().partition(" = ")
+            earlier = identifiers(*(line.partition(" = ")[0] for line in lines[:place]))
+            for operand in sorted(identifiers(text) & earlier - {"torch"}) if assigns and name.isidentifier() else ():
+                later = [_with_name(line, name, operand) for line in lines[place + 1 :]]
+                shorter = "\n".join([*lines[:place], *later])
+                moved = {each if each < place else each - 1: sources[each] for each in sources if each != place}
+                yield _tidied(
+                    draft,
+                    helpers=tuple(shorter if each is helper else each for each in program.helpers),
+                    helper_sources=program.helper_sources | {title: moved},
+                )
+
+
 def with_short_names(draft: Draft) -> Draft:
     """Renames each input whose name spells out a path through the user's objects, after its last word."""
     program = draft.program
@@ -157,8 +177,12 @@ def _is_like(one: TensorForm | None, other: TensorForm | None) -> bool:
     return one is not None and other is not None and (one.dtype, one.shape) == (other.dtype, other.shape)
 
 
+def _with_name(text: str, old: str, new: str) -> str:
+    return re.sub(rf"(?<![\w.'\"]){old}\b(?!=[^=])", new, text)
+
+
 def _renamed(step: Step, old: str, new: str) -> Step:
-    text = re.sub(rf"(?<![\w.'\"]){old}\b(?!=[^=])", new, step.text)
+    text = _with_name(step.text, old, new)
     return structs.replace(step, text=text, uses=tuple(dict.fromkeys(new if n == old else n for n in step.uses)))
 
 

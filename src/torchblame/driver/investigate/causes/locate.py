@@ -12,6 +12,7 @@ from msgspec import structs
 
 from torchblame.driver.investigate.causes.dynamo import with_statement
 from torchblame.driver.investigate.causes.hints import about_main_op
+from torchblame.driver.investigate.causes.inside.bodies import guilty_body_op
 from torchblame.driver.investigate.causes.ladder import stage_of
 from torchblame.driver.investigate.experiments import Experiments
 from torchblame.driver.investigate.explanation import Cause
@@ -59,8 +60,12 @@ def _narrowed_by_ops(experiments: Experiments, cause: Cause) -> Cause:
     if len(span) == len(cause.witness.decisions(Kind.OP)) > 2:
         return cause  # Any split cures it, which says nothing about where it is.
     # Splitting the graph may have brought out another bug with the same symptom.
-    if experiments.answer(witness, cause.control.only([Kind.OP], [op.id for op in span])) is not Answer.PASSES:
+    control = cause.control.only([Kind.OP], [op.id for op in span])
+    if experiments.answer(witness, control) is not Answer.PASSES:
         return cause
+    inner = guilty_body_op(experiments, witness)
+    if inner and experiments.answer(inner.witness, control.only([Kind.BODY_OP], inner.ids)) is Answer.PASSES:
+        span, witness = [*span, *inner.decisions], inner.witness
     again = {decision.id: decision for decision in witness.outcome.decisions}
     ordered = _ends_first(span)
 

@@ -35,15 +35,15 @@ def looking_inside(ask: Ask) -> Ask:
         if not isinstance(cause, Cause) or not experiments.scope.includes(Kind.BODY_OP):
             return cause
         if cause.kind is Kind.OP:
-            return _guilty_body_op(experiments, cause.witness) or cause
+            return guilty_body_op(experiments, cause.witness) or cause
         if _is_torchs_own_work(cause, run):
-            return _guilty_body_op(experiments, run, most=len(cause.decisions)) or cause
+            return guilty_body_op(experiments, run, most=len(cause.decisions)) or cause
         return cause
 
     return ask_further
 
 
-def _guilty_body_op(experiments: Experiments, run: FailingRun, most: int = LARGEST_SET) -> Cause | None:
+def guilty_body_op(experiments: Experiments, run: FailingRun, most: int = LARGEST_SET) -> Cause | None:
     """Finds the ops that fail with the rest of all bodies eager. If it takes every op, no op is to blame."""
     if not run.decisions(Kind.BODY_OP):
         return None
