@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
-from higher_order_programs import PROGRAMS, inputs_for
+from higher_order_programs import PROGRAMS, inputs_for, looped, mapped, scanned
 from torch.testing._internal.two_tensor import TwoTensor
 
 from torchblame.target.capture.spelling import UnspellableError
@@ -79,6 +79,7 @@ def test_higher_order_ops_are_traced_again_with_their_bodies(transcribed, progra
     count = len(bodies)
     torch.compile(program, backend=backend, fullgraph=True)(*inputs_for(program))
     assert bodies[:count] == bodies[count:] != []
+    assert ("fullgraph=True" in written.keywords) == (program in (scanned, looped, mapped))
     lines = [source[0].text for helper in written.helper_sources.values() for source in helper.values()]
     assert any("torch.tanh(" in line for line in lines)
 

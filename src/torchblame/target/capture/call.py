@@ -23,6 +23,7 @@ from torchblame.target.compare.reference.ambient import Ambient
 from torchblame.target.compare.reference.effects import may_communicate
 from torchblame.target.compare.reference.graphs import reads_whole_storage
 from torchblame.target.decisions.dynamo.traits import input_name
+from torchblame.target.higher_order.bodies import bodies_in, higher_order_name
 from torchblame.target.origins import Graph
 
 _RESERVED = {"torch", "F", "math", "operator", "stored", "function", "outputs", *keyword.kwlist, *dir(builtins)}
@@ -80,6 +81,7 @@ def transcribe(
     stored |= {f"random:{device}": state for device, state in states.items()}
     left_behind: list[str] = []
     settings = (*changed_flags(), *_assignments(graph, speller, left_behind))
+    keywords = graph.keywords | ({"fullgraph": True} if _loops_by_a_scalar(gm) else {})
     program = Program(
         Identity(graph.id, graph.name, graph.definition, pick_sources(graph.call_stack)),
         tuple(inputs),
@@ -88,7 +90,7 @@ def transcribe(
         outputs,
         tuple(gradients),
         tuple(_contexts(ambient)),
-        tuple(f"{name}={speller.value(value)}" for name, value in graph.keywords.items()),
+        tuple(f"{name}={speller.value(value)}" for name, value in keywords.items()),
         settings=settings,
         imports=tuple(sorted(speller.imports)),
         helpers=tuple(transcriber.helpers),
@@ -96,6 +98,13 @@ def transcribe(
         helper_sources=transcriber.helper_sources,
     )
     return Transcript(program, stored, speller.from_script, left_behind)
+
+
+def _loops_by_a_scalar(gm: Any) -> bool:
+    """Whether the graph has a loop and may read numbers out of tensors, as `fullgraph` lets Inductor do for one."""
+    loops = [body.call for body in bodies_in(gm) if higher_order_name(body.call) in ("scan", "map_impl", "while_loop")]
+    mode = torch._guards.detect_fake_mode([_example(node) for node in loops]) if loops else None
+    return bool(mode and mode.shape_env and mode.shape_env.allow_scalar_outputs)
 
 
 def _variable(label: str) -> str:

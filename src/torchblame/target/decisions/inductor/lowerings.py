@@ -51,7 +51,7 @@ def nodes_behind(leaf: Any) -> list[Any]:
 
 def nodes_of(operation: Any) -> list[Any]:
     """Returns the same for an operation or a buffer of Inductor's IR."""
-    inlined = sorted((node for node in operation.get_origins() if node.op.startswith("call")), reverse=True)
+    inlined = sorted((node for node in operation.origins if node.op.startswith("call")), reverse=True)
     main = operation.get_origin_node() if hasattr(operation, "get_origin_node") else None
     return list(dict.fromkeys([main, *inlined] if main is not None else inlined))
 
