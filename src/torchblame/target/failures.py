@@ -67,9 +67,10 @@ def describe(error: BaseException, *, compiling: bool = False, called_from: Fram
 
 def _with_details(failure: Failure, error: BaseException) -> Failure:
     failure = structs.replace(failure, gist=details.gist_of(error), raised_at=details.raised_at(error))
-    if (node := details.node_at_hand(error)) is not None:
+    if at_hand := details.call_at_hand(error):
+        node, call = at_hand
         source = distinct([*details.lines_of(node.meta), *failure.source])
-        failure = structs.replace(failure, op=op_name(node), call=details.call_text(node), source=source)
+        failure = structs.replace(failure, op=op_name(node), call=call, source=source)
     return structs.replace(failure, data_dependent=unbacked.involved_in(error, f"{failure.gist} {failure.call}"))
 
 

@@ -17,6 +17,7 @@ from torchblame.model.decisions.settings import SETTINGS, Setting, may_flip, may
 from torchblame.target.failures import describe
 
 AOT = Plan(Rung.AOT_AUTOGRAD)
+compiles_dual_tensors = pytest.mark.skipif(torch.__version__ >= "2.16", reason="Dynamo leaves them to eager")
 
 
 def failure_of(under, function, plan=AOT):
@@ -127,7 +128,7 @@ def recompiling():
         (double_backward, limits.DOUBLE_BACKWARD),
         (donated, limits.DONATED_BUFFERS),
         (one_after_the_other, limits.BACKWARD_TWICE),
-        (dual, limits.FORWARD_AD),
+        pytest.param(dual, limits.FORWARD_AD, marks=compiles_dual_tensors),
         (batched, limits.TRANSFORMED_BACKWARD),
         (aliased, limits.MUTATED_ALIASES),
         (branching, limits.UNTRACEABLE),
@@ -219,6 +220,7 @@ def test_a_gradient_that_is_as_in_eager_is_left_alone(under, function, read):
     assert (outcome.passed, outcome.of(Kind.LIMIT)) == (True, [])
 
 
+@compiles_dual_tensors
 def test_dropped_tangents_are_noticed_and_kept_without_the_graph(under):
     def run():
         with forward_ad.dual_level():

@@ -102,7 +102,8 @@ def _by_recipe(decision: Decision) -> Edit | None:
 def switching_off(causes: Sequence[Cause], torch: str) -> Iterator[Edit]:
     if all(cause.kind.row.can_switch_off for cause in causes):
         names = " and ".join(dict.fromkeys(_phrase(cause.decisions[0]) for cause in causes))
-        yield _call(f"switch off only {names}", [id for cause in causes for id in cause.lasting_ids], torch)
+        verb = "leave to eager autograd" if all(cause.kind is Kind.LIMIT for cause in causes) else "switch off"
+        yield _call(f"{verb} only {names}", [id for cause in causes for id in cause.lasting_ids], torch)
 
 
 def _forcing(causes: Sequence[Cause], torch: str) -> Iterator[Edit]:
@@ -122,6 +123,8 @@ def _meeting_needs(cause: Cause, known: Sequence[tuple[str, ...]], torch: str) -
 
 
 def _phrase(decision: Decision) -> str:
+    if decision.kind is Kind.LIMIT:
+        return f"the {decision.name}"
     return "compiled autograd" if decision.id == CAPTURE else f"the {titled(decision.kind, decision.name)}"
 
 

@@ -24,8 +24,9 @@ def chain_of(error: BaseException) -> list[BaseException]:
 def _wrapped_by(error: BaseException) -> BaseException | None:
     if isinstance(inner := getattr(error, "inner_exception", None), BaseException):
         return inner
-    if not type(error).__module__.startswith("torch."):
-        return None
+    if not type(error).__module__.startswith("torch."):  # Dynamo wraps an op's error in a plain RuntimeError.
+        last = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)][-1:]
+        return error.__cause__ if last == ["run_node"] else None
     # The program may have called torch while it was handling an error of its own.
     caught = error.__context__.__traceback__ if error.__context__ else None
     is_torchs = caught is not None and owner(caught.tb_frame.f_code.co_filename) is Owner.TORCH

@@ -21,7 +21,8 @@ def gist_of(error: BaseException) -> str:
     """Returns the one line that says most about a compile error. With no message, that is the statement that raised."""
     chain = chain_of(error)
     # A graph break is worded for the user, and what it wraps is Dynamo's bookkeeping.
-    breaks = [each for each in chain if is_a(each, "Unsupported") and not is_a(error, "TorchRuntimeError")]
+    is_break = not is_a(error, "TorchRuntimeError", "UserError")
+    breaks = [each for each in chain if is_break and is_a(each, "Unsupported")]
     inner = (breaks or chain)[-1]
     words = text_of(inner).partition("\n")[0].strip()
     if is_a(inner, "CppCompileError") and (found := _COMPILER_ERROR.search(str(getattr(inner, "output", "")))):
@@ -45,20 +46,16 @@ def raised_at(error: BaseException) -> str:
     return ""
 
 
-def node_at_hand(error: BaseException) -> Any:
-    """Returns the FX node that was being traced or lowered, or None."""
-    for frame in torchs_frames(error):
-        if frame.f_code.co_name == "run_node":
-            node: Any = frame.f_locals.get("n", frame.f_locals.get("node"))
-            if is_a(node, "Node") and node.op.startswith("call"):
-                return node
+def call_at_hand(error: BaseException) -> tuple[Any, str] | None:
+    """Returns the FX node that was being traced or lowered, and its call, such as `aten.neg(float32[u0, 18])`."""
+    for values in (frame.f_locals for frame in torchs_frames(error) if frame.f_code.co_name == "run_node"):
+        node: Any = values.get("n", values.get("node"))
+        if is_a(node, "Node") and node.op.startswith("call"):
+            # Dynamo may have erased its node by now, but its frame still has the fake arguments.
+            args, kwargs = (values["args"], values["kwargs"]) if "tracer" in values else (node.args, node.kwargs)
+            arguments = [*map(_argument, args), *(f"{name}={_argument(each)}" for name, each in kwargs.items())]
+            return node, f"{op_name(node)}({', '.join(arguments)})"[:_LONGEST_CALL]
     return None
-
-
-def call_text(node: Any) -> str:
-    """Returns the node's op with its arguments, such as `aten.slice.Tensor(float32[24, 18], 0, 0, u0)`."""
-    arguments = [*map(_argument, node.args), *(f"{name}={_argument(each)}" for name, each in node.kwargs.items())]
-    return f"{op_name(node)}({', '.join(arguments)})"[:_LONGEST_CALL]
 
 
 def lines_of(meta: Mapping[str, Any]) -> tuple[Source, ...]:

@@ -10,7 +10,7 @@ from msgspec import structs
 from torchblame.model import limits
 from torchblame.model.limits import Limit
 from torchblame.target.errors.chain import chain_of, frames_of, is_a, text_of, torchs_frames
-from torchblame.target.errors.details import node_at_hand
+from torchblame.target.errors.details import call_at_hand
 
 _AOT_AUTOGRAD = os.path.join("_functorch", "_aot_autograd")
 _EXPLANATION = re.compile(r"^ *Explanation: (.*)", re.MULTILINE)
@@ -45,12 +45,12 @@ _REFUSALS = (
 def limit_behind(error: BaseException) -> Limit | None:
     if is_a(error, "FailOnRecompileLimitHit"):
         return _recompile_limit(error)
-    if is_a(error, "Unsupported", "UncapturedHigherOrderOpError"):
-        return _untraceable(error)
     inner = chain_of(error)[-1]
     # Inside an op, it is the op's fake kernel that should have done without the value.
-    if is_a(error, "UserError") and is_a(inner, "GuardOnDataDependentSymNode") and node_at_hand(error) is None:
+    if is_a(error, "UserError") and is_a(inner, "GuardOnDataDependentSymNode") and call_at_hand(error) is None:
         return limits.BRANCH_ON_SIZE
+    if is_a(error, "Unsupported", "UncapturedHigherOrderOpError"):
+        return _untraceable(error)
     if isinstance(inner, NotImplementedError) and _is_forward_ad(inner):
         return limits.FORWARD_AD
     # AOTAutograd generates some of its wrappers, so the frame that counts is the last that has a file.
