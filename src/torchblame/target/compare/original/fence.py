@@ -3,8 +3,8 @@
 import contextvars
 import inspect
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from types import CodeType, FrameType
 from typing import Any, NoReturn, TypeVar
 
@@ -27,6 +27,19 @@ class UnrehearsableError(Exception):
     """The original could not be run to its end. The text says why, and reads well after "it"."""
 
 
+class _Paused:
+    """Lets torchblame's own code run unwatched."""
+
+    def __enter__(self) -> None:
+        self._trace, self._profile = sys.gettrace(), sys.getprofile()
+        sys.settrace(None)
+        sys.setprofile(None)
+
+    def __exit__(self, *_: object) -> None:
+        sys.settrace(self._trace)
+        sys.setprofile(self._profile)
+
+
 class Fence:
     """Holds the copies of one rehearsal, and runs code on them."""
 
@@ -34,7 +47,7 @@ class Fence:
         self.tensors, self._keeps_activations = tensors, keeps_activations
         self.needs_activations = False
         """Whether it was stopped because the original takes gradients itself."""
-        self.variables = Variables(before, tensors, self._stop, self._paused)
+        self.variables = Variables(before, tensors, self._stop, _Paused)
         self.names: set[str] = set()
         """The attributes and globals that the code mentions."""
         self.asked_if_compiling: set[Owner] = set()
@@ -63,7 +76,7 @@ class Fence:
 
     def _watched(self, function: Callable[[], T]) -> T:
         saving = nullcontext() if self._keeps_activations else torch.autograd.graph.saved_tensors_hooks(type, type)
-        with saving, torch._C._PreserveDispatchKeyGuard(), VettedOps(self.tensors, self._stop, self._paused):
+        with saving, torch._C._PreserveDispatchKeyGuard(), VettedOps(self.tensors, self._stop, _Paused):
             try:
                 sys.settrace(self._rearm)
                 sys.setprofile(self._event)
@@ -86,17 +99,6 @@ class Fence:
     def _stop(self, reason: str) -> NoReturn:
         self._reason = self._reason or reason
         raise Stopped(reason)
-
-    @contextmanager
-    def _paused(self) -> Iterator[None]:
-        trace, profile = sys.gettrace(), sys.getprofile()
-        sys.settrace(None)
-        sys.setprofile(None)
-        try:
-            yield
-        finally:
-            sys.settrace(trace)
-            sys.setprofile(profile)
 
     def _rearm(self, frame: FrameType, event: str, arg: Any) -> Any:
         """Python drops a profile function that has raised, but `finally` blocks must be fenced in too."""
@@ -159,7 +161,7 @@ class Fence:
         elif not self._may_call(function, whom, caller):
             self._stop(f"calls {native_name(function)}")
         if name == "tolist":
-            self.tensors.note(function.__self__, ())
+            self.tensors.note([function.__self__], ())
             self.tensors.has_read_values = True
 
     def _may_call(self, function: Any, whom: Owner, caller: str) -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 import types
-from collections import Counter
+from collections import Counter, OrderedDict
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from torchblame.target.compare.original.variables import Variable
 
 _MOST_VALUES = 30_000
 _MOST_ITEMS = 256
+_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
+_TABLES = frozenset({dict, OrderedDict, set})
 
 
 class Schedule:
@@ -63,20 +65,20 @@ class Schedule:
             kind = type(value)
             if kind in constants:
                 marks[place] = value if value == value else "nan"
-            elif id(value) in seen or len(waiting) > _MOST_VALUES:
+            elif kind in _TENSORS or id(value) in seen or len(waiting) > _MOST_VALUES:
                 marks[place] = id(kind)
             else:
                 seen.add(id(value))
-                marks[place], inside = self._opened(value, kind)
-                if inside:
-                    waiting += [(hash((place, step)), each) for step, each in inside]
+                mark, inside = self._opened(value, kind)
+                # Most attributes of a module are empty tables of hooks, which cost nothing but a count.
+                full = [(hash((place, step)), each) for step, each in inside if type(each) not in _TABLES or each]
+                marks[place] = mark, len(full)
+                waiting += full
         return marks
 
     def _opened(self, value: Any, kind: type) -> tuple[Any, list[tuple[Any, Any]]]:
         """Returns a mark for the value itself, and the values in it."""
         if issubclass(kind, dict):
-            if not dict.__len__(value):
-                return 0, []
             pairs = itertools.islice(dict.items(value), _MOST_ITEMS)
             inside = [(key if type(key) in (str, int) else index, each) for index, (key, each) in enumerate(pairs)]
             return (dict.__len__(value), *(step for step, _ in inside)), inside

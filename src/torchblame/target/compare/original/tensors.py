@@ -1,15 +1,15 @@
 """The tensors of a rehearsal: which it gets, which it uses, and that it writes to none of the program's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchblame.target.compare.copies.snapshots import is_plain, is_tracked
 from torchblame.target.compare.original.stopping import Stop
-from torchblame.target.compare.reference.interception import Interceptor, argument
+from torchblame.target.compare.reference.interception import argument
 from torchblame.target.crossref.fakes.operators import is_higher_order, operator_of
 
 _SMALL = 256 << 10
@@ -97,7 +97,7 @@ class Tensors:
             if key in self._touched
         )
 
-    def note(self, read: Any, written: Any) -> bool:
+    def note(self, read: Iterable[Any], written: Iterable[Any]) -> bool:
         """Notes the arguments of an op. Returns whether it may run."""
         self._touched |= _storages_in(read)
         writes = _storages_in(written)
@@ -106,37 +106,44 @@ class Tensors:
         return self._refused is None
 
 
-def _storages_in(values: Any) -> set[int]:
-    return {_storage_id(leaf) for leaf in tree_leaves(values) if is_plain(leaf) and not leaf._is_zerotensor()}
+def _tensors_in(values: Iterable[Any]) -> list[Any]:
+    """Returns the tensors among an op's arguments or results, which nest no deeper than a list."""
+    flat = (each for value in values for each in (value if isinstance(value, (list, tuple)) else (value,)))
+    return [each for each in flat if isinstance(each, torch.Tensor)]
 
 
-class VettedOps(Interceptor):
+def _storages_in(values: Iterable[Any]) -> set[int]:
+    return {_storage_id(each) for each in _tensors_in(values) if is_plain(each) and not each._is_zerotensor()}
+
+
+class VettedOps(TorchDispatchMode):
     """Stops at an op that would write to the program's memory, or that may do more than compute."""
+
+    supports_higher_order_operators = True
 
     def __init__(self, tensors: Tensors, stop: Stop, paused: Callable[[], AbstractContextManager[None]]) -> None:
         super().__init__()
         self._tensors, self._stop, self._paused = tensors, stop, paused
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Dynamo is off already, and each call of torch's wrapper would have to pass the fence."""
+        return False
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_higher_order(op):
-            self._stop(f"calls the higher-order op {op.name()}")
-        return super().__torch_dispatch__(op, types, args, kwargs)
-
-    def enter_wrapper(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._stop("makes a tensor subclass")
-
-    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._paused():
-            if (written := _written_by(op)) is None:
+            tensors, kwargs = self._tensors, kwargs or {}
+            if is_higher_order(op) or (written := _written_by(op)) is None:
                 self._stop(f"calls the op {op}")
-            if not self._tensors.note((args, kwargs), [argument(op, args, kwargs, name) for name in written]):
+            if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+                self._stop("makes a tensor subclass")
+            if not tensors.note((*args, *kwargs.values()), [argument(op, args, kwargs, name) for name in written]):
                 self._stop("writes to tensors that are too large to copy")
-            self._tensors.has_read_values |= not _READ_VALUES.isdisjoint(op.tags)
+            tensors.has_read_values |= not _READ_VALUES.isdisjoint(op.tags)
             result = op(*args, **kwargs)
-            for each in tree_leaves(result):
-                if isinstance(each, torch.Tensor):
-                    self._tensors.dtypes.add(each.dtype)
-                    self._tensors.computed += 0 if op.is_view else each.numel() * each.element_size()
+            for each in _tensors_in([result]):
+                tensors.dtypes.add(each.dtype)
+                tensors.computed += 0 if op.is_view else each.numel() * each.element_size()
             return result
 
 
@@ -150,6 +157,7 @@ def _written_by(op: Any) -> tuple[str, ...] | None:
         only_computes = (
             op.namespace in ("aten", "prims", "prim", "profiler") and op is not torch.ops.aten._print.default
         )
+        # In inference mode a composite op comes here whole. Instance norm's statistics have the same names.
         names = tuple(name for name in operator.arguments if name in (*operator.mutated, *_UNDECLARED))
         _writes[op] = names if only_computes else None
     return _writes[op]
