@@ -103,6 +103,7 @@ def test_one_that_is_off_leaves_one_graph_without_it(under, program, name):
         return made_plain(gm)
 
     decision = named(under(Plan(), compiled(program, backend=backend))[1], Kind.HIGHER_ORDER_OP, name)
+    assert decision.source[0].text.startswith("def ")
     actual = under(Plan().without([decision.id]), compiled(program, backend=backend))[0]
     assert [decision.ops[0] in graph for graph in graphs] == [True, False]
     torch.testing.assert_close(actual, results(program, program))

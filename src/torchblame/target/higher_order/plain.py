@@ -4,6 +4,7 @@ torch's own kernels refuse to run under a dispatch mode, and trace their bodies 
 has no eager backward at all. In this form a mode sees each op of each iteration, and autograd records it as usual.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ def made_plain(gm: Any) -> Any:
 
 
 def _standing_in(node: Any) -> Function:
+    """Returns the plain form of the node's op, which it has as `__wrapped__`."""
     op = node.target
     plain = _plain_forms()[op.name()]
     tracked = [getattr(each, "requires_grad", False) for each in tree_leaves(node.meta.get("example_value"))]
@@ -42,7 +44,7 @@ def _standing_in(node: Any) -> Function:
         results = plain(*args)
         return tuple(map(_tracked_if, tracked, results)) if len(tracked) == len(results) else results
 
-    return plainly
+    return functools.update_wrapper(plainly, op, assigned=(), updated=())
 
 
 def _tracked_if(wanted: bool, result: Any) -> Any:

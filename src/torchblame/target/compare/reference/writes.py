@@ -46,8 +46,8 @@ class WriteFinder(torch.fx.Interpreter):
 def _is_opaque(node: Any) -> bool:
     if node.op != "call_function":
         return bool(node.op == "call_module")
-    if is_higher_order(node.target):
-        return node.target.name() not in _RUN_ONCE
+    if is_higher_order(op := getattr(node.target, "__wrapped__", node.target)):
+        return op.name() not in _RUN_ONCE
     if ops := list(overloads(node.target)):
         return any(operator_of(op).custom for op in ops)
     module = getattr(node.target, "__module__", None) or ""

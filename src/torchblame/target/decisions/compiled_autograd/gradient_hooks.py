@@ -60,7 +60,8 @@ def _run_allowed_lines(board: Switchboard, whole: Decision, code: CodeType, call
     def before_each_line(frame: FrameType, event: str, _: object) -> Any:
         if event == "line":
             lines = distinct([*pick_sources([(code.co_filename, frame.f_lineno)]), *whole.source[1:]])
-            if not board.decide(Decision(Kind.HOOK, f"{whole.id}/{frame.f_lineno}", whole.name, source=lines)):
+            id = f"{whole.id}/{frame.f_lineno}"
+            if not board.decide(Decision(Kind.HOOK, id, whole.name, source=lines, parent=whole.id)):
                 raise _EndedEarly
         return before_each_line
 

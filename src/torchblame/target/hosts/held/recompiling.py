@@ -77,7 +77,7 @@ class KeptGraph:
         """
         if self.mode.shape_env:  # A compile that raised may have left these, and the next would take them for its own.
             self.mode.shape_env.pending_fresh_unbacked_symbols.clear()
-        graph = replace(self.graph, anchors={}, outer_node=torch._C._current_autograd_node())
+        graph = replace(self.graph, anchors={}, traces={}, outer_node=torch._C._current_autograd_node())
         with torch._guards.tracing(torch._guards.TracingContext(self.mode)), board.within(graph), board.compiling():
             return compile_as_planned(board, graph, copy_graph(self.gm), list(args), self.examples if whole else None)
 

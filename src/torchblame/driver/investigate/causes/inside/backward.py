@@ -44,7 +44,7 @@ def located(experiments: Experiments, witness: FailingRun, capture: Decision) ->
     if (hook := _guilty_hook(experiments, watched, captured.of(Kind.HOOK), shows)) is None:
         return capture
     ops, source = tuple(dict.fromkeys([hook.name, *capture.ops])), distinct([*hook.source, *capture.source])
-    detail = "the two engines agree if the hook ends before this line"
+    detail = f"the two engines agree {'if the hook ends before this line' if hook.parent else 'without this hook'}"
     return structs.replace(capture, ops=ops, source=source, detail=detail)
 
 
