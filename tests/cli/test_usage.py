@@ -106,3 +106,4 @@ def test_a_compiler_that_builds_nothing_is_not_taken_for_a_bad_lowering(tmp_path
     write(tmp_path / "c++", '#!/bin/sh\ncase "$*" in *.main.cpp*) exit 1;; esac\nexec g++ "$@"').chmod(0o755)
     result = torchblame("run", "script.py", cwd=tmp_path, env=os.environ | {"CXX": str(tmp_path / "c++")})
     assert (result.returncode, "cannot build even the simplest kernel" in result.stdout) == (4, True), result.stdout
+    assert "environment variable CXX" in result.stdout

@@ -59,6 +59,13 @@ def test_an_error_of_a_fake_kernel_is_told_in_its_own_words(under):
     assert (failure.call, failure.limit, failure.data_dependent) == ("add(float32[4], float32[5])", None, ())
 
 
+def test_a_cpp_error_is_told_by_the_compilers_first_complaint():
+    output = "k.cpp: In function 'void kernel()':\nk.cpp:7:3: error: 'tmp2' was not declared\nk.cpp:9:1: error: more"
+    error = torch._inductor.exc.CppCompileError(["g++", "k.cpp"], output)
+    error.__cause__ = subprocess.CalledProcessError(1, "g++")
+    assert str(describe(error, compiling=True)) == "CppCompileError while compiling: error: 'tmp2' was not declared"
+
+
 def test_an_error_that_the_program_was_handling_is_not_taken_for_the_cause(under):
     def run():
         try:

@@ -24,6 +24,8 @@ def chain_of(error: BaseException) -> list[BaseException]:
 def _wrapped_by(error: BaseException) -> BaseException | None:
     if isinstance(inner := getattr(error, "inner_exception", None), BaseException):
         return inner
+    if is_a(error, "CppCompileError"):  # It holds the compiler's output, and what it wraps only the exit status.
+        return None
     if not type(error).__module__.startswith("torch."):  # Dynamo wraps an op's error in a plain RuntimeError.
         last = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)][-1:]
         return error.__cause__ if last == ["run_node"] else None
