@@ -113,6 +113,15 @@ def test_running_statistics_are_checked_to_their_last_digits(bench, correction, 
     assert [str(fault.value) for fault in bench.faults] == ["mutated input variance"] * faults
 
 
+def test_a_value_is_no_close_call_against_its_own_copy(bench):
+    def clipped(x):
+        scaled = x * 1.3
+        return torch.gt(scaled, scaled.clamp(-1, 1))
+
+    bench.compile(clipped, {torch.gt: torch.ge})(torch.randn(64))
+    assert bench.fault.eager_error == 0
+
+
 def test_a_mask_does_not_make_every_choice_a_close_call(bench):
     def choose(x):
         return torch.argmax(x * 1.3 - 1e9 * (x > 1), 1)

@@ -16,7 +16,7 @@ CLOSE_CALL = "a tie or a threshold falls the other way"
 @pytest.fixture
 def no_random_rounding(monkeypatch):
     """Random rounding flips a close call only some of the time, so it must not be what finds them."""
-    monkeypatch.setattr(Nudged, "nudge", lambda *_: None)
+    monkeypatch.setattr(Nudged, "nudge", lambda *_, **__: None)
 
 
 def ulp_above(a, b):

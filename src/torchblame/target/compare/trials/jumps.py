@@ -89,6 +89,8 @@ def jump_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Jump | No
         return Jump(op, args, kwargs, (0,), _demote_winners)
     if name in ("eq", "ne") and not op._schema.is_mutable:
         return Jump(op, args, kwargs, floats, _loosen_equality)
+    if name in ("gt", "ge", "lt", "le") and floats == (0, 1) and args[0].shape == args[1].shape:
+        return Jump(op, args, kwargs, floats, _push_unequal)
     if name in _FLATS and floats[0] == 0 and "out" not in kwargs:
         return Jump(op, args, kwargs, floats, _leave_flat)
     if name in _KINKS or name in _GRIDS:
@@ -108,6 +110,12 @@ def _pushed(x: Any, by: Any) -> Any:
 
 def _push(jump: Jump, margin: Any, direction: Any) -> Any:
     return jump.run(_pushed(jump.operands[0], direction * margin))
+
+
+def _push_unequal(jump: Jump, margin: Any, direction: Any) -> Any:
+    """Keeps equal pairs so, as `_loosen_equality` does. The gradient of `minimum` asks both questions of one pair."""
+    left, right = jump.operands
+    return _push(jump, margin * (left != right), direction)
 
 
 def _loosen_equality(jump: Jump, margin: Any, direction: Any) -> Any:
