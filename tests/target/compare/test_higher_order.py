@@ -2,27 +2,30 @@
 
 import pytest
 import torch
-from higher_order_programs import PROGRAMS, results
+from higher_order_programs import PROGRAMS, results, scanned
 from torch._higher_order_ops import scan
 
 from torchblame.target.compare.reference.interception import DtypeRecorder
 from torchblame.target.higher_order.plain import made_plain
 
 pytestmark = pytest.mark.hooks
+trains_a_scan = pytest.mark.skipif(torch.__version__ < "2.13", reason="AOTAutograd refuses the backward of this scan")
+COMPILABLE = [pytest.param(each, marks=[trains_a_scan] if each is scanned else []) for each in PROGRAMS]
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize("program", COMPILABLE)
 def test_a_healthy_one_is_compared_in_both_directions(bench, program):
     *_, gradient = results(program, bench.compile(program, aot=True, fullgraph=True))
     bench.assert_clean(backward=int(gradient is not None))
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize("program", COMPILABLE)
 def test_a_wrong_op_in_a_body_is_a_fault_by_float64(bench, program):
     results(program, bench.compile(program, {torch.tanh: torch.erf}, aot=True, fullgraph=True))
     assert bench.fault.eager_error < 1e-5 < 1e-3 < bench.fault.compiled_error
 
 
+@trains_a_scan
 def test_a_result_that_requires_grad_only_as_the_ops_output_is_no_fault(bench):
     def counted(x):
         return scan(lambda carry, row: ((carry[0] + 1, carry[1] + row), row * 2), (torch.ones(2), torch.ones(2)), x)
