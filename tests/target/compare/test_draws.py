@@ -217,3 +217,16 @@ def test_the_chance_of_a_false_alarm_is_as_stated():
     trials = distribution.TRIALS
     chance = orders(trials, trials, distribution.MOST_LOSSES) / math.comb(2 * trials, trials)
     assert 1e-9 < distribution.MOST_SUSPECTS * chance < 3e-9
+
+
+@pytest.mark.parametrize(
+    ("bend", "gaps"), [(lambda x: (3000 * x).sin(), []), (lambda x: x + 1e9 - 1e9, [NotCompared.NO_SLOPE])]
+)
+def test_finite_differences_take_a_smaller_step_and_say_when_none_will_do(bench, bend, gaps):
+    def program(x):
+        return (F.dropout(bend(x), 0.5),)
+
+    ((result,),) = check(bench, program, another_stream(program), torch.randn(256, requires_grad=True))
+    result.sum().backward()
+    assert (bench.faults, bench.tally.backward_compared) == ([], 1)
+    assert [each.reason for each in bench.tally.omissions] == gaps

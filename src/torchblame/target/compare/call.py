@@ -260,7 +260,9 @@ def _compare_slopes(
 
     mine, theirs = partial(shifted, call.inputs.compiled), partial(shifted, call.inputs.eager)
     with ambient.again():
-        found = contradiction(mine, theirs, incoming, wanted, 2e-2 if call.precision.narrow else 1e-3)
+        for step in (2e-2,) if call.precision.narrow else (1e-3, 2e-5):  # A large model bends within the first.
+            if not isinstance(found := contradiction(mine, theirs, incoming, wanted, step), NotCompared):
+                break
     if isinstance(found, NotCompared):
         return found
     return [call.difference(value, DifferenceKind.SLOPE, Judgement.FAULT, detail=found)] if found else []
