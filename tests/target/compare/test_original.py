@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import contextvars
 import copy
 import dataclasses
 import functools
@@ -12,9 +13,11 @@ import os
 import pickle
 import random
 import signal
+import socket
 import sys
 import threading
 import time
+import types
 import weakref
 
 import pytest
@@ -258,8 +261,6 @@ def outward(folder):
     def in_finally():
         try:
             time.time()
-        except BaseException:
-            os.write(descriptor, b"?")
         finally:
             os.write(descriptor, b"x")
 
@@ -490,3 +491,157 @@ def test_healthy_programs_agree(job, make):
     for _ in range(3):
         call(compiled)
     assert_agrees(job, (1, 2, 3))
+
+
+LIBRARY = """
+import functools
+import torch
+
+numbers = {}
+
+@functools.cache
+def say_once(text):
+    print(text)
+
+@functools.cache
+def width(name):
+    return len(name)
+
+@functools.cache
+def uses():
+    return torch.zeros(())
+
+def number(thing):
+    return numbers.setdefault(id(thing), len(numbers) + 1)
+"""
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    module = types.ModuleType("installed_library")
+    module.__file__ = str(tmp_path / "site-packages" / "installed_library.py")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    exec(compile(LIBRARY, module.__file__, "exec"), vars(module))
+    return module
+
+
+def call_as_its_own_compiled_form(job, function, times=2):
+    checked = job.checker.sampled(function, function, "f")
+    return [checked(torch.ones(2)) for _ in range(times)]
+
+
+def assert_refused(job, words):
+    assert (job.faults, record(job).compared) == ([], ())
+    assert words in record(job).reason
+
+
+def test_a_librarys_cache_gains_no_entry(job, library, capsys):
+    call_as_its_own_compiled_form(job, lambda x: (library.say_once("deprecated"), x * library.width("abc")))
+    assert capsys.readouterr().out == "deprecated\n"
+    assert_agrees(job, (1, 2))
+
+
+def test_a_tensor_in_a_librarys_cache_is_written_once(job, library):
+    call_as_its_own_compiled_form(job, lambda x: x * library.uses().add_(1))
+    assert library.uses() == 2
+    assert_refused(job, "keeps in its cache")
+
+
+def test_a_library_that_goes_by_ids_is_no_fault(job, library):
+    net = Net()
+    call_as_its_own_compiled_form(job, lambda x: x * library.number(net))
+    assert_refused(job, "id or hash")
+
+
+@pytest.mark.parametrize("is_default", [False, True])
+def test_what_a_context_variable_holds_is_changed_once(job, is_default):
+    log = []
+    current = contextvars.ContextVar("current", default=log if is_default else None)
+    if not is_default:
+        current.set(log)
+    call_as_its_own_compiled_form(job, lambda x: current.get().append(1))
+    assert log == [1, 1]
+    assert_agrees(job, (1, 2))
+
+
+def test_cached_parametrizations_keep_the_programs_weight(job):
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
+    with nn.utils.parametrize.cached():
+        sum(call_as_its_own_compiled_form(job, layer)).sum().backward()
+    assert all(each.grad is not None for each in layer.parameters())
+
+
+def test_a_bare_except_cannot_keep_a_rehearsal_going(job):
+    def retries(x):
+        for _ in range(3):
+            try:
+                return x * (time.time() > 0)
+            except:  # noqa: E722
+                continue
+        return None
+
+    call_as_its_own_compiled_form(job, retries)
+    assert_refused(job, "catches every exception")
+
+
+def test_a_signal_wakes_an_event_loop_once():
+    from torchblame.target.compare.original.surroundings import undisturbed
+
+    reader, writer = socket.socketpair()
+    with reader, writer:
+        writer.setblocking(False)
+        handler, waker = signal.signal(signal.SIGUSR1, lambda *_: None), signal.set_wakeup_fd(writer.fileno())
+        with undisturbed():
+            signal.raise_signal(signal.SIGUSR1)
+        signal.set_wakeup_fd(waker)
+        signal.signal(signal.SIGUSR1, handler)
+        assert len(reader.recv(8)) == 1
+
+
+def test_a_new_hook_gets_the_same_id(job):
+    net = Net()
+    call_as_its_own_compiled_form(job, lambda x: net.register_forward_hook(lambda *_: None) and x)
+    assert_agrees(job, (1, 2))
+
+
+@pytest.mark.parametrize("level", [logging.DEBUG, logging.ERROR])
+def test_loggers_keep_their_levels(job, level):
+    logging.getLogger("torchblame_test.levels").setLevel(level)
+    held = logging.getLogger("torchblame_test.levels.held")
+
+    def function(x):
+        return held.isEnabledFor(logging.INFO), logging.getLogger("torchblame_test.levels.new").getEffectiveLevel()
+
+    call_as_its_own_compiled_form(job, function)
+    assert_agrees(job, (1, 2))
+
+
+def test_the_order_of_a_set_of_names_is_no_fault(job):
+    names = [f"loss_{number}" for number in range(20)]
+    job.compile(lambda x: dict.fromkeys(set(names) - {"loss_0"}, x + 1))(torch.ones(2))
+    assert job.faults == []
+
+
+def test_another_order_of_keys_is_a_fault_without_a_set(job):
+    job.checker.sampled(lambda x: {"a": x, "b": x}, lambda x: {"b": x, "a": x}, "f")(torch.ones(2))
+    assert "compiled 'b', eager 'a'" in str(job.fault)
+
+
+def test_a_cache_by_weak_identity_is_no_fault(job):
+    cache, weight = torch.utils.weak.WeakIdKeyDictionary(), torch.ones(2)
+    cache[weight] = 3
+    call_as_its_own_compiled_form(job, lambda x: cache.get(weight, 0))
+    assert_refused(job, "cannot be copied")
+
+
+def test_an_unseeded_generator_is_no_fault(job):
+    call_as_its_own_compiled_form(job, lambda x: random.Random().random())
+    assert_refused(job, "seeds a generator")
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_padding_that_only_eager_leaves_out_is_no_fault(job):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    with torch.no_grad():
+        job.compile(encoder)(torch.randn(2, 3, 8), src_key_padding_mask=torch.tensor([[0, 0, 1], [0, 0, 0]]).bool())
+    assert_refused(job, "nested tensor")

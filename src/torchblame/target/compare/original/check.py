@@ -140,6 +140,8 @@ class _Check:
         self._paths: list[Path] = []
         self._values: list[Value] = []
         self._doubt = _ASKS if Owner.USER in self._asked else None
+        if self._first.fence.has_used_addresses:
+            self._doubt = self._doubt or "goes by the id or hash of objects, which their copies do not share"
         self._hides_draws = False
         read_only = {index for index, (_, is_written) in enumerate(used) if not is_written}
         subject = Subject(function.name, set(found.dtypes), whole_storage=False, read_only=read_only, may_borrow=True)
@@ -230,6 +232,8 @@ class _Check:
         """Reports a fault if there is one. Returns why the call could not be judged, if it could not."""
         assert self._first
         pairing, has_read_values = Pairing(self._first, result), self._first.fence.tensors.has_read_values
+        if pairing.is_of_strings and self._first.fence.variables.makes_sets:
+            return "makes a set, whose order may differ"
         mismatch, leaves, self._first = pairing.mismatch, pairing.leaves, None
         self._has_backward &= pairing.is_complete and not mismatch
         del pairing
@@ -240,6 +244,8 @@ class _Check:
         excuse = None
         if mismatch and self._asked & {Owner.USER, Owner.LIBRARY}:
             excuse = _ASKS
+        elif mismatch and self._doubt:
+            return self._doubt
         elif mismatch and has_read_values:
             return "takes decisions on the values of tensors, which rounding may change"
         elif mismatch:

@@ -1,5 +1,6 @@
 """Copies of the program's objects, as they were just before one call."""
 
+import contextvars
 import functools
 import logging
 import random
@@ -13,7 +14,7 @@ import torch
 
 from torchblame.model.source import Owner
 from torchblame.target.compare.copies.snapshots import is_plain
-from torchblame.target.compare.original import harmless, objects
+from torchblame.target.compare.original import harmless, objects, stand_ins
 from torchblame.target.compare.original.objects import Contents
 from torchblame.target.compare.original.stopping import Stop, Withheld
 from torchblame.target.compare.original.tensors import Tensors
@@ -86,6 +87,8 @@ class Copies:
 
     def _copy(self, real: Any, place: Place) -> Any:
         kind = type(real)
+        if kind is contextvars.ContextVar:
+            return self._context_variable(real, place)
         if objects.is_immutable(real) or real is torch.default_generator:
             return real
         if issubclass(kind, torch.Tensor):
@@ -101,10 +104,20 @@ class Copies:
             state = self._before.generators.setdefault(id(real), real.get_state())
             return torch.Generator(real.device).set_state(state)
         if issubclass(kind, logging.Logger):
-            return _silent_logger(real.name)
+            return stand_ins.SilentLogger(real.name, real)
         if objects.base_of(kind) is None or objects.is_too_long(real):
             return self._withheld(real)
         return self._object(real, place)
+
+    def _context_variable(self, real: Any, place: Place) -> Any:
+        try:
+            now = [real.get()]
+        except LookupError:
+            now = []
+        held = self._before.variables.setdefault((id(real), real.name), now)
+        if not held:
+            return contextvars.ContextVar(real.name)
+        return contextvars.ContextVar(real.name, default=self.of(held[0], Place(place, ".get()")))  # noqa: B039
 
     def _weak(self, target: Any, real: Any) -> Any:
         return self._withheld(real) if type(target) is Withheld else weakref.ref(target)
@@ -113,7 +126,7 @@ class Copies:
         """Returns the stand-in for a function or a method of any kind, and None for anything else."""
         kind = type(real)
         if real is logging.getLogger:
-            return _silent_logger
+            return stand_ins.silent_logger
         if kind is types.FunctionType:
             is_compiled = vars(real).get("_torchdynamo_wrapper_id") == id(real) and "get_compiler_config" in vars(real)
             return self.of(real._torchdynamo_orig_callable, place) if is_compiled else self._share(real)
@@ -124,9 +137,12 @@ class Copies:
             return functools.partial(parts[0], *parts[1], **parts[2])
         if issubclass(kind, types.BuiltinFunctionType):
             return self._native(real, place)
-        if kind is _CACHED and harmless.whose(real.__module__) is not Owner.USER:
-            self.of(real.__wrapped__, place)
-            return real
+        if kind is _CACHED and (whom := harmless.whose(real.__module__)) is not Owner.USER:
+            uncached = self.of(real.__wrapped__, place)
+            if harmless.is_trusted(whom):
+                return real
+            is_python = type(real.__wrapped__) is types.FunctionType
+            return stand_ins.reading_only(real, uncached, self._stop) if is_python else self._withheld(real)
         if (functions := objects.functions_in(real)) is not None:
             for function in functions:
                 self.of(function, place)
@@ -135,7 +151,7 @@ class Copies:
 
     def _native(self, real: Any, place: Place) -> Any:
         if real is print or real is warnings.warn:
-            return _say_nothing
+            return stand_ins.say_nothing
         holder = real.__self__
         is_bound = holder is not None and not real.__module__ and not issubclass(type(holder), (type, types.ModuleType))
         if is_bound:
@@ -168,6 +184,9 @@ class Copies:
             self._remember(real, made := objects.blank(real, []))
             held = self._inside(real, place)
         objects.fill(made, held)
+        if issubclass(kind, dict) and any(type(key) is Withheld for key in held.items[::2]):
+            self._made[id(real)] = real, (withheld := self._withheld(real))  # No such key would be found in a copy.
+            return withheld
         self.filled.append((real, made, objects.contents(made) if base is set else held))
         return made
 
@@ -189,13 +208,3 @@ def all_same(these: list[Any], those: list[Any]) -> bool:
 def native_name(function: Any) -> str:
     module = function.__module__
     return f"{module}.{function.__name__}" if module not in (None, "builtins") else str(function.__qualname__)
-
-
-def _silent_logger(name: str = "root") -> logging.Logger:
-    logger = logging.Logger(name)
-    logger.disabled = True
-    return logger
-
-
-def _say_nothing(*args: Any, **kwargs: Any) -> None:
-    """Stands in for `print` and `warnings.warn`."""

@@ -2,6 +2,7 @@
 
 import contextvars
 import inspect
+import random
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -9,6 +10,7 @@ from types import CodeType, FrameType
 from typing import Any, NoReturn, TypeVar
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from torchblame.debug_log import swallowed
 from torchblame.model.source import Owner
@@ -51,17 +53,24 @@ class Fence:
         self.names: set[str] = set()
         """The attributes and globals that the code mentions."""
         self.asked_if_compiling: set[Owner] = set()
+        self.has_used_addresses = False
         self._owners: dict[CodeType, Owner] = {}
         self._generators: set[FrameType] = set()
         self._setting_up: FrameType | None = None
         self._reason: str | None = None
+        self._next_hook = 0
 
     def run(self, prepare: Callable[[], Callable[[], T]]) -> T:
         """Calls what `prepare` returns, behind the fence. The program's variables are as they were afterwards."""
         if reason := surroundings.obstacle_to_lending():
             raise UnrehearsableError(reason)
         # Python would print that a generator was stopped while it was being closed.
-        with surroundings.undisturbed(), surroundings.same_function_modes(), assigned(sys, unraisablehook=type):
+        with (
+            surroundings.undisturbed(),
+            surroundings.same_function_modes(),
+            assigned(sys, unraisablehook=type),
+            assigned(RemovableHandle, next_id=max(RemovableHandle.next_id, self._next_hook)),
+        ):
             try:
                 self.variables.lend_again()
                 result = contextvars.copy_context().run(self._watched, prepare())
@@ -70,6 +79,7 @@ class Fence:
                 self._reason = self._reason or f"raises {type(error).__name__} when it is run on copies"
             finally:
                 self.variables.put_back()
+                self._next_hook = RemovableHandle.next_id
         if self._reason:
             raise UnrehearsableError(self._reason)
         return result
@@ -139,6 +149,8 @@ class Fence:
                 self._stop(f"calls {module}.{code.co_name}")
             self._owners[code] = whom
             self.names.update(code.co_names, (each for each in code.co_consts if type(each) is str))
+        if code is random.Random.seed.__code__ and frame.f_locals["a"] is None:
+            self._stop("seeds a generator from the system")
         if code.co_name in _ASKS and whom is Owner.TORCH:
             self._note_asker(frame)
         if code.co_flags & inspect.CO_GENERATOR and not harmless.is_trusted(whom) and code.co_name != "<genexpr>":
@@ -160,6 +172,8 @@ class Fence:
                 self._stop("runs a backward pass through hooks or earlier results")
         elif not self._may_call(function, whom, caller):
             self._stop(f"calls {native_name(function)}")
+        if function in (id, hash) and not harmless.is_trusted(whom) and caller != "__hash__":
+            self.has_used_addresses = True
         if name == "tolist":
             self.tensors.note([function.__self__], ())
             self.tensors.has_read_values = True

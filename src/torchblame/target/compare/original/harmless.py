@@ -89,6 +89,8 @@ def may_enter(code: types.CodeType, module: str, whom: Owner) -> bool:
         return code.co_name not in ("compile_wrapper", "optimize", "_optimize", "set_stance")
     if module == "torch.utils._config_module":
         return code.co_name not in ("__setattr__", "__delattr__", "patch")
+    if code.co_name == "get_cached_parametrization":  # It would keep the rehearsal's weight for the program's module.
+        return False
     if module == "torch":
         return code.co_name != "compile" and not code.co_name.startswith("set_")
     is_global_registry = module in _REGISTRIES and "register" in code.co_name and code.co_varnames[:1] != ("self",)

@@ -34,6 +34,8 @@ class Pairing:
         self._seen: set[tuple[int, int]] = set()
         self.leaves: list[Leaf] = []
         self.mismatch: tuple[Value, str] | None = None
+        self.is_of_strings = False
+        """Whether the mismatch is one string in place of another."""
         self.is_complete = True
         """Whether no tensor can have been passed over, through which a gradient might come."""
         self._pair(result, rehearsal.result, Value(ValueRole.OUTPUT, ""), (-1,))
@@ -58,6 +60,7 @@ class Pairing:
         elif not (_is_comparable(compiled) and _is_comparable(eager)):
             self.is_complete = False
         elif _kind(compiled) != _kind(eager) or (kind in objects.CONSTANTS - {torch.Size} and compiled != eager):
+            self.is_of_strings |= not self.mismatch and kind is str and type(compiled) is str
             self._differ(value, _told(compiled), _told(eager))
         elif kind in objects.CONSTANTS - {torch.Size} or (id(compiled), id(eager)) in self._seen:
             return

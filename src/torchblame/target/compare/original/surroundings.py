@@ -57,6 +57,7 @@ def _has_other_threads() -> bool:
 def undisturbed() -> Iterator[None]:
     """Puts off garbage collection and the program's signal handlers until the block has ended."""
     arrived: list[int] = []
+    handlers: dict[int, Any] = {}
     try:
         with ExitStack() as stack:
             if gc.isenabled():
@@ -64,12 +65,13 @@ def undisturbed() -> Iterator[None]:
                 stack.callback(gc.enable)
             for number in signal.valid_signals() if threading.current_thread() is threading.main_thread() else ():
                 if callable(handler := signal.getsignal(number)):
+                    handlers[number] = handler
                     stack.callback(signal.signal, number, handler)
                     signal.signal(number, lambda number, frame: arrived.append(number))
             yield
     finally:
-        for each in arrived:
-            signal.raise_signal(each)
+        for each in arrived:  # Raising it again would wake an event loop a second time.
+            handlers[each](each, sys._getframe())
 
 
 @contextmanager

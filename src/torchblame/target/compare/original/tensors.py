@@ -142,6 +142,8 @@ class VettedOps(TorchDispatchMode):
             tensors.has_read_values |= not _READ_VALUES.isdisjoint(op.tags)
             result = op(*args, **kwargs)
             for each in _tensors_in([result]):
+                if each.is_nested:  # TransformerEncoder does so only in eager, and then has zeros for padding.
+                    self._stop("makes a nested tensor")
                 tensors.dtypes.add(each.dtype)
                 tensors.computed += 0 if op.is_view else each.numel() * each.element_size()
             return result

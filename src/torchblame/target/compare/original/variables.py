@@ -6,6 +6,7 @@ They cannot be copied with the function, so they point to copies while a rehears
 import builtins
 import dis
 import functools
+import itertools
 import types
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -18,6 +19,8 @@ from torchblame.target.compare.original.stopping import Stop, Withheld
 from torchblame.target.compare.original.tensors import Tensors
 
 UNSET: Any = object()
+_SET_OPERATORS = ("BINARY_AND", "BINARY_OR", "BINARY_SUBTRACT", "BINARY_XOR")
+"""As Python 3.10 names them."""
 
 
 class Variable(NamedTuple):
@@ -60,15 +63,28 @@ class Mentions(NamedTuple):
     imports: tuple[str, ...]
     names: frozenset[str]
     """All that may be the name of an attribute."""
+    catches_everything: bool
+    """Whether it could swallow a stop, and try again for ever."""
+    makes_sets: bool
 
 
 @functools.lru_cache(maxsize=4096)
 def mentions(code: types.CodeType) -> Mentions:
-    named = [(each.opname, each.argval) for each in dis.get_instructions(code) if each.opcode in dis.hasname]
+    steps = [each for each in dis.get_instructions(code) if each.opname != "NOP"]
+    named = [(each.opname, each.argval) for each in steps if each.opcode in dis.hasname]
+    handlers = {each.argval for each in steps if each.opname == "SETUP_FINALLY"}  # Python 3.10
+    handlers |= {then.offset for each, then in itertools.pairwise(steps) if each.opname == "PUSH_EXC_INFO"}
+    has_bare_except = any(each.opname == "POP_TOP" and each.offset in handlers for each in steps)
+    has_literal = any(each.opname == "BUILD_SET" or type(each.argval) is frozenset for each in steps)
+    combines_keys = "keys" in code.co_names and any(
+        each.argrepr in ("&", "|", "-", "^") or each.opname in _SET_OPERATORS for each in steps
+    )
     return Mentions(
         tuple(dict.fromkeys(name for op, name in named if op.endswith("_GLOBAL") or op == "LOAD_NAME")),
         tuple(name for op, name in named if op == "IMPORT_NAME"),
         frozenset({*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}),
+        has_bare_except or "BaseException" in code.co_names,
+        has_literal or combines_keys or not {"set", "frozenset"}.isdisjoint(code.co_names),
     )
 
 
@@ -89,6 +105,8 @@ class Variables:
         """Each variable, and the copy that it got."""
         self.left: dict[tuple[int, str], Any] = {}
         """What the rehearsal left in each."""
+        self.makes_sets = False
+        """Whether the order of some strings may come from their hashes, which Dynamo does not go by."""
         self._live: dict[tuple[int, str], Any] = {}
         """The program's own values, while they are away."""
         self._namespaces: dict[int, tuple[Any, str, dict[str, Any]]] = {}
@@ -110,6 +128,9 @@ class Variables:
         if code not in self._known and (whom is Owner.USER or set(code.co_freevars) - {"__class__"}):
             self._stop(f"has torch call {code.co_name}, which may hold objects that were not copied")
         found = mentions(code)
+        if found.catches_everything:
+            self._stop(f"catches every exception in {code.co_name}")
+        self.makes_sets |= found.makes_sets
         for name in found.imports if whom is Owner.USER else ():
             if name.partition(".")[0] not in harmless.SHARED_MODULES:
                 self._stop(f"imports {name}")
