@@ -12,6 +12,8 @@ from torchblame.target.compare.copies.chunks import chunks
 from torchblame.target.compare.trials.nudging import epsilon
 
 _MASK_SIZE = 1e4
+_LEAST_SQUARED = 1e-15
+"""The square of anything much smaller is lost in float32."""
 
 
 def precision_of(dtypes: Iterable[Any]) -> Precision:
@@ -86,21 +88,30 @@ def gap(actual: Any, expected: Any) -> Gap:
         share = share_unequal(actual, expected)
         error = Magnitude.of_all(a.double() - b.double() for a, b in pieces(actual, expected) if share)
         return Gap(error.peak, share)
-    error = Magnitude.of_all(a - b for a, b in pieces(actual, expected))
-    if not error.peak:
+    if not expected.numel():
         return Gap(0.0, 0.0)
-    scale = size_of(expected)
+    digit, count = epsilon(expected.dtype), math.sqrt(expected.numel())
+    errors, sizes, peaks, tops, excesses = zip(
+        *(_figures(a, b, digit) for a, b in pieces(actual, expected)), strict=True
+    )
+    error, scale = Magnitude(math.hypot(*errors) / count, max(peaks)), Magnitude(math.hypot(*sizes) / count, max(tops))
+    if not any(peaks):
+        return Gap(0.0, 0.0)
     non_finite = False
-    if not (math.isfinite(error.peak) and scale.peak < _MASK_SIZE):
+    if not (math.isfinite(error.rms) and error.peak > _LEAST_SQUARED and _LEAST_SQUARED < scale.peak < _MASK_SIZE):
         kept, non_finite = measurable(actual, expected), not same_kinds(actual, expected)
         error, scale = size_of_difference(actual, expected, kept), size_of(expected, kept)
-    return Gap(error.peak, error.relative_to(scale), non_finite, _excess(actual, expected) / (scale.rms or 1.0))
+    return Gap(error.peak, error.relative_to(scale), non_finite, max(0.0, *excesses) / (scale.rms or 1.0))
 
 
-def _excess(actual: Any, expected: Any) -> float:
-    digit = epsilon(expected.dtype)
-    beyond = ((a - b).abs_().sub_(b.abs(), alpha=digit).nan_to_num_(0).max() for a, b in pieces(actual, expected))
-    return max(0.0, *map(float, beyond))
+def _figures(actual: Any, expected: Any, digit: float) -> Any:
+    """Returns the norms of the error and of the value, their peaks, and the peak of the error beyond last digits.
+
+    This runs for every result of every call, so it takes few ops and waits for a device once.
+    """
+    error, size, norm = (actual - expected).abs_(), expected.abs(), torch.linalg.vector_norm
+    figures = norm(error), norm(size), error.max(), size.max()
+    return torch.stack([*figures, error.sub_(size, alpha=digit).nan_to_num_(0).max()]).tolist()
 
 
 def size_of(tensor: Any, kept: Any = None) -> Magnitude:

@@ -17,7 +17,8 @@ class UsualNoise:
         usual = self._usual.get(value, Gap(0.0, 0.0))
         if usual.relative >= _SMALL and gap.absolute > _HEADROOM * usual.absolute:
             return False
-        return gap.relative <= _HEADROOM * usual.relative and gap.excess <= _HEADROOM * usual.excess
+        # The excess is that of one element, and varies more.
+        return gap.relative <= _HEADROOM * usual.relative and gap.excess <= 2 * _HEADROOM * usual.excess
 
     def expect(self, value: Value, gap: Gap) -> None:
         """Notes rounding that comes with the dtype or the formula, and so with every call."""

@@ -42,6 +42,8 @@ def _sift(
     """Returns the values to judge, and undecided differences for those that are wrapped differently."""
     differing, unalike = [], []
     for index, (value, actual, expected) in enumerate(zip(values, actuals, expecteds, strict=True)):
+        if value.role is ValueRole.INPUT and same_bits(actual, expected):
+            continue
         paths = list(wrappers.parts_of(actual if expected is None else expected))
         found = [suspect for path in paths if (suspect := _suspect(call, index, value, path, actual, expected))]
         if actual is None or expected is None or wrappers.arranged_alike(actual, expected):

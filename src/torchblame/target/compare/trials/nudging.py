@@ -6,6 +6,7 @@ they are: those that an op only moves or picks, and round numbers such as 0, -0,
 
 import math
 import random
+from functools import cache
 from typing import Any
 
 import torch
@@ -40,6 +41,7 @@ _LOSS = 5e-5
 """The relative error beyond which a shortcut such as `exp(x) - 1` for `expm1` is a fault."""
 
 
+@cache
 def epsilon(dtype: Any) -> float:
     """Returns the relative size of a last digit."""
     return max(float(torch.finfo(dtype).eps), _FINEST)
