@@ -124,7 +124,7 @@ def _garbage(tensor: Any) -> Any:
 def _only_moves(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether an op that can round does not in this call, such as a cast that widens or a scatter that adds nothing."""
     name = base_name(op)
-    if name == "_to_copy":
+    if name == "_to_copy" and isinstance(args[0], torch.Tensor):  # Under vmap it is given Python numbers too.
         return bool((kwargs.get("dtype") or args[0].dtype).itemsize >= args[0].element_size())
     if name == "round":
         return not kwargs.get("decimals")
