@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import copy
 import dataclasses
+import enum
 import functools
 import gc
 import itertools
@@ -562,6 +563,13 @@ def test_what_a_context_variable_holds_is_changed_once(job, is_default):
     call_as_its_own_compiled_form(job, lambda x: current.get().append(1))
     assert log == [1, 1]
     assert_agrees(job, (1, 2))
+
+
+def test_what_an_enum_holds_is_changed_once(job):
+    phase = enum.Enum("Phase", {"TRAIN": []})
+    call_as_its_own_compiled_form(job, lambda x: phase.TRAIN.value.append(1))
+    assert phase.TRAIN.value == [1, 1]
+    assert_refused(job, "an enum")
 
 
 def test_cached_parametrizations_keep_the_programs_weight(job):

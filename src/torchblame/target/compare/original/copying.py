@@ -87,6 +87,8 @@ class Copies:
 
     def _copy(self, real: Any, place: Place) -> Any:
         kind = type(real)
+        if objects.is_enum_with_state(real):
+            self._stop("can reach an enum whose members hold containers or tensors")
         if kind is contextvars.ContextVar:
             return self._context_variable(real, place)
         if objects.is_immutable(real) or real is torch.default_generator:

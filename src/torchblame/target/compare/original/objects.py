@@ -45,6 +45,15 @@ def is_immutable(value: Any) -> bool:
     return kind.__module__ == "typing" or type(vars(kind).get("__entries")) is dict  # An enum of pybind11.
 
 
+def is_enum_with_state(value: Any) -> bool:
+    """Whether this is an enum, or one of its members, through which something could be changed. They have no copies."""
+    kind = value if issubclass(type(value), type) else type(value)
+    if not issubclass(kind, enum.Enum):
+        return False
+    held = (each for member in kind.__members__.values() for each in vars(member).values())
+    return any(issubclass(type(each), (list, dict, set, collections.deque, torch.Tensor)) for each in held)
+
+
 _known_bases: weakref.WeakKeyDictionary[type, Any] = weakref.WeakKeyDictionary()
 
 
