@@ -30,7 +30,7 @@ test-hooks: $(VENV)/.ready
 	$(PYTEST) -m hooks
 
 corpus: $(VENV)/.ready-for-jobs
-	$(BIN)/python corpus/check.py corpus/planted/*.py corpus/real/*.py corpus/verdicts/*.py corpus/misses/*.py corpus/jobs/*.py
+	$(BIN)/python corpus/check.py corpus/planted/*.py corpus/real/*.py corpus/verdicts/*.py corpus/misses/*.py corpus/inside/*.py corpus/jobs/*.py
 
 benchmark: $(VENV)/.ready-for-jobs
 	$(BIN)/python benchmarks/bisector.py

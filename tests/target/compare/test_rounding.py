@@ -220,6 +220,15 @@ def test_masks_that_swapped_places_are_not_compared(bench):
     assert (bench.faults, bench.tally.skipped) == ([], ((NotCompared.RANDOM, 1),))
 
 
+def test_a_weight_whose_data_is_replaced_keeps_its_gradient(bench):
+    def clipped(x, weight):
+        weight.data = weight.data.clamp(-0.2, 0.2)
+        return x @ weight
+
+    bench.compile(clipped)(torch.randn(3, 4), torch.randn(4, 4, requires_grad=True)).sum().backward()
+    assert (bench.faults, bench.tally.backward_compared) == ([], 1)
+
+
 def test_a_negative_base_is_no_false_alarm(bench):
     bench.compile(lambda x: (-2) ** x, aot=True)(torch.arange(4))
     bench.assert_clean()

@@ -10,7 +10,7 @@ from torchblame.model.checks.comparison import NotCompared
 from torchblame.target.compare.judging.distance import numbers, pieces, size_of
 from torchblame.target.compare.subject import Run
 
-_SEEDS, _LEAST, _FACTOR = 3, 0.2, 10
+_SEEDS, _LEAST, _FACTOR, _FINER = 2, 0.2, 10, 10
 
 Shifted = Callable[[int, dict[int, tuple[Any, float]]], Run]
 """Makes the call under a seed, with these multiples of these tensors added to its inputs."""
@@ -23,12 +23,24 @@ def contradiction(
 
     Returns None if they fit, and a reason if the method is too coarse to tell.
     """
+    for size in (step, step / _FINER, step / _FINER**2):  # A step along all the weights of a deep model is soon curved.
+        first = _miss(compiled, 0, incoming, wanted, size)
+        if first <= _LEAST:
+            return None
+        if _FACTOR * _miss(eager, 0, incoming, wanted, size) < first:
+            return _confirmed(compiled, eager, incoming, wanted, size)
+    return NotCompared.NO_SLOPE
+
+
+def _confirmed(
+    compiled: Shifted, eager: Shifted, incoming: dict[int, Any], wanted: Sequence[int], step: float
+) -> str | NotCompared | None:
     mine = []
-    for seed in range(_SEEDS):
+    for seed in range(1, 1 + _SEEDS):
         mine.append(_miss(compiled, seed, incoming, wanted, step))
         if mine[-1] <= _LEAST:
             return None
-    theirs = [_miss(eager, seed, incoming, wanted, step) for seed in range(_SEEDS)]
+    theirs = [_miss(eager, seed, incoming, wanted, step) for seed in range(1, 1 + _SEEDS)]
     if not all(_FACTOR * miss < own for miss in theirs for own in mine):
         return NotCompared.NO_SLOPE
     return f"a step along the gradients misses its prediction by {min(mine):.0%} compiled, {max(theirs):.1%} in eager"

@@ -57,6 +57,14 @@ class Boundary:
         self.inputs = {edge: index for index, tensor in enumerate(inputs) if (edge := _edge(tensor))}
         self.bases = {edge for tensor in inputs if tensor.requires_grad and (edge := _edge(tensor._base))}
         self.first_node = torch.autograd._get_sequence_nr()
+        self._count = len(inputs)
+
+    def follow_leaves(self, results: Sequence[Any], reached: set[GradientEdge]) -> None:
+        """Moves on to the new node of a leaf whose `data` the call replaced. `results` end with the inputs."""
+        for old, index in [each for each in self.inputs.items() if each[0] not in reached]:
+            tensor = results[index - self._count]
+            if tensor.is_leaf and (new := _edge(tensor)) in reached:
+                self.inputs[new] = self.inputs.pop(old)
 
     def precedes(self, edge: GradientEdge) -> bool:
         """Whether the call made this edge's node. Each thread numbers its own nodes, and leaves have the top number."""
@@ -110,6 +118,7 @@ class BackwardHooks:
                 entries.setdefault(edge, -1 - index)
         nodes = _made_by_call(boundary, [node for node, _ in entries])
         reached = {edge for node in nodes for edge in node.next_functions}
+        boundary.follow_leaves(results, reached)
         if torch._dynamo.config.compiled_autograd or compiled_autograd.compiled_autograd_enabled:
             self.close(NotCompared.COMPILED_AUTOGRAD)
         elif reached & boundary.bases:
