@@ -205,7 +205,7 @@ def test_a_crash_in_dynamo_takes_a_handful_of_probes(tmp_path, host):
     diagnosis, result = diagnose(tmp_path, LOGGING, "--culprit-only")
     assert blamed(diagnosis)[0][1] == "guilty"
     assert (diagnosis["stage"], diagnosis["starts"]) == ("dynamo", 1)
-    assert diagnosis["probes"] <= 10
+    assert diagnosis["probes"] <= 11  # Two of them look for a setting, once the culprit has been told.
     assert result.stderr.index("Dynamo's own bug") < result.stderr.index("Which statement?")
     assert not (tmp_path / "finished.txt").exists()
 
