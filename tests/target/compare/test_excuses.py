@@ -1,5 +1,7 @@
 """An excuse needs evidence about the very elements that differ, and exact values have no rounding."""
 
+from itertools import accumulate
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -217,3 +219,70 @@ def fused_attention():
 def test_fused_attention_with_dropout_is_compared(bench, fused_attention, wrong, faults):
     bench.compile(lambda x: fused_attention(torch.tanh(x)), {torch.tanh: wrong})(torch.randn(16, 8))
     assert (len(bench.faults), bench.tally.compared, bench.tally.undecided) == (faults, 1, 0)
+
+
+def test_a_small_column_goes_wrong_after_calls_in_which_a_large_one_rounded(bench):
+    def table(a, b, x):
+        return torch.stack([torch.sub(a * 1.1, b), torch.tanh(x)], -1)
+
+    swap = {torch.sub: lambda a, b: (a * 3 - b * 3) / 3, torch.tanh: lambda x: x.tanh() * (x < 5)}
+    compiled = bench.compile(table, swap)
+    for shift in (0, 0, 0, 9):
+        compiled(*(1e8 * torch.rand(2, 256)), torch.randn(256) + shift)
+    assert bench.fault.call == 4
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize(("other", "faults"), [(torch.add, 1), (lambda a, b: a.float() - b.float(), 0)])
+def test_float8_results_are_judged(bench, dtype, other, faults):
+    compiled = bench.compile(lambda a, b: (torch.sub(a, b) * 20).to(dtype), {torch.sub: other})
+    compiled(*torch.randn(2, 64, 64, dtype=torch.bfloat16))
+    assert (len(bench.faults), bench.tally.compared, bench.tally.undecided) == (faults, 1, 0)
+
+
+def test_integers_too_large_for_float64_are_compared_to_their_last_digit(bench):
+    bench.compile(lambda a, b: torch.sub(a, b), {torch.sub: torch.add})(torch.full((8,), 2**62), torch.arange(8))
+    assert bench.fault.compiled_error == 7 / 8
+
+
+@pytest.mark.parametrize(("fill", "faults"), [(torch.nan, 1), (torch.inf, 1), (-torch.inf, 0)])
+def test_the_lowest_float_may_only_overflow(bench, fill, faults):
+    def mask(x):
+        return torch.masked_fill(x, x > 1, torch.finfo(x.dtype).min)
+
+    bench.compile(mask, {torch.masked_fill: lambda x, where, _: x.masked_fill(where, fill)})(torch.randn(64))
+    assert (len(bench.faults), bench.tally.undecided) == (faults, 0)
+
+
+def one_by_one(x):
+    """Returns the partial sums as a loop in float32 gets them."""
+    return torch.tensor(list(accumulate(x.flatten())))
+
+
+def test_a_sum_that_is_round_by_luck_is_not_exact(bench):
+    bench.compile(lambda x: torch.cumsum(x, 0), {torch.cumsum: lambda x, _: one_by_one(x)})(torch.rand(30000))
+    bench.assert_clean()
+
+
+def test_the_norms_of_a_list_are_long_sums(bench):
+    swap = {torch._foreach_norm: lambda tensors: [one_by_one(x * x)[-1].sqrt() for x in tensors]}
+    bench.compile(lambda x: torch._foreach_norm([x])[0], swap)(torch.full((1 << 17,), 0.1))
+    bench.assert_clean()
+
+
+def test_nudging_writes_to_no_tensor_that_an_op_keeps_or_only_reads():
+    table, mean, variance = kept = torch.rand(3, 64)
+    before = kept.clone()
+    with torch.library._scoped_library("excuses", "FRAGMENT") as library, Nudged(0):
+        library.define("table(Tensor x) -> Tensor")
+        library.impl("table", lambda _: table, "CPU")
+        moved = torch.ops.excuses.table(torch.ones(1))
+        torch.ops.aten._native_batch_norm_legit_functional(before, None, None, mean, variance, True, 0.1, 1e-5)
+    assert torch.equal(kept, before)
+    assert not torch.equal(moved, table)
+
+
+def test_jitter_passes_over_float8():
+    x = torch.randn(64)
+    compiled = torch.compile(lambda x: x.to(torch.float8_e4m3fn), backend=jittered(lambda gm, _: gm.forward, 1e-7))
+    assert torch.equal(compiled(x).float(), x.to(torch.float8_e4m3fn).float())

@@ -47,7 +47,7 @@ def jittered(backend: Backend, size: float) -> Backend:
 
 def _can_be_rounded(value: Any) -> bool:
     is_float = isinstance(value, torch.Tensor) and is_plain(value) and value.is_floating_point()
-    return is_float and memory_of(value) is not None and 0 not in value.stride()
+    return is_float and value.element_size() > 1 and memory_of(value) is not None and 0 not in value.stride()
 
 
 def _storage(tensor: Any) -> int | None:

@@ -62,7 +62,7 @@ class Discrepancy:
     def _measure(self, *tensors: Any) -> Iterator[Any]:
         """Fills `sizes`, and yields the finite differences as they are before last digits are forgiven."""
         for stored, *values in chunks(self.sizes, *tensors):
-            actual, expected, exact = (x.to(torch.promote_types(x.dtype, self.dtype)) for x in values)
+            actual, expected, exact = map(self._wide, values)
             apart = torch.minimum(self._apart(actual, expected), self._apart(actual, exact))
             wrong = None
             if not math.isfinite(apart.sum() + expected.sum() + exact.sum()):
@@ -73,13 +73,19 @@ class Discrepancy:
                 stored.masked_fill_(wrong, math.inf)
             yield apart
 
+    def _wide(self, tensor: Any) -> Any:
+        return tensor if tensor.element_size() > 4 and tensor.dtype.is_signed else tensor.to(self.dtype)
+
     def _apart(self, one: Any, other: Any) -> Any:
-        return (one != other).to(self.dtype) if self.labels else (one - other).abs_()
+        if self.floats:
+            return (one - other).abs_()
+        unequal = (one != other).double()  # Float64 cannot tell large hashes or timestamps apart.
+        return unequal if self.labels else (one.double() - other.double()).abs_().maximum(unequal)
 
     def _movements(self, moved: Any, centre: Any) -> Iterator[tuple[Any, Any, Any]]:
         """Yields chunks of `sizes`, of how far each finite element moved, and of where it was."""
         for sizes, *values in chunks(self.sizes, moved, centre):
-            now, before = (x.to(torch.promote_types(x.dtype, self.dtype)) for x in values)
+            now, before = map(self._wide, values)
             yield sizes, self._apart(now, before).to(self.dtype).nan_to_num_(0, 0), before
 
     def weigh(self, moved: Any, centre: Any, allowance: Allowance, *, sudden: bool = False) -> Magnitude:
@@ -161,9 +167,11 @@ def _flushed(tiny: float) -> float:
 
 
 def _wrongly_non_finite(actual: Any, expected: Any, exact: Any) -> Any:
-    """Marks wrong NaNs and infinities. Where eager itself overflows, or nearly, either answer will do."""
+    """Marks wrong NaNs and infinities. Where eager overflows any answer will do, and where it nearly does, overflow."""
     limit, half = torch.finfo(expected.dtype).max, torch.finfo(torch.float16).max
     expected = expected.to(actual.dtype)
     size = expected.abs()
     near_overflow = size.isfinite() & ((size > limit / 2) | ((size > 0.99 * half) & (size <= half)))
-    return (kinds(expected) == kinds(exact)) & ~near_overflow & (kinds(actual) != kinds(expected))
+    # The float8 types that have no infinity overflow to NaN.
+    overflowed = near_overflow & ((actual == expected * math.inf) | (limit < half / 2))
+    return (kinds(expected) == kinds(exact)) & ~overflowed & (kinds(actual) != kinds(expected))

@@ -14,6 +14,8 @@ from torchblame.target.compare.trials.nudging import epsilon
 _MASK_SIZE = 1e4
 _LEAST_SQUARED = 1e-15
 """The square of anything much smaller is lost in float32."""
+_BY_CHANCE = 2
+"""So many elements count as spoiled in any value, since a few lie near zero by chance."""
 
 
 def precision_of(dtypes: Iterable[Any]) -> Precision:
@@ -81,6 +83,8 @@ class Gap:
     """Whether NaN and infinity lie in different places. The figures are about the other elements."""
     excess: float = 0.0
     """The most by which an element differs beyond its own last digit, relative to the root mean square."""
+    spoiled: float = 0.0
+    """The share of the elements that differ in half of their own digits, which shows small ones beside large ones."""
 
 
 def gap(actual: Any, expected: Any) -> Gap:
@@ -91,7 +95,7 @@ def gap(actual: Any, expected: Any) -> Gap:
     if not expected.numel():
         return Gap(0.0, 0.0)
     digit, count = epsilon(expected.dtype), math.sqrt(expected.numel())
-    errors, sizes, peaks, tops, excesses = zip(
+    errors, sizes, peaks, tops, excesses, spoiled = zip(
         *(_figures(a, b, digit) for a, b in pieces(actual, expected)), strict=True
     )
     error, scale = Magnitude(math.hypot(*errors) / count, max(peaks)), Magnitude(math.hypot(*sizes) / count, max(tops))
@@ -101,17 +105,19 @@ def gap(actual: Any, expected: Any) -> Gap:
     if not (math.isfinite(error.rms) and error.peak > _LEAST_SQUARED and _LEAST_SQUARED < scale.peak < _MASK_SIZE):
         kept, non_finite = measurable(actual, expected), not same_kinds(actual, expected)
         error, scale = size_of_difference(actual, expected, kept), size_of(expected, kept)
-    return Gap(error.peak, error.relative_to(scale), non_finite, max(0.0, *excesses) / (scale.rms or 1.0))
+    excess, share = max(0.0, *excesses) / (scale.rms or 1.0), (sum(spoiled) + _BY_CHANCE) / expected.numel()
+    return Gap(error.peak, error.relative_to(scale), non_finite, excess, share)
 
 
 def _figures(actual: Any, expected: Any, digit: float) -> Any:
-    """Returns the norms of the error and of the value, their peaks, and the peak of the error beyond last digits.
+    """Returns the norms of the error and of the value, their peaks, the excess and how many elements are spoiled.
 
     This runs for every result of every call, so it takes few ops and waits for a device once.
     """
     error, size, norm = (actual - expected).abs_(), expected.abs(), torch.linalg.vector_norm
     figures = norm(error), norm(size), error.max(), size.max()
-    return torch.stack([*figures, error.sub_(size, alpha=digit).nan_to_num_(0).max()]).tolist()
+    excess = error.sub_(size, alpha=digit).nan_to_num_(0).max()
+    return torch.stack([*figures, excess, error.gt_(size.mul_(math.sqrt(digit))).sum()]).tolist()
 
 
 def size_of(tensor: Any, kept: Any = None) -> Magnitude:

@@ -17,14 +17,16 @@ class UsualNoise:
         usual = self._usual.get(value, Gap(0.0, 0.0))
         if usual.relative >= _SMALL and gap.absolute > _HEADROOM * usual.absolute:
             return False
-        # The excess is that of one element, and varies more.
-        return gap.relative <= _HEADROOM * usual.relative and gap.excess <= 2 * _HEADROOM * usual.excess
+        # These come from a few elements, and vary more.
+        few = gap.excess <= 2 * _HEADROOM * usual.excess and gap.spoiled <= 2 * _HEADROOM * usual.spoiled
+        return few and gap.relative <= _HEADROOM * usual.relative
 
     def expect(self, value: Value, gap: Gap) -> None:
         """Notes rounding that comes with the dtype or the formula, and so with every call."""
         usual = self._usual.get(value, gap)
         absolute, relative = max(usual.absolute, gap.absolute), max(usual.relative, gap.relative)
-        self._usual[value] = Gap(absolute, relative, excess=max(usual.excess, gap.excess))
+        excess, spoiled = max(usual.excess, gap.excess), max(usual.spoiled, gap.spoiled)
+        self._usual[value] = Gap(absolute, relative, excess=excess, spoiled=spoiled)
 
     def observe(self, value: Value, gap: Gap, turn: int) -> None:
         """Notes rounding that may be an accident of these inputs. It counts if it comes on two turns running."""

@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from torchblame.target.compare.copies.chunks import chunks
 from torchblame.target.compare.copies.snapshots import is_plain, memory_of
@@ -59,18 +59,25 @@ class Nudged(Interceptor):
         accuracy = accuracy_of(op)
         if accuracy is Accuracy.EXACT or _only_moves(op, args, kwargs):
             return op(*args, **kwargs)
-        terms = 1
+        if op is torch.ops.aten._foreach_norm.Scalar:  # Each norm is a sum of its own.
+            return [self.run(torch.ops.aten.linalg_vector_norm.default, (x, *args[1:]), kwargs) for x in args[0]]
+        terms, round_too = 1, saturates(op)
         if (place := _inner_operand(op, args)) is not None:
             operand, terms = args[place], summation.terms(op, args, kwargs, args[place])
             args = (*args[:place], self._nudged_operand(op, operand, terms), *args[place + 1 :])
+            # A sum of inexact terms is round only by luck.
+            round_too = round_too or (terms > 1 and not torch.equal(args[place], operand))
         result = op(*args, **kwargs)
+        if op.namespace != "aten":  # A custom op may hand out a tensor that it keeps, such as a cached table.
+            given = storages_of([args, kwargs])
+            result = tree_map(lambda leaf: leaf.clone() if _is_new(leaf, given) else leaf, result)
         for tensor in _written(op, args, kwargs, result):
             inside = 0.0 if place is None else summation.error_of_result(op, terms, operand, tensor)
             inside += _APPROXIMATION if is_approximated(op) else 0.0
             size = self.step * epsilon(tensor.dtype) + inside * _computed_in(tensor.dtype)
-            self.nudge(tensor, size, accuracy, round_too=saturates(op))
+            self.nudge(tensor, size, accuracy, round_too=round_too)
         for tensor in _running_statistics(op, args, kwargs):
-            inside = _APPROXIMATION + summation.error_of_term(terms) * argument(op, args, kwargs, "momentum")
+            inside = _APPROXIMATION + summation.error_of_term(terms) * _momentum(op, args, kwargs)
             self.nudge(tensor, self.step * epsilon(tensor.dtype) + inside * _computed_in(tensor.dtype), accuracy)
         return result
 
@@ -152,16 +159,27 @@ def _inner_operand(op: Any, args: tuple[Any, ...]) -> int | None:
 def _written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> list[Any]:
     """Returns the tensors that the op made or says that it writes to. Any other may be the program's own memory."""
     given = storages_of([args, kwargs])
-    made = [leaf for leaf in tree_leaves(result) if _can_be_nudged(leaf) and not storages_of([leaf]) & given]
+    made = [leaf for leaf in tree_leaves(result) if _is_new(leaf, given)]
     names = [each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
     names = [name for name in names if name not in _STATISTICS]
     changed = [leaf for name in names for leaf in tree_leaves(argument(op, args, kwargs, name)) if _can_be_nudged(leaf)]
     return [tensor for tensor in (*made, *changed) if not _overlaps_itself(tensor)]
 
 
+def _is_new(value: Any, given: set[Any]) -> bool:
+    return _can_be_nudged(value) and not storages_of([value]) & given
+
+
+def _momentum(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Returns batch norm's momentum, for which cuDNN has another name."""
+    return argument(op, args, kwargs, "momentum") or argument(op, args, kwargs, "exponential_average_factor")
+
+
 def _running_statistics(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """Returns the buffers that batch norm has updated. Only their change holds the error of a sum."""
-    if not (argument(op, args, kwargs, "training") and argument(op, args, kwargs, "momentum")):
+    if base_name(op).endswith("_functional") or not (
+        argument(op, args, kwargs, "training") and _momentum(op, args, kwargs)
+    ):
         return []
     return list(filter(_can_be_nudged, (argument(op, args, kwargs, name) for name in _STATISTICS)))
 
