@@ -286,3 +286,25 @@ def test_jitter_passes_over_float8():
     x = torch.randn(64)
     compiled = torch.compile(lambda x: x.to(torch.float8_e4m3fn), backend=jittered(lambda gm, _: gm.forward, 1e-7))
     assert torch.equal(compiled(x).float(), x.to(torch.float8_e4m3fn).float())
+
+
+@pytest.mark.parametrize(
+    ("residuals", "swap"),
+    [
+        (lambda x, w: torch.mv(x, w) - 144, {torch.mv: lambda x, w: (x * w).flip(1).sum(1)}),
+        (lambda x, w: torch.mul(x[:, 0], x[:, 1]) - 2, {torch.mul: lambda a, b: (a * 3) * (b / 3)}),
+    ],
+)
+def test_a_product_that_is_round_by_luck_is_not_exact(bench, residuals, swap):
+    bench.compile(residuals, swap)(1 + torch.rand(100_000, 64), 1 + torch.rand(64))
+    bench.assert_clean()
+
+
+def test_a_result_that_agrees_with_float64_is_right_however_far_off_eager_is(bench):
+    def centred(x):
+        return (x + 50).mean(1) - 50
+
+    compiled = bench.compile(centred, inner=lambda gm, _: lambda x: (centred(x.float()).bfloat16(),))
+    compiled(torch.randn(6000, 64, dtype=torch.bfloat16))
+    bench.assert_clean()
+    assert bench.tally.worst_rounding.eager_error > 0.1

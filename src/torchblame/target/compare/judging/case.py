@@ -27,7 +27,7 @@ _NARROW_ELEMENT = 8
 _FLIPPED = Allowance(overall=1.25, peak=2, element=30)
 """Such a run flips every close call, and compiled code only some."""
 _DOUBTFUL = 0.1
-"""If eager is further than this from float64, the reference may be what is wrong."""
+"""If both eager and compiled code are further than this from float64, the reference may be what is wrong."""
 ALL_NOISE = 0.5
 """A value with this much error has no digit left to compare."""
 _BEYOND_DOUBT = 10
@@ -74,7 +74,7 @@ class Case:
         self.scale = size_of(suspect.expected, measurable(suspect.actual, suspect.expected)) if self.floats else None
         self.exact: Any = None
         self.centre: Any = None
-        """What the nudged runs are measured from: float64 if eager is close to it, and else eager."""
+        """What the nudged runs are measured from: float64 if either result is close to it, and else eager."""
         self.compiled_error: float | None = None
         self.eager_error: float | None = None
         self.unsteady = False
@@ -105,7 +105,7 @@ class Case:
         self.compiled_error, self.eager_error = _errors(actual, expected, exact)
         labels = ranked and not self.floats and expected.element_size() >= 4
         self.discrepancy = Discrepancy(actual, expected, exact, labels=labels)
-        trusted = self.eager_error <= _DOUBTFUL or not self.floats
+        trusted = min(self.eager_error, self.compiled_error) <= _DOUBTFUL or not self.floats
         if trusted:
             self.discrepancy.weigh(expected, exact, self._fitted(_EAGER))
         is_large = self.floats and expected.element_size() <= 4 and exact.numel() > CHUNK

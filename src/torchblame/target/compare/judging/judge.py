@@ -15,6 +15,8 @@ from torchblame.target.compare.trials.recording import Recording
 
 _QUICK, _FEW, _MOST = 2, 4, 12
 """Nudged runs: before float64 is asked, before a gross difference is a fault, and before a slight one is."""
+_FULL = 3
+"""Further runs that move every inexact value, for elements that are left over when the whole is explained."""
 
 Trial = Nudged | FlippedCloseCalls
 Evaluate = Callable[[Any], list[Any]]
@@ -89,6 +91,9 @@ def _trials(cases: list[Case], recording: Recording | None, arithmetic: Arithmet
             yield from (FlippedCloseCalls(recording, 1), FlippedCloseCalls(recording, -1))
         elif recording and recording.margins and turn >= _FEW - 1:
             yield FlippedCloseCalls(recording, 0, turn)
+    for turn in range(_MOST, _MOST + _FULL):
+        if any(not case.ruling and case.discrepancy.overall <= 1 for case in cases):
+            yield Nudged(turn, arithmetic.products, fully=True)
 
 
 def _weigh(cases: list[Case], trial: Trial, values: list[Any]) -> None:

@@ -48,9 +48,13 @@ def epsilon(dtype: Any) -> float:
 
 
 class Nudged(Interceptor):
-    def __init__(self, seed: int, products: float = 0.0, strength: float = 1.0) -> None:
-        """`products` is the epsilon at which float32 matrices may be multiplied, if that is coarser than their own."""
+    def __init__(self, seed: int, products: float = 0.0, strength: float = 1.0, *, fully: bool = False) -> None:
+        """`products` is the epsilon at which float32 matrices may be multiplied, if that is coarser than their own.
+
+        With `fully`, each value moves as far as it may, up or down. Otherwise many fall back to where they were.
+        """
         super().__init__()
+        self.fully = fully
         self.chance, self.products, self.step = random.Random(seed), products, strength * _STEP
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -66,7 +70,7 @@ class Nudged(Interceptor):
             operand, terms = args[place], summation.terms(op, args, kwargs, args[place])
             args = (*args[:place], self._nudged_operand(op, operand, terms), *args[place + 1 :])
             # A sum of inexact terms is round only by luck.
-            round_too = round_too or (terms > 1 and not torch.equal(args[place], operand))
+            round_too = round_too or ((terms > 1 or multiplies(op)) and not torch.equal(args[place], operand))
         result = op(*args, **kwargs)
         if op.namespace != "aten":  # A custom op may hand out a tensor that it keeps, such as a cached table.
             given = storages_of([args, kwargs])
@@ -94,21 +98,33 @@ class Nudged(Interceptor):
         """Moves the elements in place, equal ones alike, and none across 0 or past 1. `size` is relative."""
         if tensor.is_complex():
             tensor, accuracy = torch.view_as_real(tensor), Accuracy.TYPICAL
-        digits = -int(math.log2(torch.finfo(tensor.dtype).eps))
-        whole, stored, width = (torch.int64, 52, 64) if tensor.dtype is torch.float64 else (torch.int32, 23, 32)
-        last_third = (1 << stored - digits + digits // 3 + 1) - 1
+        whole, width = (torch.int64, 64) if tensor.dtype is torch.float64 else (torch.int32, 32)
         scrambler = self.chance.getrandbits(width - 1) | 1
         for (piece,) in chunks(tensor):
             values = piece if piece.element_size() >= 4 else piece.float()
             bits, own = values.view(whole), values.abs()
             reach = _reach(own.nan_to_num(0, 0), size, accuracy, _computed_in(tensor.dtype))
             chance = (bits * scrambler).to(values.dtype).div_(2.0 ** (width - 1))
-            moved = torch.addcmul(own, chance, reach).abs_()
+            moved = torch.addcmul(own, chance.sign_() if self.fully else chance, reach).abs_()
             moved = torch.where(own <= 1, moved.clamp(max=1), moved).copysign_(values)
             stays = own == 0
             if not round_too:  # What is left after cancelling has few digits too, but is not exact.
-                stays |= ((bits & last_third) == 0) & (own * (_CANCELLED * size) > reach)
+                stays |= _is_round(bits, own, tensor.dtype) & (own * (_CANCELLED * size) > reach)
             piece.copy_(torch.where(stays, values, moved))
+
+
+def _is_round(bits: Any, own: Any, dtype: Any) -> Any:
+    """Marks the numbers whose last third of digits is zero, or two thirds where most of the others are not round.
+
+    One float32 in 256 passes the first test by luck, and would have no excuse in any run.
+    """
+    digits = -int(math.log2(torch.finfo(dtype).eps))
+    third = digits // 3 + 1
+    if dtype.itemsize < 4:  # Its bits are those of a float32.
+        return (bits & (1 << 23 - digits + third) - 1) == 0
+    last = bits & (1 << third) - 1
+    is_usual = 2 * last.count_nonzero() <= own.count_nonzero()
+    return torch.where(is_usual, last, bits & (1 << 2 * third) - 1) == 0
 
 
 def _reach(own: Any, size: float, accuracy: Accuracy, digit_of_one: float) -> Any:
