@@ -308,3 +308,23 @@ def test_a_result_that_agrees_with_float64_is_right_however_far_off_eager_is(ben
     compiled(torch.randn(6000, 64, dtype=torch.bfloat16))
     bench.assert_clean()
     assert bench.tally.worst_rounding.eager_error > 0.1
+
+
+@pytest.mark.parametrize(
+    "shares",
+    [lambda votes: votes.mean(0), lambda votes: votes[0] * 1.3 + 0.1, lambda votes: votes[0] / votes[0].sum(1, True)],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_whole_numbers_that_are_scaled_alike_still_tie(bench, shares, dtype):
+    votes = torch.randint(1, 3, (7, 4, 12), dtype=dtype)
+    votes[:, :, 5] = votes[:, :, 2] = 3
+    bench.compile(lambda votes: torch.argmax(shares(votes), 1), {torch.argmax: last_argmax})(votes)
+    assert bench.fault.compiled_error == 1
+
+
+def test_whole_numbers_that_are_scaled_differently_may_not_tie(bench):
+    counts = torch.tensor([[1.0, 5.0], [3.0, 15.0], [7.0, 35.0]])
+    compiled = bench.compile(lambda a, b: torch.argmax(a / b, 1), {torch.argmax: last_argmax})
+    compiled(counts, torch.tensor([11.0, 55.0]))
+    bench.assert_clean()
+    assert bench.tally.worst_rounding.distance == 1

@@ -16,6 +16,7 @@ from torchblame.target.compare.trials.accuracy import Accuracy, accuracy_of, is_
 from torchblame.target.compare.trials.jumps import Jump, jump_of
 from torchblame.target.compare.trials.margins import margin_of
 from torchblame.target.compare.trials.recording import Recording
+from torchblame.target.compare.trials.ties import FirmTies
 
 
 def _widen(value: Any) -> Any:
@@ -85,6 +86,11 @@ class FlippedCloseCalls(Float64):
         self.direction, self.generator = direction, torch.Generator().manual_seed(seed)
         self.cascades = False
         """Whether a flip moved the operand of a later jump further than rounding does."""
+        self.ties = FirmTies()
+
+    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = super().run(op, args, kwargs)
+        return self.ties.follow(op, args, kwargs, result) if self.recording.ranks and op.namespace == "aten" else result
 
     def decide(self, site: Site, jump: Jump) -> Any:
         margin, first = self.recording.margins[site], jump.operands[0]

@@ -36,7 +36,7 @@ _GRIDS = {"grid_sampler_2d_backward": 2, "grid_sampler_3d_backward": 2}
 _ORDERINGS = (
     *("argmax", "argmin", "max", "min", "sort", "topk", "kthvalue", "median", "nanmedian", "cummax", "cummin"),
 )
-_FIRST_WINS = ("argmax", "argmin", "max", "min")
+FIRST_WINS = ("argmax", "argmin", "max", "min")
 """For these torch documents which of several equal values is chosen."""
 _POOLS = {
     "max_pool2d_with_indices": 2,
@@ -143,7 +143,7 @@ def _reorder(jump: Jump, margin: Any, direction: Any) -> Any:
     """
     (x,) = jump.operands
     dim, stable = (argument(jump.op, jump.args, jump.kwargs, name) for name in ("dim", "stable"))
-    ties_are_open = not (stable or base_name(jump.op) in _FIRST_WINS)
+    ties_are_open = not (stable or base_name(jump.op) in FIRST_WINS)
     if not (ties_are_open or margin.any()):
         return jump.run()
     wide = x.double()
