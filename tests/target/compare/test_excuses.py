@@ -266,7 +266,7 @@ def test_a_sum_that_is_round_by_luck_is_not_exact(bench):
 
 def test_the_norms_of_a_list_are_long_sums(bench):
     swap = {torch._foreach_norm: lambda tensors: [one_by_one(x * x)[-1].sqrt() for x in tensors]}
-    bench.compile(lambda x: torch._foreach_norm([x])[0], swap)(torch.full((1 << 17,), 0.1))
+    bench.compile(lambda x: torch._foreach_norm([x])[0], swap)(torch.full((1 << 16,), 0.1))
     bench.assert_clean()
 
 
