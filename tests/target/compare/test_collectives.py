@@ -114,7 +114,9 @@ def on_two_ranks(runs):
 
 
 def assert_healthy(run, found):
-    assert (found["fault"], found["undecided"], found["obstacles"]) == (None, None, []), run
+    # Finite differences would move one rank alone.
+    obstacles = ["NO_SLOPE"] if run[0] == "dropout" else []
+    assert (found["fault"], found["undecided"], found["obstacles"]) == (None, None, obstacles), run
     assert found["compared"][0] == found["compared"][1] >= 2, run
 
 
