@@ -43,6 +43,12 @@ def test_a_wrong_output(bench, wrong, aspect):
     assert (str(bench.fault.value), bench.fault.aspect) == ("output 0", aspect)
 
 
+def test_an_output_that_requires_grad_but_is_cut_off_from_the_inputs(bench):
+    cut_off = {torch.tanh: lambda x: x.tanh().detach().requires_grad_()}
+    bench.compile(squash, cut_off)(torch.randn(8, requires_grad=True))
+    assert (str(bench.fault.value), bench.fault.aspect) == ("output 0", DifferenceKind.REQUIRES_GRAD)
+
+
 def test_a_late_fault_is_told_once_with_its_call_and_figures(bench):
     compiled = bench.compile(squash, {torch.tanh: lambda x: x.clamp(min=-1).tanh()})
     for sign in (1, 1, -1, -1):

@@ -37,12 +37,21 @@ def mismatches(compiled: Run, eager: Run, values: Sequence[Value]) -> Iterator[S
             if got != wanted and not (aspect is DifferenceKind.REQUIRES_GRAD and entangled and got):
                 yield StructuralDifference(values[index], aspect, f"compiled {got}, eager {wanted}", index)
                 break
+        else:
+            if index < len(eager.outputs) and _lost_its_history(actual, expected):
+                detail = "compiled it is a leaf, so no gradient flows back from it"
+                yield StructuralDifference(values[index], DifferenceKind.REQUIRES_GRAD, detail, index)
     for first, second in sorted(mine ^ theirs):
         if first < len(eager.outputs):
             other = values[second] if values[second].role is ValueRole.OUTPUT else f"input {values[second].name}"
             lost = (first, second) in theirs
             detail = f"it overlaps {other} only {'in eager' if lost else 'when compiled'}"
             yield StructuralDifference(values[first], DifferenceKind.ALIASING, detail, lost_alias=lost)
+
+
+def _lost_its_history(actual: Any, expected: Any) -> bool:
+    """Whether a result is cut off from the inputs. No backward would reach the call, to have its gradients compared."""
+    return isinstance(expected, torch.Tensor) and expected.grad_fn is not None and actual.grad_fn is None
 
 
 def _traits(value: Any) -> list[tuple[DifferenceKind, Any]]:
