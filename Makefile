@@ -7,18 +7,22 @@ VENV ?= .venv-$(TORCH)
 # The command that installs into $(VENV). With uv: INSTALL='uv pip install --python $(VENV)'
 INSTALL ?= $(VENV)/bin/python -m pip install --quiet --no-compile
 BIN := $(VENV)/bin
+# A CUDA build of torch brings its own Triton. A CPU build needs the one that goes with it.
+TRITON_2.13.0 := 'triton==3.7.1; sys_platform == "linux"'
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: demo test test-all lint test-hooks corpus benchmark mutation
+.PHONY: demo test test-all lint test-hooks test-gpu corpus benchmark mutation
 
 demo: $(VENV)/.ready
 	$(BIN)/torchblame demo
 
 test: lint
 	$(PYTEST) -rfEs -m 'not slow'
+	$(PYTEST) -rfEs -m 'not slow' tests/on_triton
 
 test-all: lint
 	$(PYTEST) -rfEs
+	$(PYTEST) -rfEs tests/on_triton
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
@@ -28,9 +32,10 @@ lint: $(VENV)/.ready
 
 test-hooks: $(VENV)/.ready
 	$(PYTEST) -m hooks
+	$(PYTEST) -m hooks tests/on_triton
 
 corpus: $(VENV)/.ready-for-jobs
-	$(BIN)/python corpus/check.py corpus/planted/*.py corpus/real/*.py corpus/verdicts/*.py corpus/misses/*.py corpus/inside/*.py corpus/jobs/*.py
+	$(BIN)/python corpus/check.py corpus/planted/*.py corpus/real/*.py corpus/verdicts/*.py corpus/misses/*.py corpus/inside/*.py corpus/triton/*.py corpus/jobs/*.py
 
 benchmark: $(VENV)/.ready-for-jobs
 	$(BIN)/python benchmarks/bisector.py
@@ -49,5 +54,5 @@ $(VENV)/.ready-for-jobs: $(VENV)/.ready
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) torch==$(TORCH) --editable '.[$(EXTRA)]'
+	$(INSTALL) torch==$(TORCH) $(TRITON_$(TORCH)) --editable '.[$(EXTRA)]'
 	touch $@

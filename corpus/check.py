@@ -7,6 +7,7 @@ import argparse
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,8 @@ TOP = 3
 """How many culprits, and how many lines of each, a reader looks at."""
 MOST_OPS, MOST_LINES = 8, 50
 WRONG = "WRONG CULPRIT"
+HELPERS = ("triton_on_cpu",)
+"""Modules that lie beside the cases which import them."""
 
 
 def truth_of(case: Path) -> dict[str, Any]:
@@ -78,6 +81,8 @@ def check(case: Path, options: argparse.Namespace, work: Path, cache: Path) -> b
     (folder / case.name).write_text(
         text.replace("torch.testing.assert_close", "(lambda *_, **__: 0)") if options.silent else text
     )
+    for name in truth_of(case).get("needs", []):
+        shutil.copy(case.with_name(name), folder)
     flags = [*truth_of(case).get("options", []), *["--culprit-only"] * (not options.whole)]
     command = [sys.executable, "-m", "torchblame", "run", *flags, case.name]
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(cache)}
@@ -103,6 +108,7 @@ def main() -> int:
     parser.add_argument("--at-once", type=int, default=1, metavar="N", help="how many to diagnose at once")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="a new folder in which to leave the results")
     options = parser.parse_args()
+    options.cases = [case for case in options.cases if case.stem not in HELPERS]
     with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(options.at_once) as threads:
         # Anyone who meets a bug has compiled before, so that the cache knows what the CPU can do.
         cache, work = Path(temporary, "cache"), options.keep or Path(temporary, "work")
