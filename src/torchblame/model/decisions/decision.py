@@ -31,6 +31,8 @@ class Decision(Struct, frozen=True, omit_defaults=True):
     """Whether it is made by a Python-dispatcher kernel, which tracing uses in place of the C++ one."""
     advice: tuple[str, ...] = ()
     """What the user can change in their program."""
+    choices: tuple[str, ...] = ()
+    """If autotuning made it, all that it could choose from. Each ends the id of a decision of its own."""
 
 
 def titled(kind: Kind, name: str) -> str:
@@ -58,6 +60,15 @@ def graph_in(id: str) -> str | None:
 def steps_in(id: str) -> list[str]:
     """Words of the id, among which are the names of the ops of Dynamo's graph that the decision comes from."""
     return re.findall(r"(?<=[/+])\w+(?=/)", id)
+
+
+def choice_in(id: str) -> str:
+    return id.rpartition("/")[2]
+
+
+def choice_id(id: str, choice: str) -> str:
+    """Returns the id of another choice for the same kernel."""
+    return f"{id.rpartition('/')[0]}/{choice}"
 
 
 def namesakes_id(decision: Decision) -> str:

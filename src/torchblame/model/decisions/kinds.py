@@ -43,9 +43,15 @@ class Kind(str, Enum):
     PASS = "pass"
     PATTERN = "pattern"
     LOWERING = "lowering"
+    TEMPLATE = "template"
     VECTORIZATION = "vectorization"
     FUSION = "fusion"
     INPLACE = "inplace"
+    REDUCTION = "reduction"
+    TILING = "tiling"
+    INDEXING = "indexing"
+    BLOCK_PTR = "block_ptr"
+    LAUNCH_CONFIG = "launch_config"
     BUFFER_REUSE = "buffer_reuse"
     FALLBACK = "fallback"
     CUDAGRAPHS = "cudagraphs"
@@ -83,6 +89,8 @@ class Trait(Flag):
     """It decides how the ops of a kernel are computed. Several that fail only together usually share a cause."""
     SHAPES_LOOPS = auto()
     """It decides the form of a kernel's loops, and has the lines of all the ops in them."""
+    ONE_OF_SEVERAL = auto()
+    """It is one of several ways to make a kernel, and switching it off picks another that may be no safer."""
     PLACES_DATA = auto()
     """It decides which memory a kernel is given, and changes no kernel."""
     BREAKS_GRAPHS = auto()
@@ -173,6 +181,9 @@ _NO_REUSE = Recipe(
 )
 _CHANGED = "fails as it is; passes with only {these} changed"
 _REWRITE = Trait.NAMESAKES | Trait.FEEDS
+_FORM = Trait.ONE_OF_SEVERAL | Trait.SHAPES_LOOPS | Trait.NAMESAKES
+_IN_ANOTHER_FORM = "the kernel fails in this form; the same ops pass in the other, with only {these}{alike} changed"
+_WITH_ANOTHER = "the kernel fails with this choice; it passes when autotuning is left only those that are right"
 _CONFIGURATION = Trait.CONFIGURES | Trait.SAME_IN_ANY_GRAPH
 
 # In the order in which the compiler makes them.
@@ -241,9 +252,22 @@ KINDS = {
         traits=Trait.NAMESAKES | Trait.NAMED_AFTER_OP | Trait.COMPUTES_OPS,
         plain_torch=_FALL_BACK,
     ),
+    Kind.TEMPLATE: KindRow(
+        "template {}, which autotuning chose",
+        Stage.INDUCTOR,
+        traits=_FORM,
+        proof=_WITH_ANOTHER,
+    ),
     Kind.VECTORIZATION: KindRow("{}", Stage.INDUCTOR, "vectorization", Lines.OF_LOOP, traits=Trait.SHAPES_LOOPS),
     Kind.FUSION: KindRow("{}", Stage.INDUCTOR, "fusions", traits=Trait.SHAPES_LOOPS),
     Kind.INPLACE: KindRow("{}", Stage.INDUCTOR, "in-place reuse", Lines.OF_LOOP, traits=Trait.SHAPES_LOOPS),
+    Kind.REDUCTION: KindRow("{}", Stage.INDUCTOR, None, Lines.OF_LOOP, traits=_FORM, proof=_IN_ANOTHER_FORM),
+    Kind.TILING: KindRow("{}", Stage.INDUCTOR, None, Lines.OF_LOOP, traits=_FORM, proof=_IN_ANOTHER_FORM),
+    Kind.INDEXING: KindRow("{}", Stage.INDUCTOR, None, Lines.OF_LOOP, traits=_FORM, proof=_IN_ANOTHER_FORM),
+    Kind.BLOCK_PTR: KindRow("{}", Stage.INDUCTOR, None, Lines.OF_LOOP, traits=_FORM, proof=_IN_ANOTHER_FORM),
+    Kind.LAUNCH_CONFIG: KindRow(
+        "{}, which autotuning chose", Stage.INDUCTOR, None, Lines.OF_LOOP, traits=_FORM, proof=_WITH_ANOTHER
+    ),
     Kind.BUFFER_REUSE: KindRow(
         "{}",
         Stage.INDUCTOR,

@@ -4,6 +4,7 @@ Hooks are not part of torch's cache keys, so a graph compiled under a plan must 
 run could find it. Built kernels are keyed by their whole source, so probes can share those.
 """
 
+import functools
 import glob
 import os
 import shutil
@@ -27,6 +28,8 @@ _GRAPH_CACHES = (
     ("torch._inductor.codecache", "FxGraphCache", "fxgraph"),
 )
 """The module, the class and the folder of each."""
+_TIMINGS, _WINNERS = ("cache/*", "??/*.kernel_perf"), "??/*.best_config"
+"""The files that hold the times of templates and of fused epilogues, and each kernel's launch configuration."""
 _IN_THE_KEYS = Setting("functorch.enable_remote_autograd_cache", False)
 """A setting that is in torch's cache keys: even turning its None into False would hide the user's entries."""
 # These would write outside the output folder.
@@ -47,6 +50,10 @@ def hook(board: Switchboard, places: Places) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(_compiling_into(places.kernels))
         stack.enter_context(borrowing_kernels(theirs if as_it_is else Path(places.first_kernels), links=as_it_is))
+        with suppress(UnavailableError):
+            stack.enter_context(
+                _borrowing_timings(theirs if as_it_is else Path(places.first_kernels), places, as_it_is)
+            )
         for setting in _SHARED_STORES:
             with suppress(UnavailableError):
                 if setting != _IN_THE_KEYS or current(setting) or not as_it_is:
@@ -113,6 +120,29 @@ def borrowing_kernels(source: Path, *, links: bool) -> Patch:
         return found
 
     return wrapped("torch._inductor.codecache:get_path", get_path)
+
+
+@patches
+def _borrowing_timings(source: Path, places: Places, with_winners: bool) -> Iterator[Patch]:
+    """Copies what autotuning has measured into this probe's folder, before the first kernel that could use it.
+
+    Compile workers read these files, and no hook reaches them. Other probes get their winners from `winners.py`.
+    """
+
+    @functools.cache
+    def copy() -> None:
+        for pattern in (*_TIMINGS, *([_WINNERS] if with_winners else [])):
+            for file in source.glob(pattern):
+                if not (ours := places.kernels / file.relative_to(source)).exists():
+                    with suppress(OSError):
+                        resolve("torch._inductor.codecache:write_atomic")(str(ours), file.read_bytes(), make_dirs=True)
+
+    def copy_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        copy()
+        return original(*args, **kwargs)
+
+    yield wrapped("torch._inductor.async_compile:AsyncCompile.triton", copy_first)
+    yield wrapped("torch._inductor.codecache:PersistentCache.lookup", copy_first)
 
 
 @patches

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import torch
 
@@ -26,6 +27,7 @@ from torchblame.target.decisions.inductor import (
 )
 from torchblame.target.decisions.limits import outputs
 from torchblame.target.decisions.switchboard import Adapt, Switchboard
+from torchblame.target.decisions.triton import forms, launches, templates, winners
 from torchblame.target.errors import unbacked
 from torchblame.target.frontends import torch_compile
 from torchblame.target.patching import Patch, UnavailableError
@@ -44,9 +46,12 @@ DECISION_HOOKS: dict[str, Callable[[Switchboard], Patch]] = {
     "passes": passes.hook,
     "patterns": patterns.hook,
     "lowerings": lowerings.hook,
+    "templates": templates.hook,
     "vectorization": vectorization.hook,
     "fusions": fusions.hook,
     "in-place reuse": inplace.hook,
+    "the forms of Triton kernels": forms.hook,
+    "launch configurations": launches.hook,
     "reuse of buffers": reuse.hook,
     "results of fallbacks": fallbacks.hook,
     "reading the buffers between kernels": kernels.hook,
@@ -58,6 +63,7 @@ def in_force(
     plan: Plan, places: Places, emit: Callable[[Event], None], adapt: Adapt | None = None
 ) -> Iterator[Switchboard]:
     board = Switchboard(plan, emit, adapt)
+    board.winners, board.may_tune = Path(places.first_kernels, "winners"), False
     emit(Hooked(str(torch.__version__)))
     with ExitStack() as stack:
         try:
@@ -66,7 +72,8 @@ def in_force(
                 stack.enter_context(essential(board))
         except UnavailableError as error:
             emit(Void(f"torchblame cannot steer this torch: {error}"))
-        for observer in (unbacked.noting_lines(), outputs.hook(board), discovery.hook(board)):
+        tuning = [winners.recording(winners.Winners(board.winners))] if plan.is_undisturbed else []
+        for observer in (unbacked.noting_lines(), outputs.hook(board), discovery.hook(board), *tuning):
             try:
                 stack.enter_context(observer)
             except UnavailableError as error:

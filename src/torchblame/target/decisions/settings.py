@@ -49,15 +49,28 @@ def offer(board: Switchboard, options: Mapping[str, Any], devices: tuple[str, ..
     for decision in changed.values():
         if decision.id not in board.plan.off:
             board.meet(decision)
+    unused = _unused_back_ends(options, devices)
     for setting in SETTINGS:
         if not _exists(setting):
             board.emit(Unavailable(f"the setting {setting.name}", is_setting=True))
             continue
         own = options.get(setting.entry, current(setting)) if setting.namespace == "inductor" else current(setting)
-        # Triton's settings mean nothing on the CPU, but a script that sets one there shows that it cares.
-        idle = setting.entry.startswith("triton.") and set(devices) == {"cpu"} and setting.entry not in options
+        # A script that sets what its back end ignores shows that it cares.
+        idle = setting.entry.startswith(unused) and setting.entry not in options
         if own != setting.value and not idle and setting.id not in (*board.plan.off, *changed):
             board.meet(setting.decision())
+
+
+def _unused_back_ends(options: Mapping[str, Any], devices: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns how the settings of each back end begin that cannot get a kernel of this graph."""
+
+    def back_end(device: str) -> object:
+        name = f"{device}_backend"
+        return options.get(name, getattr(resolve(NAMESPACES["inductor"]), name, "triton"))
+
+    # A graph with no tensor among its inputs may make them on any device, and any graph may have scalars on the CPU.
+    has_triton = not devices or "triton" in map(back_end, {"cpu", *devices})
+    return (*(() if has_triton else ("triton.",)), *(() if back_end("cpu") == "cpp" else ("cpp.",)))
 
 
 def main(answer: str, *written: str) -> None:

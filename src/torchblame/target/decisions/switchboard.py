@@ -4,9 +4,10 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-from torchblame.model.decisions.decision import Decision, decision_id, kind_of, lasting_id, namesakes_id
+from torchblame.model.decisions.decision import Decision, choice_id, decision_id, kind_of, lasting_id, namesakes_id
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Plan
 from torchblame.model.protocol.events import CompileError, Compiling, Event, Met, Refused, Withdrawn
@@ -40,6 +41,10 @@ class Switchboard:
         self._reported: dict[str, Decision | None] = {}
         self.names: Counter[str] = Counter()
         self._position = _Position()
+        self.winners: Path | None = None
+        """In a probe, the folder of the launch configurations that won in the first run."""
+        self.may_tune = True
+        """Whether a kernel that has no such winner is timed. A probe leaves nothing to chance."""
 
     @property
     def graph(self) -> Graph | None:
@@ -97,6 +102,12 @@ class Switchboard:
     def is_named_off(self, id: str) -> bool:
         return id in self._off or lasting_id(id) in self._off
 
+    def is_any_choice_off(self, kernels: Iterable[str]) -> bool:
+        """Whether the plan names any choice for a kernel with one of these ids. Each such counts as refused."""
+        stems = {f"{form}/" for id in kernels for form in (id, lasting_id(id))}
+        named = [id for id in self._off if choice_id(id, "") in stems]
+        return bool(named) and not self.allows(kind_of(named[0]), named)
+
     def allows(self, kind: Kind, ids: Iterable[str]) -> bool:
         """Whether the plan leaves on a decision that goes by any of these ids. A refusal is reported."""
         if not self.touches(kind):
@@ -123,10 +134,13 @@ class Switchboard:
     def has_met(self, id: str) -> bool:
         return self._reported.get(id) is not None
 
+    def leaves_on(self, decision: Decision, *other_ids: str) -> bool:
+        by_whole_name = decision_id(decision.kind, "*", decision.name)  # A stored workaround may have this form.
+        return self.allows(decision.kind, [decision.id, *other_ids, namesakes_id(decision), by_whole_name])
+
     def decide(self, decision: Decision, *other_ids: str) -> bool:
         """Whether to go ahead. Call it before doing so: the process may not survive the decision."""
-        by_whole_name = decision_id(decision.kind, "*", decision.name)  # A stored workaround may have this form.
-        allowed = self.allows(decision.kind, [decision.id, *other_ids, namesakes_id(decision), by_whole_name])
+        allowed = self.leaves_on(decision, *other_ids)
         if allowed and not self.has_met(decision.id):
             self.meet(decision)
         return allowed

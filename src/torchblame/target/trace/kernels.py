@@ -1,10 +1,12 @@
 """Each kernel launch with the nodes that it runs, and the generated module."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torchblame.model.trace import Kernel
+from torchblame.target.decisions.inductor.lowerings import leaves_in
+from torchblame.target.decisions.triton.kernels import noting_foreach_nodes, schedule_of
 from torchblame.target.patching import resolve, wrapped
 from torchblame.target.trace.recorder import Hooks, Recorder
 
@@ -19,18 +21,10 @@ def hooks(recorder: Recorder) -> Hooks:
         name = original(backend, *args, **kwargs)
         if recorder.part:
             with recorder.guard("a kernel"):
-                code, nodes = args[0], getattr(args[-1], "torchblame_nodes", args[1])
+                code, nodes = args[0], schedule_of(args[-1], args[1])
                 code = code.replace("Placeholder.", "").replace("KERNEL_NAME", name).replace("DESCRIPTIVE_NAME", name)
-                recorder.of_lowering(kernels=(Kernel(name, tuple(_leaves(nodes)), language, code.strip()),))
+                recorder.of_lowering(kernels=(Kernel(name, _names(nodes), language, code.strip()),))
         return name
-
-    def split_foreach(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Notes the nodes of each kernel of a split foreach node, since torch defines each as if it ran them all."""
-        parts = original(*args, **kwargs)
-        with recorder.guard("a foreach kernel"):
-            for _, kernel, nodes in (part for part in parts if part[1] is not None):
-                kernel.torchblame_nodes = nodes
-        return parts
 
     def call_extern(original: Callable[..., Any], scheduler: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
         if recorder.part:
@@ -39,7 +33,7 @@ def hooks(recorder: Recorder) -> Hooks:
                 # These only pick one result out of a tuple.
                 if not isinstance(operation, resolve("torch._inductor.ir:MultiOutput")):
                     name = getattr(operation, "python_kernel_name", None) or type(operation).__name__
-                    recorder.of_lowering(kernels=(Kernel(str(name), tuple(_leaves([node]))),))
+                    recorder.of_lowering(kernels=(Kernel(str(name), _names([node])),))
         return original(scheduler, node, *args, **kwargs)
 
     def build(original: Callable[..., Any], lowering: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -50,15 +44,10 @@ def hooks(recorder: Recorder) -> Hooks:
 
     for language, backend in _BACKENDS.items():
         yield f"{language} kernels", wrapped(f"{backend}.define_kernel", functools.partial(define, language))
-    yield "foreach kernels", wrapped(f"{_BACKENDS['triton']}.generate_combo_kernel_code", split_foreach)
+    yield "foreach kernels", noting_foreach_nodes()
     yield "extern kernels", wrapped("torch._inductor.scheduler:Scheduler.codegen_extern_call", call_extern)
     yield "generated code", wrapped("torch._inductor.graph:GraphLowering._compile_to_module_lines", build)
 
 
-def _leaves(nodes: Iterable[Any]) -> Iterator[str]:
-    """Yields the names of the leaf nodes, without the markers that Triton's schedule has around reductions."""
-    for node in nodes:
-        if members := getattr(node, "snodes", ()):
-            yield from _leaves(members)
-        elif getattr(node, "node", None) is not None:
-            yield node.get_name()
+def _names(nodes: Iterable[Any]) -> tuple[str, ...]:
+    return tuple(leaf.get_name() for leaf in leaves_in(nodes))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchblame.model.trace import Buffer, Node, NodeKind, Schedule
-from torchblame.target.decisions.inductor.lowerings import nodes_behind
+from torchblame.target.decisions.inductor.lowerings import computed_by
 from torchblame.target.patching import replaced, resolve, wrapped
 from torchblame.target.trace.fx import tensor_type
 from torchblame.target.trace.recorder import Hooks, Recorder
@@ -60,31 +60,12 @@ def _node(recorder: Recorder, node: Any) -> Node:
             name,
             NodeKind.TEMPLATE if node.is_template() else kind,
             type_name,
-            ops=tuple(op.name for op in _computed(node, is_loop=kind is NodeKind.PLAIN)),
+            ops=tuple(op.name for op in computed_by(node, is_loop=kind is NodeKind.PLAIN)),
             reads=tuple(sorted({read.name for read in node.read_writes.reads if type(read).__name__ != "WeakDep"})),
             writes=tuple(Buffer(output.get_name(), _value(output.node)) for output in node.get_outputs()),
             reduction=bool(node.is_reduction()),
         )
     return Node(name, NodeKind.UNKNOWN, type_name)
-
-
-def _computed(leaf: Any, *, is_loop: bool) -> list[Any]:
-    """Returns the FX nodes that a leaf computes. Its origins also hold many whose results it only reads."""
-    behind = nodes_behind(leaf)
-    buffers = (leaf.scheduler.name_to_buf.get(read.name) for read in leaf.read_writes.reads)
-    # A loop may compute again what another has stored. A call of an extern kernel never does.
-    stored = {
-        node
-        for buffer in buffers
-        if buffer and buffer.defining_op and buffer.defining_op is not leaf
-        for node in nodes_behind(buffer.defining_op)[: 1 if is_loop else None]
-    }
-    reached = set(behind[:1])
-    for node in behind[1:]:  # Each comes after its users.
-        users = [user for user in behind if user in node.users]
-        if node not in stored and (not users or not reached.isdisjoint(users)):
-            reached.add(node)
-    return [node for node in behind if node in reached]
 
 
 def _value(buffer: Any) -> str:

@@ -1,11 +1,11 @@
 """From one failing run to its proven causes, wherever its probes run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
 from torchblame.driver.investigate import proof, upstream
-from torchblame.driver.investigate.causes import corruption, layers, settings, shapes
+from torchblame.driver.investigate.causes import corruption, forms, layers, settings, shapes
 from torchblame.driver.investigate.causes.locate import with_lines
 from torchblame.driver.investigate.causes.questions import CAUSES
 from torchblame.driver.investigate.experiments import Experiments, InconclusiveError
@@ -73,7 +73,7 @@ def _causes(experiments: Experiments, top: FailingRun) -> list[Cause]:
             reason = f"the script still fails with {MOST_FAULTS} causes removed"
             raise InconclusiveError(reason, experiments.if_flaky)
         found = ranked(conclusions(CAUSES, experiments, remaining))
-        rivals = (rival for cause in found for rival in upstream.producer_first(experiments, top, cause))
+        rivals = _rivals(experiments, top, remaining, found)
         removal = next(filter(None, (proof.remove(experiments, remaining, cause) for cause in rivals)), None)
         if removal is None:
             raise _unexplained(experiments, top)
@@ -87,6 +87,15 @@ def _causes(experiments: Experiments, top: FailingRun) -> list[Cause]:
         experiments.learn(f"Suspect: {cause}, which fails with the others of its kind off. {enough}")
         _tell(experiments, cause)
     return causes
+
+
+def _rivals(
+    experiments: Experiments, top: FailingRun, remaining: FailingRun, found: Iterable[Cause]
+) -> Iterator[Cause]:
+    """Yields each cause after those that would explain it better."""
+    for cause in found:
+        for each in upstream.producer_first(experiments, top, cause):
+            yield from forms.form_first(experiments, remaining, each)
 
 
 def _tell(experiments: Experiments, cause: Cause) -> None:

@@ -6,6 +6,7 @@ from torchblame.driver.investigate.causes import (
     caches,
     dynamo,
     fakes,
+    forms,
     graphs,
     ladder,
     layers,
@@ -38,6 +39,7 @@ IN_BACKEND: tuple[Question[Cause], ...] = (
         then=(
             Question(lowerings.raising_lowering, Kind.LOWERING),
             Question(bodies.looking_inside(layers.guilty_decisions)),  # Every kind that has a layer in the table.
+            Question(forms.guilty_form),
             Question(graphs.guilty_backend, Kind.BACKEND),
             Question(
                 graphs.naming_no_graph,

@@ -37,7 +37,8 @@ def hook(board: Switchboard) -> Iterator[Patch]:
             return original(scheduler, one, other, *args, **kwargs)
         pair = _closest(_leaves(one), _leaves(other))
         id = pair_id(*map(leaf_key, pair))
-        board.meet(_decision(board, id, "fusion", pair))
+        how = "epilogue fusion" if one.is_template() else "prologue fusion" if other.is_template() else "fusion"
+        board.meet(_decision(board, id, how, pair))
         fused = original(scheduler, one, other, *args, **kwargs)
         if isinstance(fused, outer_loop):
             board.meet(_decision(board, id, "outer-loop fusion", pair))

@@ -1,6 +1,6 @@
 """The lowering of one node to Inductor's loops. Off: the node calls its ATen kernel."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -58,3 +58,31 @@ def nodes_of(operation: Any) -> list[Any]:
 
 def leaf_key(leaf: Any) -> str:
     return next(map(node_key, nodes_behind(leaf)), leaf.get_name())
+
+
+def computed_by(leaf: Any, *, is_loop: bool) -> list[Any]:
+    """Returns the FX nodes that a leaf computes. Its origins also hold many whose results it only reads."""
+    behind = nodes_behind(leaf)
+    buffers = (leaf.scheduler.name_to_buf.get(read.name) for read in leaf.read_writes.reads)
+    # A loop may compute again what another has stored. A call of an extern kernel never does.
+    stored = {
+        node
+        for buffer in buffers
+        if buffer and buffer.defining_op and buffer.defining_op is not leaf
+        for node in nodes_behind(buffer.defining_op)[: 1 if is_loop else None]
+    }
+    reached = set(behind[:1])
+    for node in behind[1:]:  # Each comes after its users.
+        users = [user for user in behind if user in node.users]
+        if node not in stored and (not users or not reached.isdisjoint(users)):
+            reached.add(node)
+    return [node for node in behind if node in reached]
+
+
+def leaves_in(nodes: Iterable[Any]) -> Iterator[Any]:
+    """Yields the leaves of scheduler nodes, without the markers that Triton's schedule has around reductions."""
+    for node in nodes:
+        if members := getattr(node, "snodes", ()):
+            yield from leaves_in(members)
+        elif getattr(node, "node", None) is not None:
+            yield node

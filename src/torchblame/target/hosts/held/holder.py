@@ -223,7 +223,7 @@ class Holder:
                 leave_at_once(1)
             board = self._steering.enforce(cure or self._spec.plan)
             if cure:
-                self._cured = board
+                self._cured, board.may_tune = board, True
                 self._emit(WentOn())
                 self._checker.forgive()
             if cure and graph and not frame:

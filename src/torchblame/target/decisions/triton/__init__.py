@@ -1,0 +1,1 @@
+"""The decisions that shape a Triton kernel and its launch."""
