@@ -23,7 +23,8 @@ pytestmark = pytest.mark.hooks
 
 
 @pytest.fixture
-def places(tmp_path):
+def places(tmp_path, monkeypatch):
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR")
     forget_loaded_kernels()
     return Places(*(str(tmp_path / name) for name in ("kernels", "graphs", "first", "user")))
 
