@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 TRITON_2.13.0 := 'triton==3.7.1; sys_platform == "linux"'
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: demo test test-all lint test-hooks test-gpu corpus benchmark mutation
+.PHONY: demo test test-all lint test-hooks test-gpu test-gpu-1 test-gpu-2 test-gpu-3 corpus benchmark mutation
 
 demo: $(VENV)/.ready
 	$(BIN)/torchblame demo
@@ -34,8 +34,26 @@ test-hooks: $(VENV)/.ready
 	$(PYTEST) -m hooks
 	$(PYTEST) -m hooks tests/on_triton
 
+# These install nothing: they take the torch of $(PYTHON), which also needs this package with its extra `test`.
+# Each part is meant to take under ten minutes with 16 cores.
+ON_GPU := $(PYTHON) corpus/check.py --on cuda --at-once 8
+test-gpu: test-gpu-1 test-gpu-2 test-gpu-3
+
+test-gpu-1:
+	$(PYTHON) -c 'import torch; torch.cuda.init()'
+	$(PYTHON) -m pytest --numprocesses 8 --dist loadgroup -rfEs -m gpu tests; status=$$?; \
+	$(PYTHON) -m pytest --numprocesses 8 -rfEs -m 'not slow' tests/on_triton || status=1; \
+	$(ON_GPU) --whole corpus/triton/*.py && exit $$status
+
+test-gpu-2:
+	$(ON_GPU) corpus/planted/*.py; status=$$?; $(ON_GPU) --mode reduce-overhead corpus/planted/*.py && exit $$status
+
+test-gpu-3:
+	$(ON_GPU) --mode max-autotune corpus/planted/*.py corpus/triton/*.py
+
 corpus: $(VENV)/.ready-for-jobs
 	$(BIN)/python corpus/check.py corpus/planted/*.py corpus/real/*.py corpus/verdicts/*.py corpus/misses/*.py corpus/inside/*.py corpus/triton/*.py corpus/jobs/*.py
+	$(BIN)/python corpus/check.py --on interpreter corpus/planted/*.py
 
 benchmark: $(VENV)/.ready-for-jobs
 	$(BIN)/python benchmarks/bisector.py

@@ -20,8 +20,15 @@ TOP = 3
 """How many culprits, and how many lines of each, a reader looks at."""
 MOST_OPS, MOST_LINES = 8, 50
 WRONG = "WRONG CULPRIT"
-HELPERS = ("triton_on_cpu",)
-"""Modules that lie beside the cases which import them."""
+INTERPRETER = Path(__file__).parent / "triton" / "triton_on_cpu.py"
+OPENINGS = {"cuda": 'import torch; torch.set_default_device("cuda"); ', "interpreter": f"import {INTERPRETER.stem}; "}
+"""What moves a script that was written for the CPU. It goes into the first line, so that no line moves."""
+_GRAPHS = {"TORCHINDUCTOR_CUDAGRAPHS": "1"}
+MODES = {
+    "default": {},
+    "reduce-overhead": _GRAPHS,
+    "max-autotune": _GRAPHS | {"TORCHINDUCTOR_MAX_AUTOTUNE": "1", "TORCHINDUCTOR_COORDINATE_DESCENT_TUNING": "1"},
+}
 
 
 def truth_of(case: Path) -> dict[str, Any]:
@@ -74,18 +81,24 @@ def sequel_misses(diagnosis: dict[str, Any]) -> Iterator[str]:
         yield f"the repro has {repro['ops']} ops in {repro['lines']} lines"
 
 
+def adapted(case: Path, options: argparse.Namespace) -> str:
+    text = case.read_text()
+    if options.silent:
+        text = text.replace("torch.testing.assert_close", "(lambda *_, **__: 0)")
+    if options.on and "needs" not in truth_of(case):  # A Triton case chooses its own device.
+        text = OPENINGS[options.on] + (text.replace('"cpu"', '"cuda"') if options.on == "cuda" else text)
+    return text
+
+
 def check(case: Path, options: argparse.Namespace, work: Path, cache: Path) -> bool:
     folder = work / case.stem
     folder.mkdir(parents=True)
-    text = case.read_text()
-    (folder / case.name).write_text(
-        text.replace("torch.testing.assert_close", "(lambda *_, **__: 0)") if options.silent else text
-    )
-    for name in truth_of(case).get("needs", []):
-        shutil.copy(case.with_name(name), folder)
+    (folder / case.name).write_text(adapted(case, options))
+    if options.on == "interpreter" or "needs" in truth_of(case):
+        shutil.copy(INTERPRETER, folder)
     flags = [*truth_of(case).get("options", []), *["--culprit-only"] * (not options.whole)]
     command = [sys.executable, "-m", "torchblame", "run", *flags, case.name]
-    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(cache)}
+    environment = os.environ | MODES[options.mode] | {"TORCHINDUCTOR_CACHE_DIR": str(cache)}
     environment["STARTS_LOG"] = str(work / f"{case.stem}.starts")
     run = subprocess.run(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     try:
@@ -105,10 +118,13 @@ def main() -> int:
     parser.add_argument("cases", nargs="+", type=Path)
     parser.add_argument("--whole", action="store_true", help="also ask for a workaround and a small repro")
     parser.add_argument("--silent", action="store_true", help="take each script's own check out first")
+    parser.add_argument("--on", choices=OPENINGS, help="make Triton kernels, for the GPU or for Triton's interpreter")
+    parser.add_argument("--mode", choices=MODES, default="default", help="compile with the settings of this mode")
     parser.add_argument("--at-once", type=int, default=1, metavar="N", help="how many to diagnose at once")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="a new folder in which to leave the results")
     options = parser.parse_args()
-    options.cases = [case for case in options.cases if case.stem not in HELPERS]
+    options.cases = [case for case in options.cases if case.name != INTERPRETER.name]
+    options.cases = [case for case in options.cases if not (options.on and truth_of(case).get("needs_cpp"))]
     with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(options.at_once) as threads:
         # Anyone who meets a bug has compiled before, so that the cache knows what the CPU can do.
         cache, work = Path(temporary, "cache"), options.keep or Path(temporary, "work")
