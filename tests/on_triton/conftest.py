@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from in_process import places, under  # noqa: F401
+from transcribing import transcribed  # noqa: F401
 
 CASES = Path(__file__).parents[2] / "corpus" / "triton"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

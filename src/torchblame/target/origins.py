@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from torchblame.model.source import Frame, Source, distinct, pick_sources
+from torchblame.target.higher_order.launches import is_launch, kernel_of, name_of
 
 MOST_OPS, MOST_LINES = 12, 12
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
@@ -45,6 +46,8 @@ class Graph:
     """For the stack trace of each op in a body, words for where that is. Names repeat from body to body."""
     traces: dict[int, str | None] = field(default_factory=dict)
     """For each autograd sequence number, the stack trace of the op that made it, if that is in a body."""
+    launches: dict[str, str] = field(default_factory=dict)
+    """For the ops that launch a Triton kernel of the user's, its name."""
 
     def anchor(self, meta: Mapping[str, Any]) -> str | None:
         """Returns the name of the op in Dynamo's graph that a node with this metadata came from."""
@@ -83,6 +86,8 @@ class Graph:
     def label(self, node: Any) -> str:
         """Returns the node's op and the body or hook that it is in, or what is unusual about its inputs."""
         unusual = self.inside.get(node.meta.get("stack_trace")) or self.unusual_inputs.get(self.place(node))
+        if kernel := _kernel_in(node) or self.launches.get(self.place(node)):
+            unusual = f"launch of {kernel}"
         if not unusual and (hook := _IN_HOOK.search(node.meta.get("stack_trace") or "")):
             unusual = f"in the hook {hook[1]}"
         return f"{op_name(node)} ({unusual})" if unusual else op_name(node)
@@ -130,7 +135,12 @@ def ops_of(nodes: Iterable[Any]) -> tuple[str, ...]:
     calls = [node for node in nodes if node.op.startswith("call")]
     originals = (str(node.meta["original_aten"]) for node in calls if node.meta.get("original_aten") is not None)
     captured = filter(None, (autograd_node(node.meta.get("stack_trace") or "") for node in calls))
-    return tuple(dict.fromkeys([*map(op_name, calls), *originals, *captured]))[:MOST_OPS]
+    named = filter(None, (name for node in calls for name in (op_name(node), _kernel_in(node))))
+    return tuple(dict.fromkeys([*named, *originals, *captured]))[:MOST_OPS]
+
+
+def _kernel_in(node: Any) -> str | None:
+    return name_of(kernel_of(node)) if is_launch(node) else None
 
 
 def autograd_node(stack_trace: str) -> str | None:

@@ -92,3 +92,28 @@ def test_a_step_in_a_body_gives_way_to_each_operand_and_the_others_keep_their_li
         (["out = torch.tanh(w)", "return (out,)"], {1: second}),
         (["out = torch.tanh(x)", "return (out,)"], {1: second}),
     ]
+
+
+LAUNCHING = DRAFT.with_(
+    inputs=(Input("x", form=TensorForm("torch.float32", (64, 32), (1, 64)), text="torch.randn(SHAPE)"),),
+    arguments=("x",),
+    steps=(
+        Step("blank", "empty_like", "torch.empty_like(x)", ("x",)),
+        Step("launch", "launch", "kernel[(64,)](x, blank, 32)", ("x", "blank"), launches=True),
+        Step("total", "sum", "blank.sum()", ("blank",)),
+    ),
+    outputs=("total",),
+)
+
+
+def test_a_triton_kernel_keeps_the_sizes_and_strides_that_it_relies_on():
+    without = LAUNCHING.with_(steps=LAUNCHING.program.steps[::2])
+    for simpler in (inputs.smaller, lambda draft: inputs.plainer(draft, {})):
+        assert list(simpler(without))
+        assert not list(simpler(LAUNCHING))
+
+
+def test_no_cut_reads_memory_that_a_triton_kernel_no_longer_fills():
+    samples = {name: Sample((tensor(name),)) for name in ("blank", "total")}
+    program = cuts.cut(LAUNCHING, samples, ["blank", "total"]).program
+    assert ([step.name for step in program.steps], program.arguments) == (["total"], ("blank",))

@@ -146,3 +146,22 @@ def test_a_patch_that_depends_on_the_arguments_is_left_behind_and_the_others_sta
         "import argparse, torch, mine",
         "torch._inductor.lowering.lowerings[1] = mine.lowering(2)",
     ]
+
+
+def test_a_triton_kernel_and_a_patch_of_its_analysis_come_along_but_no_launch_does():
+    script = """
+    import triton
+    from torch._higher_order_ops import triton_kernel_wrap
+
+    @triton.autotune([triton.Config({"BLOCK": 8})], key=[])
+    @triton.jit
+    def fill(out, BLOCK):
+        pass
+    fill[(triton.cdiv(9, 8),)](data)
+    triton_kernel_wrap.MUTATION_OPS = {}
+    model(data)  # running
+    """
+    *imports, kernel, patch = carried(script, ["fill"])
+    assert imports == ["import triton", "from torch._higher_order_ops import triton_kernel_wrap"]
+    assert kernel.startswith("@triton.autotune")
+    assert patch == "triton_kernel_wrap.MUTATION_OPS = {}"

@@ -142,6 +142,9 @@ def lying_fakes(proven: Cause | None, custom: Sequence[Decision]) -> Diagnosis:
     if proven:
         diagnosis = fault([proven], proven.control)
         return structs.replace(diagnosis, culprits=(*diagnosis.culprits, *others))
+    if all(decision.kind is Kind.TRITON_KERNEL for decision in custom):
+        summary = "a Triton kernel writes to what the compiler takes for read-only"
+        return Diagnosis(verdict=Verdict.FAULT, summary=summary, stage=Stage.AOT_AUTOGRAD, culprits=tuple(others))
     summary = "a custom op does not do what it declares"
     return Diagnosis(verdict=Verdict.FAULT, summary=summary, stage=Stage.FAKE_TENSOR, culprits=tuple(others))
 
@@ -187,7 +190,7 @@ def completed(conclusion: Conclusion, experiments: Experiments) -> Diagnosis:
         diagnosis = structs.replace(conclusion, replay=findings.replay)
     outcomes = [outcome for outcome in (findings.first, findings.baseline) if outcome]
     # A lie is a property of the op, so one that is guilty at one call site is no mere lead at the next.
-    liars = {culprit.name for culprit in diagnosis.culprits if culprit.kind is Kind.FAKE_KERNEL}
+    liars = {culprit.name for culprit in diagnosis.culprits if culprit.kind in (Kind.FAKE_KERNEL, Kind.TRITON_KERNEL)}
     return structs.replace(
         diagnosis,
         probes=experiments.prober.count,

@@ -41,7 +41,8 @@ def _parts(diagnosis: Diagnosis, repro: str | None, devices: Sequence[str]) -> I
     first, failure = diagnosis.culprits[0], diagnosis.failure
     yield "<!-- A draft by torchblame. Read it before you post it: it holds lines of your code. -->"
     yield f"# torch.compile: {_escaped(diagnosis.summary)}: {_escaped(first.name)}"
-    if advice := [_escaped(mismatch.advice) for mismatch in diagnosis.mismatches if mismatch.custom]:
+    lies = [mismatch for mismatch in diagnosis.mismatches if not mismatch.kernel_writes]
+    if advice := [_escaped(mismatch.advice) for mismatch in lies if mismatch.custom]:
         yield "**This looks like a fault in a custom op, and not in PyTorch.**"
         yield from advice
 

@@ -110,7 +110,12 @@ def rows(diagnosis: Diagnosis, out: Path) -> Iterator[LabelledRow]:
         if not diagnosis.culprits:
             yield from (("at", _line(source)) for source in failure.source)
     for lead in diagnosis.leads:
-        yield "lead", f"{lead.op} disagrees with its fake kernel, but was not shown to cause a failure"
+        fact = (
+            "writes to what the compiler takes for read-only"
+            if lead.kernel_writes
+            else "disagrees with its fake kernel"
+        )
+        yield "lead", f"{lead.op} {fact}, but was not shown to cause a failure"
         yield from _mismatch_rows(lead, with_source=True)
     if len(diagnosis.ladder) > 1:
         yield "stages", ", ".join(f"{RUNGS[s.rung]} {'passes' if s.passes else 'fails'}" for s in diagnosis.ladder)

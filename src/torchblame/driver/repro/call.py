@@ -89,7 +89,8 @@ class CallReduction:
         for step in program.steps:
             taking.append(step)
             if step.op != "setitem":  # That is a statement, and has no value.
-                taking.append(Step("", "", f"sampler.take({step.name!r}, {step.name})", (step.name,)))
+                names = [step.name, *cuts.filled_by(program, step)]
+                taking += [Step("", "", f"sampler.take({name!r}, {name})", (name,)) for name in names]
         setup = (
             Statement("import torchblame.target.timing"),
             Statement(f"sampler = torchblame.target.timing.Sampler(limited={not keep_inputs})"),

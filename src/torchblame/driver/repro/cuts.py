@@ -14,7 +14,7 @@ from torchblame.driver.repro.drafts import Draft, needed
 from torchblame.driver.repro.inputs import dense_strides, made_up
 from torchblame.driver.repro.shrinking import chunks
 from torchblame.model.decisions.decision import steps_in
-from torchblame.model.programs.program import Input, Sample, Step, TensorForm
+from torchblame.model.programs.program import Input, Program, Sample, Step, TensorForm
 from torchblame.model.programs.script import defined_by, identifiers, is_stored
 from torchblame.model.source import Source
 
@@ -65,6 +65,8 @@ def bypassed_steps(draft: Draft, samples: Samples) -> Iterator[Draft]:
     forms |= {each.name: each.form for each in program.inputs if each.name not in forms}
     for step in program.steps:
         like = [name for name in step.uses if _is_like(forms.get(name), forms.get(step.name))]
+        if program.launches:  # A kernel relies on the strides, and would write to the operand.
+            like = [name for name in like if forms[name] == forms[step.name] and not _is_blank(step)]
         for operand in like if step.name not in program.outputs and len(program.steps) > 1 else ():
             steps = [_renamed(each, step.name, operand) for each in program.steps if each is not step]
             yield _tidied(draft, steps=tuple(steps))
@@ -89,7 +91,7 @@ def shorter_lists(draft: Draft) -> Iterator[Draft]:
 def shorter_bodies(draft: Draft) -> Iterator[Draft]:
     """Yields drafts in which a step in the body of a higher-order op gives way to one of its operands."""
     program = draft.program
-    for helper in program.helpers:
+    for helper in () if program.launches else program.helpers:  # An operand may be too small for a kernel.
         lines, title = helper.split("\n"), defined_by(helper)
         sources = program.helper_sources.get(title, {})
         for place in reversed(sources):
@@ -144,6 +146,9 @@ def cut(draft: Draft, samples: Samples, names: Collection[str]) -> Draft:
     """Keeps only the named steps. What they read from the rest becomes an input, and what the rest read an output."""
     program, kept = draft.program, set(names)
     made = {step.name: step for step in program.steps}
+    # Memory that no kernel fills any more comes in as an input, with what the kernel put there.
+    filled = [(name, step.name in kept) for step in program.steps for name in filled_by(program, step)]
+    kept -= {name for name, _ in filled if (name, True) not in filled}
     for step in reversed(program.steps):
         if step.name in kept:  # What has no sample, such as a tuple of tensors, must still be computed.
             kept |= {name for name in step.uses if name in made and name not in samples}
@@ -163,6 +168,15 @@ def cut(draft: Draft, samples: Samples, names: Collection[str]) -> Draft:
             gradients.append((name, inputs[-1].name))
     draft = draft.with_(inputs=tuple(inputs), arguments=(*program.arguments, *lacking))
     return _tidied(draft, steps=tuple(steps), outputs=tuple(outputs), gradients=tuple(gradients))
+
+
+def filled_by(program: Program, step: Step) -> list[str]:
+    """Returns the uninitialised tensors that a step gives to a Triton kernel."""
+    return [each.name for each in program.steps if _is_blank(each) and each.name in step.uses] if step.launches else []
+
+
+def _is_blank(step: Step) -> bool:
+    return "empty" in step.op
 
 
 def _form(samples: Samples, name: str) -> TensorForm | None:
@@ -203,7 +217,7 @@ def _returning(draft: Draft, outputs: list[str]) -> Draft:
 
 
 def _may_write(step: Step) -> bool:
-    return bool(re.search(r"_\(|_\.\w+\(|\] = |operator\.i|out=|inplace=True", step.text))
+    return step.launches or bool(re.search(r"_\(|_\.\w+\(|\] = |operator\.i|out=|inplace=True", step.text))
 
 
 def _tidied(draft: Draft, **changes: Any) -> Draft:

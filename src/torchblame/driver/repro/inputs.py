@@ -18,6 +18,10 @@ _SMALL_SIZES = (2, 4, 8, 17)
 def seeded(draft: Draft, samples: Mapping[str, Sample]) -> Iterator[Draft]:
     """Yields drafts in which stored inputs are made up from a seed."""
     stored = [each for each in draft.program.inputs if is_stored(each) and each.name in samples]
+    if draft.program.launches:  # Made-up indices could lead a kernel out of bounds.
+        stored = [
+            each for each in stored if each.form and ("float" in each.form.dtype or _is_one_number(samples[each.name]))
+        ]
     for chunk in chunks(stored):
         yield draft.with_inputs([_seeded(each, samples[each.name]) for each in chunk])
 
@@ -26,7 +30,8 @@ def plainer(draft: Draft, samples: Mapping[str, Sample]) -> Iterator[Draft]:
     """Yields drafts whose inputs lose something special: being a view, a gradient, a symbolic size or odd strides."""
     inputs, program = draft.program.inputs, draft.program
     bases = {each.base for each in inputs}
-    for chunk in chunks([each for each in inputs if each.base and each.name in samples]):
+    may_move = not program.launches
+    for chunk in chunks([each for each in inputs if each.base and each.name in samples and may_move]):
         yield draft.with_inputs([_contiguous(_seeded(each, samples[each.name])) for each in chunk])
     if not program.gradients and any(each.requires_grad for each in inputs):
         yield draft.with_inputs([_untracked(each) for each in inputs])
@@ -36,12 +41,14 @@ def plainer(draft: Draft, samples: Mapping[str, Sample]) -> Iterator[Draft]:
     for chunk in chunks([each for each in inputs if each.requires_grad]) if program.gradients else ():
         yield draft.with_inputs([_untracked(each) for each in chunk])
     strided = [each for each in inputs if SHAPE in each.text and each.name not in bases and _contiguous(each) != each]
-    for chunk in chunks(strided):
+    for chunk in chunks(strided) if may_move else ():
         yield draft.with_inputs([_contiguous(each) for each in chunk])
 
 
 def smaller(draft: Draft) -> Iterator[Draft]:
     """Yields drafts in which all dimensions of one size shrink together, as does that number in the steps."""
+    if draft.program.launches:  # Its grid, sizes and strides are numbers in the step, and it would go out of bounds.
+        return
     inputs = draft.program.inputs
     fixed = {each.base for each in inputs} | {each.name for each in inputs if each.base or not _can_shrink(each)}
     sizes = {size for each in inputs if each.form for size in each.form.shape}
@@ -93,6 +100,10 @@ def _keywords(form: TensorForm, implied: Sequence[str]) -> str:
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
     order = range(len(shape)) if order is None else order
     return tuple(math.prod(shape[d] for d in order[order.index(dim) + 1 :]) for dim in range(len(shape)))
+
+
+def _is_one_number(sample: Sample) -> bool:
+    return sample.low == sample.high
 
 
 def _seeded(each: Input, sample: Sample) -> Input:

@@ -103,7 +103,9 @@ def switching_off(causes: Sequence[Cause], torch: str) -> Iterator[Edit]:
     if all(cause.kind.row.can_switch_off for cause in causes):
         names = " and ".join(dict.fromkeys(_phrase(cause.decisions[0]) for cause in causes))
         verb = "leave to eager autograd" if all(cause.kind is Kind.LIMIT for cause in causes) else "switch off"
-        yield _call(f"{verb} only {names}", [id for cause in causes for id in cause.lasting_ids], torch)
+        is_kernels = all(cause.kind is Kind.TRITON_KERNEL for cause in causes)
+        description = f"do as eager does with {names}" if is_kernels else f"{verb} only {names}"
+        yield _call(description, [id for cause in causes for id in cause.lasting_ids], torch)
 
 
 def _forcing(causes: Sequence[Cause], torch: str) -> Iterator[Edit]:

@@ -80,6 +80,8 @@ class Mismatch(Struct, frozen=True):
     definition: Source | None
     """Where a custom op, and so its schema, is declared."""
     advice: str
+    kernel_writes: tuple[str, ...] = ()
+    """If `op` is a Triton kernel, the arguments that it writes although the compiler takes them for read-only."""
 
     @property
     def site(self) -> str:

@@ -52,6 +52,7 @@ class Kind(str, Enum):
     INDEXING = "indexing"
     BLOCK_PTR = "block_ptr"
     LAUNCH_CONFIG = "launch_config"
+    TRITON_KERNEL = "triton_kernel"
     BUFFER_REUSE = "buffer_reuse"
     FALLBACK = "fallback"
     CUDAGRAPHS = "cudagraphs"
@@ -267,6 +268,12 @@ KINDS = {
     Kind.BLOCK_PTR: KindRow("{}", Stage.INDUCTOR, None, Lines.OF_LOOP, traits=_FORM, proof=_IN_ANOTHER_FORM),
     Kind.LAUNCH_CONFIG: KindRow(
         "{}, which autotuning chose", Stage.INDUCTOR, None, Lines.OF_LOOP, traits=_FORM, proof=_WITH_ANOTHER
+    ),
+    Kind.TRITON_KERNEL: KindRow(
+        "Triton kernel {}",
+        Stage.INDUCTOR,
+        traits=Trait.NAMESAKES | Trait.SAME_IN_ANY_GRAPH | Trait.SELF_SUFFICIENT,
+        proof="fails as it is; passes with only {these}{alike} done as in eager, which changes no other kernel",
     ),
     Kind.BUFFER_REUSE: KindRow(
         "{}",

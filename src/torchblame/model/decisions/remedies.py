@@ -36,6 +36,11 @@ class Remedy:
         return is_here and (built_in or self.op in (op, f"{op}.default") or self.op.startswith(f"{op}."))
 
 
+def declared_write(kernel: str, argument: str) -> str:
+    """Returns the switch that declares an argument of a user's Triton kernel written."""
+    return decision_id(Kind.TRITON_KERNEL, kernel, "read-only", argument)
+
+
 def lasting_place(source: Source) -> str:
     """Names a line by its text, which stays the same when the line moves."""
     return f"{os.path.basename(source.file)}: {source.text}"

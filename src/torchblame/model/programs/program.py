@@ -50,6 +50,8 @@ class Step(Struct, frozen=True, omit_defaults=True):
     source: tuple[Source, ...] = ()
     symbolic: tuple[int, ...] = ()
     """The dimensions of its result that the compiler did not take as constants."""
+    launches: bool = False
+    """Whether it launches a Triton kernel, which may write to any tensor that it uses, and checks no size or stride."""
 
 
 class Statement(Struct, frozen=True, omit_defaults=True):
@@ -97,6 +99,10 @@ class Program(Struct, frozen=True, omit_defaults=True):
     """The devices whose random state is stored, each under `random:DEVICE`."""
     helper_sources: dict[str, dict[int, tuple[Source, ...]]] = {}
     """For each helper by its name, the user's lines that its own stand for. Those count from 0."""
+
+    @property
+    def launches(self) -> bool:
+        return any(step.launches for step in self.steps)
 
     @property
     def devices(self) -> tuple[str, ...]:

@@ -120,8 +120,8 @@ def identifiers(*texts: str) -> set[str]:
 
 
 def defined_by(helper: str) -> str:
-    """Returns the name of the function or class."""
-    return str(re.findall(r"(?:def|class) (\w+)", helper)[0])
+    """Returns the name of the function, class or variable."""
+    return str(re.findall(r"(?:def |class |^(?=\w+ = ))(\w+)", helper)[0])
 
 
 def unused(name: str, taken: set[str]) -> str:

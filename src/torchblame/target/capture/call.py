@@ -24,6 +24,7 @@ from torchblame.target.compare.reference.effects import may_communicate
 from torchblame.target.compare.reference.graphs import reads_whole_storage
 from torchblame.target.decisions.dynamo.traits import input_name
 from torchblame.target.higher_order.bodies import bodies_in, higher_order_name
+from torchblame.target.higher_order.launches import launches_in
 from torchblame.target.origins import Graph
 
 _RESERVED = {"torch", "F", "math", "operator", "stored", "function", "outputs", *keyword.kwlist, *dir(builtins)}
@@ -151,7 +152,8 @@ def _arguments(
         elif names[node] not in sizes:
             yield Input(names[node], input_name(node), text=speller.value(value), symbolic=symbolic_dimensions(node))
     values = {name: given[node] for name, node in tensors.items()}
-    for each in as_inputs(values, stored, whole_storage=reads_whole_storage(gm)):
+    whole_storage = reads_whole_storage(gm) or any(map(launches_in, gm.graph.nodes))
+    for each in as_inputs(values, stored, whole_storage=whole_storage):
         if (node := tensors.get(each.name)) is None:
             yield each
             continue

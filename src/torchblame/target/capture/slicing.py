@@ -26,7 +26,12 @@ _ABOUT_THE_RUN = re.compile(
 )
 _SETTING = re.compile(r"torch\.(_inductor|_dynamo|_functorch)\.config\b")
 _VARIABLE = re.compile(r"environ.*(TORCH(?!_COMPILE_BACKEND)|TRITON|ATEN|OMP_|MKL_|DNNL_|CUDA|CUBLAS|CXX)")
-_CONTAINED = re.compile(r"(os\.environ|os\.getenv|os\.path|unittest\.mock|torch\.ops|torch\.utils\.cpp_extension)\b")
+_PATCHABLE = re.compile(r"torch\.(_higher_order_ops|_subclasses|utils\._triton)\b|triton\.")
+"""Calling these changes nothing, but assigning to them does."""
+_CONTAINED = re.compile(
+    r"(os\.environ|os\.getenv|os\.path|unittest\.mock|torch\.ops|torch\.utils\.cpp_extension|re"
+    r"|triton\.(language\.constexpr|Config|autotune|heuristics|jit|cdiv|next_power_of_2))\b"
+)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _PATCHES = "patches"
 
@@ -111,6 +116,10 @@ def _piece(node: ast.stmt, lines: list[str]) -> _Piece:
     except SyntaxError:
         is_faithful = False
     return _Piece(node, text if is_faithful else ast.unparse(node), first, frozenset(_binds(node)), _reads(node))
+
+
+def _text_of(node: ast.AST) -> str:
+    return str(node.value) if isinstance(node, ast.Constant) else ""
 
 
 def _binds(node: ast.AST) -> Iterator[str]:
@@ -213,10 +222,14 @@ class _NameReader:
         for node in self._run_by(statement, seen):
             changed: list[ast.expr] = list(getattr(node, "decorator_list", ()))
             if isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(node.ctx, ast.Load):
+                if _PATCHABLE.match(self._path(node)):
+                    return True
                 changed = [node]
             elif isinstance(node, ast.Call):
                 patches = re.search(r"(setattr|patch|patch\.object|patch\.dict)$", self._path(node.func))
-                if patches and node.args and _INTERNAL.match(str(getattr(node.args[0], "value", ""))):
+                if patches and node.args and _INTERNAL.match(_text_of(node.args[0])):
+                    return True
+                if patches and node.args and _PATCHABLE.match(self._path(node.args[0]) or _text_of(node.args[0])):
                     return True
                 changed = [node.func, *node.args[:1]] if patches else [node.func]
             for path in map(self._path, changed):

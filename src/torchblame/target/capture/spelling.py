@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch._library.custom_ops import CustomOpDef
 
+from torchblame.target.higher_order import launches
+
 _HOMES = {
     "torch": torch,
     "F": torch.nn.functional,
@@ -59,6 +61,12 @@ class Speller:
             return "{" + ", ".join(f"{spell(key)}: {spell(item)}" for key, item in value.items()) + "}"
         if isinstance(value, slice):
             return f"slice({spell(value.start)}, {spell(value.stop)}, {spell(value.step)})"
+        if launches.is_kernel(value):
+            text, named = self.kernel(value)
+            return text + ".fn" * (len(launches.layers_of(named)) - len(launches.layers_of(value)))
+        if type(value).__module__ == "triton.language.core" and type(value).__name__ in ("dtype", "constexpr"):
+            self.imports.add("triton")
+            return repr(value) if type(value).__name__ == "dtype" else spell(value.value)
         return "..." if value is ... else self.function(value)
 
     def index(self, index: Any, names: Mapping[Any, str]) -> str:
@@ -85,6 +93,21 @@ class Speller:
                 if short and getattr(home, short, None) is target:
                     return f"{prefix}.{short}".lstrip(".")
         return self._by_module(target)
+
+    def kernel(self, kernel: Any) -> tuple[str, Any]:
+        """Returns a name for the Triton function in this kernel, and what that names: it, or something around it."""
+        function = launches.layers_of(kernel)[-1]
+        module = function.fn.__module__
+        defined = getattr(sys.modules.get(module), "__dict__", {})
+        found = {n: x for n, x in defined.items() if launches.is_kernel(x) and launches.layers_of(x)[-1] is function}
+        if not found:
+            raise UnspellableError(f"the Triton kernel {function.fn.__qualname__}, which has no name in its module")
+        name = next((name for name in found if found[name] is kernel), next(iter(found)))
+        if module == "__main__":
+            self.from_script.add(name)
+            return name, found[name]
+        self.imports.add(module)
+        return f"{module}.{name}", found[name]
 
     def _by_module(self, target: Any) -> str:
         module = getattr(target, "__module__", None) or ""

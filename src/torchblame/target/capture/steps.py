@@ -9,7 +9,9 @@ import torch
 from torchblame.model.programs.program import Step
 from torchblame.model.programs.script import INDENT, Script, as_tuple, write_body
 from torchblame.model.source import Source
+from torchblame.target.capture.launches import launch_text
 from torchblame.target.capture.spelling import Speller, UnspellableError
+from torchblame.target.higher_order.launches import is_launch, launches_in
 from torchblame.target.origins import Graph, op_name
 
 _INFIX = {
@@ -65,7 +67,7 @@ class Transcriber:
                 names[node] = node.name
                 uses = tuple(dict.fromkeys(names[each] for each in node.all_input_nodes if each in names))
                 source, symbolic = self.graph.sources(node.meta), symbolic_dimensions(node)
-                yield Step(node.name, op, text, uses, (*blocks, *mode), source, symbolic)
+                yield Step(node.name, op, text, uses, (*blocks, *mode), source, symbolic, launches_in(node))
 
     def _text(self, gm: Any, node: Any, names: dict[Any, str]) -> str:
         speller, target = self.speller, node.target
@@ -90,6 +92,8 @@ class Transcriber:
 
     def _higher_order(self, gm: Any, node: Any, names: dict[Any, str]) -> str:
         name = node.target.name()
+        if is_launch(node):
+            return launch_text(self.speller, node, names, self.helpers)
         parts = [getattr(gm, arg.target) for arg in node.all_input_nodes if arg.op == "get_attr"]
         if name == "flex_attention":
             return self._attention(node, parts, names)

@@ -44,6 +44,10 @@ _UNDER_AUTOCAST = (
 _FOR_BUILT_IN_OPS = (
     "This is torch's own fake kernel. If the compiled program misbehaves, {cure}, and report it to PyTorch."
 )
+FOR_TRITON_KERNELS = (
+    "torch finds what a Triton kernel writes by reading its code, and has missed this. Launch the kernel inside a "
+    "torch.library.custom_op that names the argument in mutates_args, and report it to PyTorch."
+)
 _KEEP_OUT = "keep this call out of the graph with torch.compiler.disable"
 
 

@@ -2,14 +2,15 @@
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
 from torchblame.model.checks.mismatch import Aspect, Coverage, Lie, Mismatch, Skip, site_of
+from torchblame.model.source import Source
 from torchblame.target.compare.copies.checksum import state_of
-from torchblame.target.crossref.advice import advice_for
+from torchblame.target.crossref.advice import FOR_TRITON_KERNELS, advice_for
 from torchblame.target.crossref.comparison import compare, undeclared_aliases
 from torchblame.target.crossref.fakes import operators
 from torchblame.target.crossref.fakes.calls import NamedInputs, OpCall
@@ -17,6 +18,7 @@ from torchblame.target.crossref.fakes.kernels import called_under_autocast
 from torchblame.target.crossref.fakes.operators import Operator
 from torchblame.target.crossref.fakes.origins import Origins
 from torchblame.target.crossref.fakes.promises import FakeRaised, Outputs, outputs_of, promise_of
+from torchblame.target.crossref.fakes.tensors import describe
 from torchblame.target.crossref.fakes.writes import ReturnedMemory, read_only_tensors
 from torchblame.target.crossref.history import CallRecord, History, is_sampled
 from torchblame.target.crossref.selection import Selection
@@ -60,6 +62,36 @@ class CrossChecker:
             return run()
         record = self._history.record_for(tuple(call.family), tuple(call.numbers))
         return (self._observe_custom if call.operator.custom else self._observe_built_in)(call, run, record)
+
+    def admits_launch(self, kernel: str) -> bool:
+        """Whether a launch of this Triton kernel is to be checked. One that is not is counted."""
+        if reason := self._selection.ignores(kernel):
+            self.skip(reason)
+        return reason is None
+
+    def launched(
+        self, kernel: str, definition: Sequence[Source], tensors: Mapping[str, Any], missed: Sequence[str]
+    ) -> None:
+        """Takes a checked launch of a Triton kernel, with the arguments whose writes the compiler would miss."""
+        self._checked += 1
+        if not missed:
+            return
+        origin = self.origins.current()
+        self._publish(
+            Mismatch(
+                op=kernel,
+                custom=True,
+                lies=tuple(Lie(Aspect.UNDECLARED_MUTATION, f"argument {x}", "read-only", "written to") for x in missed),
+                inputs=str(NamedInputs({name: describe(tensor) for name, tensor in tensors.items()}, 0)),
+                source=origin.source,
+                backward=origin.backward,
+                seen=origin.seen,
+                fake_kernel=None,
+                definition=next(iter(definition), None),
+                advice=FOR_TRITON_KERNELS,
+                kernel_writes=tuple(missed),
+            )
+        )
 
     def report_missing_fakes(self) -> None:
         """Reports the ops that still have no fake kernel. Call it last: a program may register one after first use."""
@@ -180,9 +212,10 @@ class CrossChecker:
                 if not new:
                     return
                 advice = known.advice
-                if known.custom:
+                if known.custom and not known.kernel_writes:
                     advice += " " + advice_for(new, custom=True, autocast=False)
-                mismatch = replace(known, lies=(*known.lies, *new), advice=advice)
+                writes = tuple(dict.fromkeys([*known.kernel_writes, *mismatch.kernel_writes]))
+                mismatch = replace(known, lies=(*known.lies, *new), advice=advice, kernel_writes=writes)
             self._by_site[mismatch.site] = mismatch
             self._on_mismatch(mismatch)
 

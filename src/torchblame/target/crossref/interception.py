@@ -15,6 +15,8 @@ from torchblame.target.crossref.fakes.calls import OpCall
 from torchblame.target.crossref.fakes.kernels import run_composite, run_real
 from torchblame.target.crossref.fakes.operators import Operator, is_higher_order, operator_of
 from torchblame.target.crossref.fakes.origins import current_stage, running_node
+from torchblame.target.crossref.kernel_writes import LaunchWatcher
+from torchblame.target.higher_order.launches import LAUNCHES
 from torchblame.target.patching import wrapped
 
 _TRACERS = tuple(getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL"))
@@ -29,6 +31,7 @@ class OpInterceptor(TorchDispatchMode):
         super().__init__()
         self._checker = checker
         self._operators: dict[Any, Operator] = {}
+        self._launches = LaunchWatcher(checker)
         self._closed = False
 
     @classmethod
@@ -57,14 +60,14 @@ class OpInterceptor(TorchDispatchMode):
                 original(thread)
 
         try:
-            with wrapped("threading:Thread._bootstrap_inner", start), self.on_this_thread():
+            with wrapped("threading:Thread._bootstrap_inner", start), self._launches.watching(), self.on_this_thread():
                 yield
         finally:
             self._closed = True  # A thread that outlives the block keeps the mode on its stack.
 
     def run_graph(self, graph: Any, seen: Seen, inputs: list[Any]) -> Any:
         """Runs the graph node by node under this mode. Empties `inputs`, so that each is freed after its last use."""
-        with self.on_this_thread():
+        with self._launches.watching(), self.on_this_thread():
             return _NodeByNode(graph, seen).boxed_run(inputs)
 
     def __torch_dispatch__(
@@ -94,7 +97,8 @@ class OpInterceptor(TorchDispatchMode):
         if op.name() in _WRAPPERS_OF_ONE_OP:
             with self.on_this_thread():
                 return op.py_kernels[torch._C.DispatchKey.CompositeExplicitAutograd](*args, **kwargs)
-        self._checker.skip(Skip.HIGHER_ORDER)
+        if op.name() not in LAUNCHES:
+            self._checker.skip(Skip.HIGHER_ORDER)
         if op.name() in _CONTROL_FLOW:
             # These refuse to run under a mode, so it goes back on inside their bodies.
             args = tuple(self._body(arg) if isinstance(arg, torch.fx.GraphModule) else arg for arg in args)

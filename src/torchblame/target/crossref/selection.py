@@ -19,7 +19,9 @@ class Selection:
     def excludes(self, operator: Operator) -> Skip | None:
         if self._scope == "custom" and not operator.custom:
             return Skip.OUT_OF_SCOPE
-        name = operator.name
+        return self.ignores(operator.name)
+
+    def ignores(self, name: str) -> Skip | None:
         if name not in self._ignored:
             spellings = name, name.rpartition(".")[0]
             self._ignored[name] = any(fnmatchcase(text, pattern) for text in spellings for pattern in self._patterns)

@@ -27,7 +27,7 @@ from torchblame.target.decisions.inductor import (
 )
 from torchblame.target.decisions.limits import outputs
 from torchblame.target.decisions.switchboard import Adapt, Switchboard
-from torchblame.target.decisions.triton import forms, launches, templates, winners
+from torchblame.target.decisions.triton import forms, launches, templates, user_kernels, winners
 from torchblame.target.errors import unbacked
 from torchblame.target.frontends import torch_compile
 from torchblame.target.patching import Patch, UnavailableError
@@ -51,6 +51,8 @@ DECISION_HOOKS: dict[str, Callable[[Switchboard], Patch]] = {
     "fusions": fusions.hook,
     "in-place reuse": inplace.hook,
     "the forms of Triton kernels": forms.hook,
+    "what Triton kernels write": user_kernels.writes_hook,
+    "the launch of Triton kernels": user_kernels.hook,  # Inside the next, so that it sees the configuration left.
     "launch configurations": launches.hook,
     "reuse of buffers": reuse.hook,
     "results of fallbacks": fallbacks.hook,

@@ -1,7 +1,9 @@
 """The bodies of the higher-order ops in one of Dynamo's graphs."""
 
+import linecache
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import torch
@@ -48,3 +50,9 @@ def bodies_of(node: Any) -> Iterator[Body]:
 
 def bodies_in(gm: Any) -> Iterator[Body]:
     return (body for node in gm.graph.nodes for body in bodies_of(node))
+
+
+def def_line(code: CodeType) -> int:
+    """Returns the line of the `def`. A function's own first line is that of its first decorator."""
+    below = enumerate(linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :], code.co_firstlineno)
+    return next((number for number, text in below if f"def {code.co_name}(" in text), code.co_firstlineno)

@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from torchblame.target.higher_order.bodies import higher_order_name
+from torchblame.target.higher_order.launches import LAUNCH, in_traced_dtypes
 from torchblame.target.patching import resolve
 
 Function = Callable[..., Any]
@@ -21,7 +22,7 @@ _SPARE_ITERATIONS = 100
 
 def made_plain(gm: Any) -> Any:
     """Replaces the higher-order ops of a graph, and of those nested in it, by their plain forms. Returns the graph."""
-    names = _plain_forms().keys()
+    names = {*_plain_forms(), LAUNCH}
     for module in [module for module in gm.modules() if isinstance(module, torch.fx.GraphModule)]:
         if calls := [node for node in module.graph.nodes if higher_order_name(node) in names]:
             for node in calls:
@@ -33,6 +34,8 @@ def made_plain(gm: Any) -> Any:
 def _standing_in(node: Any) -> Function:
     """Returns the plain form of the node's op, which it has as `__wrapped__`."""
     op = node.target
+    if op.name() == LAUNCH:
+        return functools.update_wrapper(in_traced_dtypes(node), op, assigned=(), updated=())
     plain = _plain_forms()[op.name()]
     tracked = [getattr(each, "requires_grad", False) for each in tree_leaves(node.meta.get("example_value"))]
 

@@ -5,6 +5,8 @@ A mismatch is only a lead until a probe ties it to the failure: torch has some t
 
 from collections.abc import Sequence
 
+from msgspec import structs
+
 from torchblame.driver.investigate.experiments import Experiments
 from torchblame.driver.investigate.explanation import Cause
 from torchblame.driver.investigate.failing_run import FailingRun
@@ -15,7 +17,7 @@ from torchblame.model.checks.mismatch import Aspect, Coverage, Mismatch
 from torchblame.model.decisions.decision import Decision
 from torchblame.model.decisions.kinds import Kind, Stage
 from torchblame.model.decisions.plan import UNCOMPILED, Plan, Rung, Watch
-from torchblame.model.decisions.remedies import Remedy, RemedyKind
+from torchblame.model.decisions.remedies import Remedy, RemedyKind, declared_write
 from torchblame.model.protocol.outcome import Outcome
 from torchblame.model.source import distinct
 
@@ -35,7 +37,8 @@ def lying_fake(experiments: Experiments, run: FailingRun) -> Cause | None:
 
 def wants_survey(experiments: Experiments) -> bool:
     scope = experiments.scope
-    return scope.includes(Kind.FAKE_KERNEL) and scope.stage in (None, Stage.FAKE_TENSOR) and not experiments.only_traces
+    is_wanted = scope.includes(Kind.FAKE_KERNEL) or scope.includes(Kind.TRITON_KERNEL)
+    return is_wanted and scope.stage in (None, Stage.FAKE_TENSOR) and not experiments.only_traces
 
 
 def survey(experiments: Experiments) -> list[Outcome]:
@@ -50,7 +53,10 @@ def survey(experiments: Experiments) -> list[Outcome]:
 
 def guilty_fakes(experiments: Experiments, top: FailingRun) -> Cause | None:
     """Finds, among the mismatches on record, those whose remedy cures the run."""
-    mismatches = experiments.findings.mismatches
+    if cause := _missed_write(experiments, top):
+        return cause
+    is_wanted = experiments.scope.includes(Kind.FAKE_KERNEL)
+    mismatches = [each for each in experiments.findings.mismatches if is_wanted and not each.kernel_writes]
     remedies = {remedy.id: (remedy, lie) for how in RemedyKind for lie in mismatches if (remedy := _remedy(how, lie))}
     if not remedies:
         return None
@@ -78,8 +84,30 @@ def guilty_fakes(experiments: Experiments, top: FailingRun) -> Cause | None:
     return Cause(decisions, Stage.FAKE_TENSOR, top, (top.plan.without(ids),), proof=proof)
 
 
+def _missed_write(experiments: Experiments, top: FailingRun) -> Cause | None:
+    """Finds the arguments of Triton kernels that must be declared written.
+
+    Declaring a write also keeps the compiler from much else, so only those that were seen to change are tried.
+    """
+    mismatches = experiments.findings.mismatches if experiments.scope.includes(Kind.TRITON_KERNEL) else ()
+    seen = {declared_write(each.op, name): (each, name) for each in mismatches[::-1] for name in each.kernel_writes}
+    if not seen:
+        return None
+    experiments.progress.question("Does declaring what a Triton kernel writes cure it?")
+    ids = smallest_cure(sorted(seen), experiments.asker(top, top.plan.without), width=experiments.width)
+    if not ids:
+        return None
+    detail = "it writes to its argument `{}`, which the compiler takes for read-only"
+    decisions = tuple(structs.replace(as_decision(seen[id][0], id), detail=detail.format(seen[id][1])) for id in ids)
+    proof = "that argument changes in an eager launch; the program passes with only that write declared"
+    return Cause(decisions, Stage.AOT_AUTOGRAD, top, (top.plan.without(ids),), proof=proof)
+
+
 def as_decision(mismatch: Mismatch, id: str = "") -> Decision:
     direction = "backward" if mismatch.backward else None
+    if mismatch.kernel_writes:
+        source = distinct([*mismatch.source[:1], *filter(None, [mismatch.definition]), *mismatch.source[1:]])
+        return Decision(Kind.TRITON_KERNEL, id, mismatch.op, (mismatch.op,), source, direction=direction)
     return Decision(Kind.FAKE_KERNEL, id, mismatch.op, (mismatch.op,), distinct(mismatch.source), direction=direction)
 
 

@@ -12,6 +12,7 @@ from torchblame.driver.investigate.causes import (
     layers,
     locate,
     settings,
+    user_kernels,
 )
 from torchblame.driver.investigate.causes.errors import limits, lowerings
 from torchblame.driver.investigate.causes.inside import bodies
@@ -38,6 +39,7 @@ IN_BACKEND: tuple[Question[Cause], ...] = (
         graphs.with_guilty_graphs_alone,
         then=(
             Question(lowerings.raising_lowering, Kind.LOWERING),
+            Question(user_kernels.guilty_kernel, Kind.TRITON_KERNEL),
             Question(bodies.looking_inside(layers.guilty_decisions)),  # Every kind that has a layer in the table.
             Question(forms.guilty_form),
             Question(graphs.guilty_backend, Kind.BACKEND),
@@ -62,7 +64,7 @@ BY_STAGE: tuple[Question[Cause], ...] = (
 
 CAUSES: tuple[Question[Cause], ...] = (
     Question(caches.needing_caches, then=(Question(caches.guilty_cache, Kind.CACHE),), settles=True),
-    Question(fakes.lying_fake, Kind.FAKE_KERNEL),
+    Question(fakes.lying_fake),
     Question(
         autograd.needing_compiled_autograd,
         Kind.COMPILED_AUTOGRAD,

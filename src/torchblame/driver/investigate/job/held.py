@@ -17,7 +17,7 @@ from torchblame.driver.investigate.job import calls, replays, reruns
 from torchblame.driver.investigate.job.calls import OneCall
 from torchblame.driver.investigate.proof import DEAD_ENDS
 from torchblame.driver.search.answer import Answer
-from torchblame.model.decisions.kinds import Stage, Trait
+from torchblame.model.decisions.kinds import Kind, Stage, Trait
 from torchblame.model.decisions.plan import Rung
 from torchblame.model.diagnosis import Diagnosis, Replay
 from torchblame.model.failure import Ending, Failure
@@ -78,7 +78,8 @@ def _in_graph(experiments: Experiments, outcome: Outcome, held: HeldCall, off: t
     try:
         if held.has_backward:
             found = found.with_each(partial(_with_backward, experiments, held))
-        if found.causes[0].stage is not Stage.FAKE_TENSOR and (lie := _lying_fake(experiments, outcome)):
+        is_a_lie = found.causes[0].stage is Stage.FAKE_TENSOR or found.causes[0].kind is Kind.TRITON_KERNEL
+        if not is_a_lie and (lie := _lying_fake(experiments, outcome)):
             return lie
         if held.is_symbolic and (retracing := _retracing(experiments, outcome, off)):
             found = found.with_each(partial(_with_shapes, *retracing, found.causes))

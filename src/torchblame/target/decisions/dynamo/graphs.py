@@ -25,6 +25,7 @@ from torchblame.target.decisions.limits import outputs, tangents
 from torchblame.target.decisions.rungs import backend_for
 from torchblame.target.decisions.switchboard import Backend, Switchboard
 from torchblame.target.higher_order.bodies import bodies_in
+from torchblame.target.higher_order.launches import is_launch, kernel_of, name_of
 from torchblame.target.origins import Graph, numbered, op_name, ops_of
 from torchblame.target.patching import Patch, assigned, resolve, wrapped
 
@@ -143,6 +144,7 @@ def identify(board: Switchboard, code: CodeType, gm: Any) -> Graph:
         disguise.rename_nodes(gm)
     graph = Graph(numbered(id, board.names), graph_name(code), stack, definition(code), function_id=function_id(code))
     graph.op_sources = {node.name: graph.sources(node.meta) for node in gm.graph.nodes if node.op.startswith("call")}
+    graph.launches = {node.name: name_of(kernel_of(node)) for node in gm.graph.nodes if is_launch(node)}
     outside = {None, *(node.meta.get("stack_trace") for node in gm.graph.nodes if node.op.startswith("call"))}
     for body in bodies_in(gm):
         traces = {node.meta.get("stack_trace") for node in body.gm.graph.nodes if node.op.startswith("call")}

@@ -4,7 +4,6 @@ Off, for a region or a checkpoint: the function is traced in line like any other
 goes into the graph as one call, and Dynamo traces nothing in it. Neither breaks the graph, which would cure much else.
 """
 
-import linecache
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any
@@ -16,6 +15,7 @@ from torchblame.model.decisions.kinds import Kind
 from torchblame.model.source import distinct, pick_sources
 from torchblame.target.decisions.dynamo.naming import function_id, function_name
 from torchblame.target.decisions.switchboard import Switchboard
+from torchblame.target.higher_order.bodies import def_line
 from torchblame.target.patching import Patch, UnavailableError, patches, resolve, wrapped
 
 _VARIABLES = "torch._dynamo.variables"
@@ -70,12 +70,6 @@ def _decision(name: str, op: str, codes: Sequence[CodeType]) -> Decision:
     """Returns the decision about all calls of a function. Its lines are its definitions, and then its first call."""
     stack = resolve("torch._guards:TracingContext").extract_stack()
     called_at = pick_sources((frame.filename, frame.lineno) for frame in reversed(stack))
-    defined = [source for code in codes for source in pick_sources([(code.co_filename, _def_line(code))])]
+    defined = [source for code in codes for source in pick_sources([(code.co_filename, def_line(code))])]
     id = decision_id(Kind.HIGHER_ORDER_OP, function_id(codes[-1]), op)
     return Decision(Kind.HIGHER_ORDER_OP, id, name, (op,), distinct([*defined, *called_at]))
-
-
-def _def_line(code: CodeType) -> int:
-    """Returns the line of the `def`. A function's own first line is that of its first decorator."""
-    below = enumerate(linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :], code.co_firstlineno)
-    return next((number for number, text in below if f"def {code.co_name}(" in text), code.co_firstlineno)
