@@ -11,6 +11,7 @@ from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 
 import torchblame
 from torchblame.model.decisions.kinds import Kind
+from torchblame.model.decisions.plan import Watch
 from torchblame.model.decisions.remedies import declared_write
 from torchblame.target.crossref import CheckingBackend
 from torchblame.target.decisions.triton import by_hand
@@ -140,13 +141,17 @@ def test_what_a_kernel_writes_to_its_copy_is_copied_back(under, device, monkeypa
     assert under(EVERYTHING.without([named(outcome, Kind.TRITON_KERNEL, "strides").id]), check)[0]
 
 
-def test_a_wrong_launch_is_cured_by_tritons_own_under_an_id_that_outlasts_the_shapes(under, device, monkeypatch):
+@pytest.fixture
+def floats_lost(monkeypatch):
     call = PythonWrapperCodegen.generate_kernel_call
 
-    def with_whole_numbers(wrapper, name, args, **kwargs):
+    def with_zeros(wrapper, name, args, **kwargs):
         return call(wrapper, name, [0.0 if type(each) is float else each for each in args], **kwargs)
 
-    monkeypatch.setattr(PythonWrapperCodegen, "generate_kernel_call", with_whole_numbers)
+    monkeypatch.setattr(PythonWrapperCodegen, "generate_kernel_call", with_zeros)
+
+
+def test_a_wrong_launch_is_cured_by_tritons_own_under_an_id_that_outlasts_the_shapes(under, device, floats_lost):
     is_right, outcome = under(EVERYTHING, agrees(positioned, torch.randn(6, 8, device=device)))
     (launch,) = outcome.of(Kind.TRITON_KERNEL)
     assert not is_right
@@ -191,3 +196,9 @@ def test_a_launch_in_a_graph_is_cross_checked_too(device, atomics_overlooked, fu
     compiled = torch.compile(lambda x: function(x), backend=checking if is_decomposed else checking.as_traced)
     compiled(torch.rand(16, device=device))
     assert [(each.op, each.kernel_writes) for each in found] == [("tally", ("total",))]
+
+
+def test_the_kernel_after_a_wrong_launch_is_not_called_wrong_on_right_inputs(under, device, floats_lost):
+    is_right, outcome = under(EVERYTHING.watching(Watch.KERNELS), agrees(positioned, torch.randn(6, 8, device=device)))
+    assert not is_right
+    assert not [each.kernel for each in outcome.kernels if each.wrong]

@@ -27,6 +27,7 @@ from torchblame.target.compare.copies.heap import release_free_memory
 from torchblame.target.compare.judging.distance import gap, numbers, precision_of
 from torchblame.target.decisions.inductor.lowerings import node_key
 from torchblame.target.decisions.switchboard import Switchboard
+from torchblame.target.higher_order.launches import is_launch
 from torchblame.target.origins import Graph, ops_of
 from torchblame.target.patching import wrapped
 
@@ -109,6 +110,7 @@ class _KernelInterpreter(torch.fx.Interpreter):
         super().__init__(gm)
         self.copies, self.origin, self.direction = copies, graph, direction
         self.with_buffer = set(copies)
+        self.in_doubt = _given_to_launches(gm) - self.with_buffer
         self.worst: dict[int, KernelError] = {}
 
     def kernels(self, inputs: list[Any]) -> list[KernelError]:
@@ -124,7 +126,7 @@ class _KernelInterpreter(torch.fx.Interpreter):
         if copy is None or not isinstance(expected, torch.Tensor) or copy.value.shape != expected.shape:
             return expected
         members = self._inlined_into(node)
-        differs = any(map(_is_arbitrary, members))
+        differs = any(_is_arbitrary(each) or not self.in_doubt.isdisjoint(each.all_input_nodes) for each in members)
         if not differs:
             found = self._judged(copy, expected, members)
             differs = found.wrong
@@ -156,6 +158,15 @@ class _KernelInterpreter(torch.fx.Interpreter):
             return found
         ids = tuple(decision_id(Kind.LOWERING, *place, node_key(each)) for each in members)
         return structs.replace(found, wrong=True, lowerings=ids)
+
+
+def _given_to_launches(gm: Any) -> set[Any]:
+    """Returns the tensors that the user's Triton kernels may write to, and their bases. No copy shows such a write."""
+    found = {each for node in filter(is_launch, gm.graph.nodes) for each in node.all_input_nodes}
+    for node in reversed(gm.graph.nodes):
+        if node in found and getattr(node.target, "is_view", False):
+            found.add(node.args[0])
+    return {node for node in found if isinstance(node.meta.get("val"), torch.Tensor)}
 
 
 def _is_arbitrary(node: Any) -> bool:
