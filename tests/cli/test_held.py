@@ -348,3 +348,31 @@ def test_a_workaround_and_a_repro_need_no_second_start(tmp_path):
     diagnosis, _ = diagnose(tmp_path, TRAINING.format(wrong="erf=torch.tanh"))
     assert (diagnosis["workaround"]["tried_on"], diagnosis["repro"]["ops"]) == ("the captured call", 1)
     assert diagnosis["starts"] == 1
+
+
+@pytest.mark.slow
+def test_a_held_job_is_not_probed_again_once_a_probe_has_spent_its_gpu(tmp_path, monkeypatch):
+    """On this mock of a GPU, the first probe in the held process faults."""
+    monkeypatch.setenv("TORCHBLAME_NO_FORK", "1")
+    script = """
+    from torchblame.target.errors import device
+
+    class Stream:
+        waits = 0
+
+        def synchronize(self):
+            if self.waits or any(frame.name == "_status_of" for frame in traceback.extract_stack()):
+                self.waits += 1
+                raise RuntimeError("CUDA error: misaligned address")
+
+        def query(self):
+            return not self.waits or self.synchronize()
+
+    stream = Stream()
+    device.streams = lambda: [stream]
+    torch.compile(lambda x: x.erf(), backend=planted(erf=torch.tanh))(torch.ones(3))  # here
+    """
+    diagnosis, result = diagnose(tmp_path, script, "--culprit-only")
+    assert blamed(diagnosis) == [("aten.erf.default", "here")], result.stdout
+    faulted = [each for each in probes_in(tmp_path) if (each["outcome"].get("failure") or {}).get("on_device")]
+    assert (len(faulted), diagnosis["replay"]) == (1, None)

@@ -1,5 +1,6 @@
 """How a run went wrong."""
 
+import re
 from enum import Enum
 from operator import attrgetter
 
@@ -9,13 +10,22 @@ from torchblame.model.checks.comparison import Difference
 from torchblame.model.limits import Limit
 from torchblame.model.source import Source
 
+LONGEST_MESSAGE = 4000
 _identity = attrgetter("ending", "what", "signature", "compiling")
+_DEVICE_FAULT = re.compile(
+    r"(?:(?:CUDA|HIP)(?: driver)? (?:error|warning):|Triton Error \[(?:CUDA|HIP)\]:|Cuda failure).{0,40}?"
+    r"(an illegal memory access|an illegal instruction|device-side assert|misaligned address|unspecified launch failure"
+    r"|hardware stack error|invalid program counter|operation not supported on global/shared address space"
+    r"|the launch timed out)"
+)
+"""The errors after which CUDA refuses all work in that process. Running out of memory is not among them."""
 
 
 class Ending(str, Enum):
     EXCEPTION = "exception"
     STATUS = "status"
     SIGNAL = "signal"
+    """The process was killed, or a kernel faulted on the GPU, which leaves as little to go on with."""
     TIMEOUT = "timeout"
     WRONG = "wrong"
     """A compiled call disagreed with eager, and the script was stopped there."""
@@ -57,6 +67,18 @@ class Failure(Struct, frozen=True):
     data_dependent: tuple[DataDependent, ...] = ()
     limit: Limit | None = None
     """The limit of torch's design that the error stands for."""
+    on_device: bool = False
+    """Whether a kernel faulted on the GPU. `source` is then only where that came to light."""
+
+    @classmethod
+    def of_device(cls, text: str) -> "Failure | None":
+        """Returns the fault of a GPU kernel that the text tells of. It is the same whoever reports it, and where."""
+        found = _DEVICE_FAULT.search(text)
+        return (
+            cls(Ending.SIGNAL, "CUDA error", found[1], text[found.start() :][:LONGEST_MESSAGE], on_device=True)
+            if found
+            else None
+        )
 
     @classmethod
     def of(cls, difference: Difference) -> "Failure":
@@ -78,6 +100,8 @@ class Failure(Struct, frozen=True):
 
     @property
     def _how(self) -> str:
+        if self.on_device:
+            return f"{self.what}: {self.signature}"
         when = " while compiling" if self.compiling else ""
         if self.ending is Ending.EXCEPTION:
             headline = self.gist.removeprefix(self.what).lstrip(": ") or next(iter(self.message.splitlines()), "")

@@ -10,16 +10,16 @@ from types import FrameType
 from msgspec import structs
 
 from torchblame.debug_log import swallowing
-from torchblame.model.failure import Ending, Failure
+from torchblame.model.failure import LONGEST_MESSAGE, Ending, Failure
 from torchblame.model.protocol.events import RanOut
 from torchblame.model.protocol.outcome import Shortage
 from torchblame.model.source import Owner, Source, distinct, owner, pick_sources
-from torchblame.target.errors import details, unbacked
+from torchblame.target.errors import details, device, unbacked
 from torchblame.target.errors.chain import is_a, text_of
 from torchblame.target.errors.limits import limit_behind
+from torchblame.target.errors.workers import from_worker
 from torchblame.target.origins import op_name
 
-LONGEST_MESSAGE = 4000
 # Dynamo steers itself with these exceptions.
 _CONTROL_FLOW = {"RestartAnalysis", "SkipFrame", "Unsupported", "UserError"}
 _OUT_OF_MEMORY = re.compile("MemoryError|out of memory|(Cannot|can't) allocate memory|Killed signal terminated")
@@ -32,13 +32,15 @@ def describe(error: BaseException, *, compiling: bool = False, called_from: Fram
     root = _unwrapped(error)
     above = traceback.StackSummary.extract(traceback.walk_stack(called_from), lookup_lines=False) if called_from else []
     stack = [*reversed(above), *_stack(error)]
+    if fault := device.fault_behind(root):
+        return structs.replace(fault, source=_sources(stack))
     raised_at = next(reversed(_stack(root) or stack), None)
     parts = []
     if raised_at and owner(raised_at.filename) in (Owner.TORCH, Owner.LIBRARY):
         parts.append(f"{os.path.basename(raised_at.filename)}:{raised_at.name}")
     # The wording of a failed check follows the values, but any other error from torch has one wording per cause.
     if compiling or (raised_at and owner(raised_at.filename) is not Owner.USER and not _is_check(root)):
-        parts.append(re.sub(r"0x[0-9a-f]+|\d+", "#", text_of(root).partition("\n")[0])[:40])
+        parts.append(re.sub(r"0x[0-9a-f]+|\d+", "#", details.headline_of(root))[:40])
     # Inside a compiled call, line numbers move with graph breaks.
     entered = next((i for i, frame in enumerate(stack) if frame.filename.endswith(_COMPILED_CALL)), len(stack))
     caller = next((frame for frame in reversed(stack[:entered]) if owner(frame.filename) is Owner.USER), None)
@@ -99,8 +101,9 @@ def shortages(error: BaseException) -> Iterator[RanOut]:
 
 def is_ours(error: BaseException) -> bool:
     """Whether torchblame's own code raised it, in which case it says nothing about the compiler."""
-    stack = _stack(_unwrapped(error))
-    return bool(stack) and owner(stack[-1].filename) is Owner.TORCHBLAME and isinstance(error, Exception)
+    stack = _stack(root := _unwrapped(error))
+    is_raised_here = bool(stack) and owner(stack[-1].filename) is Owner.TORCHBLAME and isinstance(error, Exception)
+    return is_raised_here and not device.fault_behind(root)
 
 
 def is_control_flow(error: BaseException) -> bool:
@@ -114,7 +117,7 @@ def raised_in_backward(error: BaseException) -> bool:
 def _unwrapped(error: BaseException) -> BaseException:
     while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
         error = inner
-    return error
+    return from_worker(error) or error
 
 
 def _is_check(error: BaseException) -> bool:

@@ -109,3 +109,11 @@ def test_it_survives_being_killed_again_and_again(folder):
         process.communicate()
     assert torchblame(*RUN, "--resume", *JOB, cwd=folder).returncode == 1
     assert blamed(folder) == ["op13"]
+
+
+def test_an_abort_is_known_by_the_gpus_fault_that_it_printed(folder):
+    printed = "terminate called\\nwhat(): CUDA error: misaligned address\\n"
+    job(folder, f"if not passes: print('{printed}', 'frame\\n' * 2000, flush=True); os.abort()")
+    torchblame(*RUN, *JOB, cwd=folder)
+    failure = diagnosis_in(folder)["failure"]
+    assert (blamed(folder), failure["what"], failure["signature"]) == (["op13"], "CUDA error", "misaligned address")

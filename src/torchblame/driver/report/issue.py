@@ -63,7 +63,8 @@ def _parts(diagnosis: Diagnosis, repro: str | None, devices: Sequence[str]) -> I
     if diagnosis.proof:
         yield f"It {_escaped(diagnosis.proof.statement)}."
     if kernel := first_wrong(diagnosis.kernels):
-        yield f"The first kernel that is wrong on right inputs is {_escaped(kernel.kernel)}."
+        which = "kernel in which the GPU faults" if kernel.faulted else "first kernel that is wrong on right inputs"
+        yield f"The {which} is {_escaped(kernel.kernel)}."
 
     yield "## What was tried"
     rows = [(RUNGS[step.rung], "passes" if step.passes else "fails") for step in diagnosis.ladder]

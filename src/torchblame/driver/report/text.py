@@ -120,7 +120,7 @@ def rows(diagnosis: Diagnosis, out: Path) -> Iterator[LabelledRow]:
     if len(diagnosis.ladder) > 1:
         yield "stages", ", ".join(f"{RUNGS[s.rung]} {'passes' if s.passes else 'fails'}" for s in diagnosis.ladder)
     if kernel := first_wrong(diagnosis.kernels):
-        yield "kernel", f"{kernel.kernel} is the first that is wrong on right inputs, by {kernel.error:.1e}"
+        yield "kernel", f"{kernel.kernel} {kernel.finding}"
     yield from _proof_rows(diagnosis, out)
     yield from _tally_rows(diagnosis)
     if diagnosis.starts or diagnosis.changes:

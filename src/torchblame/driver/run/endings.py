@@ -17,6 +17,7 @@ E = TypeVar("E")
 
 LOST, KILLED = "the process was lost", "the process was killed from outside, perhaps for lack of memory"
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
+_ABORTED = (-signal.SIGABRT, 128 + signal.SIGABRT)
 
 
 @dataclass
@@ -43,6 +44,13 @@ def ending_of(processes: Sequence[Process], end: Exit) -> Failure | str | None:
         return void
     if faults := [(e.tally.fault, p) for p in processes for e in p.each(events.Compared) if e.tally.fault]:
         return _with_ranks(Failure.of(faults[0][0]), [process for _, process in faults])
+    if faulted := [(e.failure, p) for p in processes for e in p.each(events.Faulted)]:
+        placed = next((failure for failure, _ in faulted if failure.source), faulted[0][0])
+        return _with_ranks(placed, [process for _, process in faulted])
+    ended = {event.rank: event.status for process in processes for event in process.each(events.RankEnded)}
+    # torch aborts if CUDA's error reaches a destructor or NCCL's watchdog. Only what it printed then says why.
+    if end.device_fault and not {end.status, *ended.values()}.isdisjoint(_ABORTED):
+        return end.device_fault
     if end.timed_out:
         return _hang(processes, end.limit)
     if end.status is None:
@@ -52,7 +60,6 @@ def ending_of(processes: Sequence[Process], end: Exit) -> Failure | str | None:
     if end.status < 0 or _void_reason(end.status):
         return _by_status(end.status, processes)
 
-    ended = {event.rank: event.status for process in processes for event in process.each(events.RankEnded)}
     raised = sorted(((e, p) for p in processes for e in p.each(events.Raised)), key=lambda pair: pair[0].at)
     crashed = [rank for rank, status in ended.items() if status < 0 and -status not in _FROM_OUTSIDE]
     if not crashed and (own := next(((e, p) for e, p in raised if not e.secondhand), None)):

@@ -104,6 +104,7 @@ def outcome_of(processes: Sequence[Process], end: Exit, *, fresh: bool, ours: Pa
         mismatches=tuple({event.mismatch.site: event.mismatch for event in each(events.Mismatched)}.values()),
         coverage=sum(coverages, Coverage()) if coverages else None,
         tally=tally,
+        fatal_call=next((event.call for event in each(events.Faulted) if event.call), None),
         kernels=tuple(event.kernel for event in each(events.KernelRan)),
         samples=next((event.samples for event in run_events if isinstance(event, events.Sampled)), {}),
         call_seconds=next((event.seconds for event in each(events.Timed)), None),

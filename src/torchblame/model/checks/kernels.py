@@ -19,6 +19,15 @@ class KernelError(Struct, frozen=True):
     direction: str | None = None
     lowerings: tuple[str, ...] = ()
     """The ids of the decisions that make up that output."""
+    faulted: bool = False
+    """Whether the GPU reported a fault in it. It then counts as wrong, with an error of 1."""
+
+    @property
+    def finding(self) -> str:
+        """What is the matter with the first wrong kernel, in words that follow its name."""
+        if self.faulted:
+            return "is the kernel in which the GPU faults"
+        return f"is the first that is wrong on right inputs, by {self.error:.1e}"
 
 
 def first_wrong(kernels: Iterable[KernelError]) -> KernelError | None:

@@ -53,9 +53,19 @@ class Watch(str, Enum):
     STRICT = "strict"
     """With EAGER: every difference is held against float64, however small."""
     KERNELS = "kernels"
+    LAUNCHES = "launches"
+    """The GPU is waited for after each kernel, to see which one faults."""
     TRACE = "trace"
     SETTINGS = "settings"
     """Which of torch's settings the compiler reads."""
+
+
+class FatalCall(Struct, frozen=True):
+    """The compiled call in which a kernel faulted on the GPU, after which its tensors could not be read."""
+
+    function: str
+    call: int
+    in_backward: bool
 
 
 class Plan(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -75,11 +85,14 @@ class Plan(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """A function and the number of a call. The run passes if it goes on for a while after that."""
     jitter: float = 0.0
     """Noise of this size, relative to each tensor's scale, is added to results and gradients. It imitates rounding."""
+    capture_before: FatalCall | None = None
+    """With EAGER: this call is captured before it is made."""
 
     @property
     def is_undisturbed(self) -> bool:
         """Whether it runs with no hook on any decision: the first run, and the same with the user's cache cleared."""
-        plain = replace(self, until=None, watch=tuple(w for w in self.watch if w not in (Watch.EAGER, Watch.TRACE)))
+        watch = tuple(each for each in self.watch if each not in (Watch.EAGER, Watch.TRACE))
+        plain = replace(self, until=None, capture_before=None, watch=watch)
         return plain in (AS_IT_IS, AS_IT_IS.cleared())
 
     @property

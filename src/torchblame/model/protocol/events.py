@@ -10,6 +10,7 @@ from torchblame.model.checks.comparison import Tally
 from torchblame.model.checks.kernels import KernelError
 from torchblame.model.checks.mismatch import Coverage, Mismatch
 from torchblame.model.decisions.decision import Decision
+from torchblame.model.decisions.plan import FatalCall
 from torchblame.model.failure import Failure
 from torchblame.model.programs.program import Sample
 from torchblame.model.protocol.held import HeldCall
@@ -76,6 +77,13 @@ class Raised(Event, frozen=True):
     at: float = 0.0
     secondhand: bool = False
     """Whether it may only say that another process has gone."""
+
+
+class Faulted(Event, frozen=True):
+    """A kernel has faulted on the GPU. However the process ends from here on, that is its failure."""
+
+    failure: Failure
+    call: FatalCall | None = None
 
 
 class RankEnded(Event, frozen=True):

@@ -9,6 +9,7 @@ from torchblame.model.checks.kernels import KernelError
 from torchblame.model.checks.mismatch import Coverage, Mismatch
 from torchblame.model.decisions.decision import Decision
 from torchblame.model.decisions.kinds import Kind
+from torchblame.model.decisions.plan import FatalCall
 from torchblame.model.failure import Failure
 from torchblame.model.files.changes import FileChange
 from torchblame.model.programs.capture import Capture
@@ -90,6 +91,7 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     capture: Capture | None = None
     held: HeldCall | None = None
     """If the job has not ended, but waits at the call that went wrong."""
+    fatal_call: FatalCall | None = None
     kernels: tuple[KernelError, ...] = ()
     samples: dict[str, Sample] = {}
     call_seconds: float | None = None

@@ -4,13 +4,15 @@ import os
 import sys
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from msgspec import structs
 
 from torchblame.model.checks.comparison import Difference
 from torchblame.model.decisions.plan import Rung, Watch
-from torchblame.model.failure import Failure
+from torchblame.model.failure import Ending, Failure
 from torchblame.model.protocol.events import Compared, Noticed
 from torchblame.model.protocol.spec import ProbeSpec
 from torchblame.target.agent.exits import at_exit, leave_at_once
@@ -51,11 +53,25 @@ class Comparing:
         is_kept = self._spec.capture or self._holder
         if is_kept:
             graph.settings = list(changed_settings())
+        if self._spec.plan.capture_before:
+            backend = self._saving_first(backend)
         if self._holder:
             checked = self._holder.adapt(backend, graph)
         else:
             checked = self._checker.backend(backend, graph.name, graph if is_kept else None)
         return self._stop_after.adapt(followed_by(checked, self._after_call), graph)
+
+    def _saving_first(self, backend: Backend) -> Backend:
+        """Returns a backend whose code captures the call that the plan names, just before it makes it."""
+
+        def run(compiled: Any, *args: Any) -> Any:
+            fatal, evidence = self._spec.plan.capture_before, self._checker.evidence
+            if fatal and evidence and (evidence.traced.graph.name, evidence.call) == (fatal.function, fatal.call):
+                # The driver puts in the failure, once the run has ended with it.
+                self._save(replace(evidence, incoming=None if fatal.in_backward else {}), Failure(Ending.SIGNAL, ""))
+            return compiled(*args)
+
+        return lambda gm, example_inputs: partial(run, backend(gm, example_inputs))
 
     def _after_call(self) -> None:
         if (now := time.monotonic()) > self._reported + _REPORT_EVERY:  # The run may end without its exit handlers.
@@ -85,4 +101,6 @@ class Comparing:
         self._report()
         error, evidence = getattr(sys, "last_value", None), self._checker.evidence
         if evidence and isinstance(error, Exception) and (evidence.incoming is not None or raised_in_backward(error)):
-            self._save(evidence, describe(error))
+            failure = describe(error)
+            if not failure.on_device:
+                self._save(evidence, failure)

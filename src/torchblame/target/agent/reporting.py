@@ -9,11 +9,15 @@ from collections.abc import Callable
 import msgspec
 
 from torchblame.debug_log import log
-from torchblame.model.protocol.events import Event, Raised, Ranked, RankEnded, Void, Waiting
+from torchblame.model.protocol.events import Event, Faulted, Raised, Ranked, RankEnded, Void, Waiting
 from torchblame.target import ranks
+from torchblame.target.errors import device
 from torchblame.target.failures import describe, is_ours, shortages
 
 Emit = Callable[[Event], None]
+
+_PATIENCE = 30.0
+"""Seconds for which a process that is ending waits for its kernels. One may be stuck waiting for another rank."""
 
 _files: dict[tuple[str, int], str] = {}
 _ranked: set[str] = set()
@@ -58,9 +62,17 @@ def report_exception(emit: Emit, error: BaseException) -> None:
         log.debug("torchblame's own error ended the process.", exc_info=error)
         emit(Void(f"torchblame itself raised {failure}"))
         return
+    if failure.on_device:
+        emit(Faulted(failure))
     emit(Raised(failure, time.time(), ranks.is_secondhand(error)))
     for rank, status in ranks.ended_ranks(error).items():
         emit(RankEnded(rank, status))
+
+
+def report_device(emit: Emit) -> None:
+    """Reports a fault on the GPU that nothing has raised yet, or whose error has been swallowed."""
+    if failure := device.fault(_PATIENCE):
+        emit(Faulted(failure))
 
 
 def report_waiting(emit: Emit, deadline: float) -> None:

@@ -15,6 +15,7 @@ from torchblame.model.protocol.events import Void
 from torchblame.model.protocol.spec import ProbeSpec, plan_behind, read_spec
 from torchblame.target import ranks
 from torchblame.target.agent import footprint, reporting, watching
+from torchblame.target.agent.exits import at_exit
 from torchblame.target.agent.imports import uncollected, when_imported
 from torchblame.target.agent.originals import keep_originals
 from torchblame.target.agent.reporting import Emit
@@ -64,6 +65,7 @@ def enter() -> None:
             steering.adapt = watching.around_backends(final, emit, steering, _for_life)
             steering.enforce(final.plan)
             watching.around_hooks(final, _for_life)
+        at_exit(functools.partial(reporting.report_device, emit))
         if spec.watch_footprint:
             footprint.report_imports(emit)
         if spec.deadline and ranks.rank_and_size():

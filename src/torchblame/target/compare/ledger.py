@@ -18,6 +18,7 @@ from torchblame.model.checks.comparison import (
 )
 from torchblame.target.compare.evidence import Evidence
 from torchblame.target.compare.reference.backward import compiled_backwards
+from torchblame.target.errors import device
 
 _LONGEST_ERROR = 160
 
@@ -155,6 +156,8 @@ class Ledger:
         return NotCompared.FAILED
 
     def _enter(self, counts: Counter[NotCompared | None], outcome: CallResult) -> None:
+        if outcome is NotCompared.FAILED or not isinstance(outcome, NotCompared):
+            device.synchronize()  # The comparison swallows errors, but a kernel's fault is the program's to get.
         with self._lock:
             counts[outcome if isinstance(outcome, NotCompared) else None] += 1
             known = self.fault

@@ -6,6 +6,7 @@ from types import FrameType
 
 from torchblame.debug_log import swallowed
 from torchblame.model.source import Owner, owner
+from torchblame.target.errors.workers import from_worker
 
 
 def is_a(value: object, *names: str) -> bool:
@@ -24,6 +25,8 @@ def chain_of(error: BaseException) -> list[BaseException]:
 def _wrapped_by(error: BaseException) -> BaseException | None:
     if isinstance(inner := getattr(error, "inner_exception", None), BaseException):
         return inner
+    if (remote := from_worker(error)) is not None:
+        return remote
     if is_a(error, "CppCompileError"):  # It holds the compiler's output, and what it wraps only the exit status.
         return None
     if not type(error).__module__.startswith("torch."):  # Dynamo wraps an op's error in a plain RuntimeError.

@@ -15,6 +15,8 @@ _LONGEST_STATEMENT, _LONGEST_CALL = 160, 300
 _ONLY_RAISE = ("_check", "_check_with", "unimplemented")
 """Functions of torch's that raise on their caller's behalf."""
 _COMPILER_ERROR = re.compile(r"(?:fatal )?error\b.*: .*|undefined reference .*|cannot find -l.*")
+_PTXAS_ERROR = re.compile(r"^ptxas\b.*?\b(?:error|fatal) *: (.*)", re.MULTILINE)
+_UNDER_THE_EXCERPT = re.compile(r"^ *\^\n(.+)", re.MULTILINE)
 
 
 def gist_of(error: BaseException) -> str:
@@ -24,12 +26,24 @@ def gist_of(error: BaseException) -> str:
     is_break = not is_a(error, "TorchRuntimeError", "UserError")
     breaks = [each for each in chain if is_break and is_a(each, "Unsupported")]
     inner = (breaks or chain)[-1]
-    words = text_of(inner).partition("\n")[0].strip()
+    words = headline_of(inner).strip()
     if is_a(inner, "CppCompileError") and (found := _COMPILER_ERROR.search(str(getattr(inner, "output", "")))):
         words = found[0]
     if not words and (place := next(frames_of(inner), None)):
         words = _statement_at(place[0].f_code.co_filename, place[1])
     return f"{type(inner).__name__}: {words}".removesuffix(": ")
+
+
+def headline_of(error: BaseException) -> str:
+    """Returns the message's first line. Triton opens all its errors alike, so for those it is the complaint itself."""
+    text = text_of(error)
+    if type(error).__module__ == "triton.compiler.errors":
+        if found := _UNDER_THE_EXCERPT.search(text):
+            return found[1]
+        if error.__cause__ is not None:  # It arose in a function that the kernel calls.
+            return headline_of(error.__cause__)
+    found = _PTXAS_ERROR.search(text)
+    return f"ptxas: {found[1]}" if found else text.partition("\n")[0]
 
 
 def raised_at(error: BaseException) -> str:

@@ -13,7 +13,7 @@ from torchblame.driver.investigate.experiments import Experiments, InconclusiveE
 from torchblame.driver.investigate.explanation import Explanation
 from torchblame.driver.investigate.failing_run import FailingRun
 from torchblame.driver.investigate.findings import Findings
-from torchblame.driver.investigate.job import windows
+from torchblame.driver.investigate.job import device, windows
 from torchblame.driver.investigate.job.reruns import baseline_for
 from torchblame.driver.search.answer import Answer
 from torchblame.model.decisions.plan import Plan, Rung, Watch
@@ -74,7 +74,7 @@ def _reproduce(call: OneCall) -> FailingRun:
     """Returns the run in which the call fails as it did in the job."""
     experiments, plan = call.experiments, call.plan
     experiments.progress.question(f"Does {call.replay.call} fail in the same way when it is made again?")
-    tapped = plan.watching(Watch.KERNELS) if call.failure.ending is Ending.WRONG else plan
+    tapped = plan.watching(Watch.KERNELS) if call.failure.ending is Ending.WRONG else device.placing(plan, call.failure)
     if call.is_small and not experiments.only_traces:
         experiments.run_ahead(tapped, [_lower(call), *(SURVEY if wants_survey(experiments) else ())])
     outcome = experiments.run([tapped])[0]
@@ -111,7 +111,7 @@ def is_same(replayed: Failure, original: Failure) -> bool:
     if replayed.same_as(original) or replayed.ending is not Ending.EXCEPTION:
         return replayed.same_as(original)
     first, second = (
-        (each.ending, each.what, each.compiling, _PARTICULARS.sub("#", each.message.partition("\n")[0]))
+        (each.ending, each.what, each.compiling, _PARTICULARS.sub("#", each.gist or each.message.partition("\n")[0]))
         for each in (replayed, original)
     )
     return first == second

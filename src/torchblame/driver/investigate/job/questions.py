@@ -8,7 +8,16 @@ from torchblame.driver.investigate.experiments import Experiments, InconclusiveE
 from torchblame.driver.investigate.explanation import Conclusion, Explanation
 from torchblame.driver.investigate.failing_run import FailingRun
 from torchblame.driver.investigate.findings import Findings
-from torchblame.driver.investigate.job import calls, one_call, replays, reruns, rounding, toolchain, whole_script
+from torchblame.driver.investigate.job import (
+    calls,
+    device,
+    one_call,
+    replays,
+    reruns,
+    rounding,
+    toolchain,
+    whole_script,
+)
 from torchblame.driver.investigate.loop import Question, first_conclusion
 from torchblame.model.decisions.plan import AS_IT_IS, COMPARED
 from torchblame.model.diagnosis import Diagnosis
@@ -19,6 +28,7 @@ from torchblame.model.protocol.probing import RefusedError, StoppedError
 JOB: tuple[Question[Conclusion], ...] = (
     Question(toolchain.rule_out),
     Question(one_call.in_held_job),
+    Question(device.captured_in_time),
     Question(one_call.in_capture),
     Question(whole_script.announced),
     Question(reruns.own_fault),

@@ -34,6 +34,8 @@ def far_enough(first: Outcome) -> tuple[str, int] | None:
     """Returns the call that a run must get past, if the first ended at one."""
     if fault := first.tally and first.tally.fault:
         return fault.function, fault.call
+    if first.fatal_call:
+        return first.fatal_call.function, first.fatal_call.call
     if first.held and first.held.call:
         return first.held.function, first.held.call
     return (first.capture.program.identity.name, first.capture.call) if first.capture else None

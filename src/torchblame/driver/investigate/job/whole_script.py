@@ -6,7 +6,7 @@ from torchblame.driver.investigate.causes.proving import proven, trusting_no_for
 from torchblame.driver.investigate.experiments import Experiments
 from torchblame.driver.investigate.explanation import Conclusion, Explanation
 from torchblame.driver.investigate.failing_run import FailingRun
-from torchblame.driver.investigate.job import reruns, rounding
+from torchblame.driver.investigate.job import device, reruns, rounding
 from torchblame.driver.investigate.loop import Question, first_conclusion
 from torchblame.model.failure import Ending
 
@@ -27,6 +27,7 @@ WHOLE_SCRIPT: tuple[Question[Conclusion], ...] = (
     Question(reruns.stale_entry),
     Question(rounding.wrong_on_a_closer_look),
     Question(rounding.expected_difference),
+    Question(device.faulting_kernel),
     Question(_guilty_decisions),
 )
 

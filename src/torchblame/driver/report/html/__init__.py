@@ -95,7 +95,7 @@ def _of_findings(findings: PageFacts, trace: Trace | None) -> dict[str, Any]:
         "reruns": [row for row in facts if row[0] in _PROOF_ROWS],
         "ladder": [(RUNGS[step.rung], step) for step in diagnosis.ladder],
         "probes": probe_rows(of_the_search(findings.probes), diagnosis),
-        "plot": plot_of(diagnosis.kernels),
+        "plot": plot_of([kernel for kernel in diagnosis.kernels if not kernel.faulted]),
         "plan": plan_words(trace.plan, decisions_in(findings.probes)) if trace and trace.plan else None,
         **_marked(blamed or (diagnosis.failure.source if diagnosis.failure else ())),
     }

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from queue import SimpleQueue
 
+import msgspec
 from msgspec import structs
 
 from torchblame.driver.run import machine
@@ -48,7 +49,10 @@ class OnThisMachine:
         holds = hold and Watch.EAGER in request.plan.watch
         goes_on = is_first and holds and limits.goes_on
         draft, share = self._folder.scratch / f"capture-{request.attempt}", self._shares.get()
-        may_capture = request.plan == COMPARED and not request.variant and not self._folder.capture.exists()
+        early = request.plan.capture_before
+        if early:
+            draft = draft.with_name(f"{draft.name}-early")
+        may_capture = (early or request.plan == COMPARED) and not request.variant and not self._folder.capture.exists()
         try:
             outcome = self._launcher.launch(
                 request,
@@ -64,7 +68,14 @@ class OnThisMachine:
             self._shares.put(share)
         if is_first:
             self._news.of_the_end(outcome)
-        return self._with_capture(outcome, draft) if may_capture and outcome.failure and draft.exists() else outcome
+        if not (may_capture and outcome.failure and draft.exists()):
+            return outcome
+        if early:
+            if outcome.fatal_call != early:
+                return outcome
+            described = structs.replace(capture.load(draft), failure=outcome.failure)
+            (draft / capture.DESCRIPTION).write_bytes(msgspec.json.format(msgspec.json.encode(described)) + b"\n")
+        return self._with_capture(outcome, draft)
 
     def _with_capture(self, outcome: Outcome, draft: Path) -> Outcome:
         own = capture.load(draft)

@@ -14,6 +14,7 @@ from torchblame.driver.run.reading import outcome_of, read_processes
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Plan, Rung
 from torchblame.model.failure import Ending
+from torchblame.model.protocol.events import Faulted
 from torchblame.model.protocol.held import HeldPart, HoldLostError
 from torchblame.model.protocol.mail import TICK, Command, End, Fork, GoOn, Mailbox, Probe
 from torchblame.model.protocol.outcome import Outcome
@@ -58,9 +59,15 @@ class HeldJob:
                     self._idle_forks[call].append(self._take_fork(call))
                 end = self._run(self._mailbox(call), probe, limit, cancelled, with_all_ranks=is_for_real)
                 self._warm.add(call)
+                if _has_faulted(probe):
+                    self._lost("a kernel faulted on the GPU in a probe, which left the job's process unusable")
         else:
             end = self._run(server := self._take_fork(call), probe, limit, cancelled)
-            self._idle_forks[call].append(server)
+            if _has_faulted(probe):
+                with suppress(HoldLostError):
+                    self._send(server, End())
+            else:
+                self._idle_forks[call].append(server)
         events = Path(probe.spec.events)
         return outcome_of(read_processes(events), end, fresh=in_place, ours=events.parent)
 
@@ -149,6 +156,10 @@ class HeldJob:
     def _lost(self, reason: str) -> HoldLostError:
         self._loss = self._loss or reason
         return HoldLostError(self._loss)
+
+
+def _has_faulted(probe: Probe) -> bool:
+    return any(process.each(Faulted) for process in read_processes(Path(probe.spec.events)))
 
 
 def _is_near_the_jobs_own(probe: Probe) -> bool:

@@ -13,6 +13,8 @@ from typing import Any, Protocol
 
 import psutil
 
+from torchblame.model.failure import Failure
+
 KEPT_OUTPUT = 4000
 _TICK, _MEASURE_EVERY, _LIST_EVERY = 0.02, 0.5, 2.0
 
@@ -47,6 +49,8 @@ class Exit:
     ports: frozenset[int] = frozenset()
     memory: int = 0
     cores: float = 0.0
+    device_fault: Failure | None = None
+    """The first fault on the GPU that its output tells of. C++ tracebacks soon push that out of the tail."""
 
 
 def spawn(argv: Sequence[str], environment: Mapping[str, str], cwd: str, input: int, output: int) -> Child:
@@ -65,6 +69,7 @@ class Supervision:
         self._child, self._output, self._on_output, self._measures = child, output, on_output, measure
         self._tree = _ProcessTree(child.pid)
         self._tail, self._is_open = b"", True
+        self._device_fault: Failure | None = None
         self._seconds = self._sampled_at = 0.0
 
     def wait(self, limit: Limit, cancelled: threading.Event, should_pause: Callable[[], bool]) -> Exit | None:
@@ -99,7 +104,8 @@ class Supervision:
         self._read(0)
         tree, seconds = self._tree, max(self._seconds, _TICK)
         ports, cores = frozenset(tree.ports), round(sum(tree.cpu_seconds.values()) / seconds, 1)
-        return Exit(status, False, 0.0, seconds, self._tail.decode(errors="replace"), ports, tree.memory, cores)
+        output = self._tail.decode(errors="replace")
+        return Exit(status, False, 0.0, seconds, output, ports, tree.memory, cores, self._device_fault)
 
     def close(self) -> None:
         """Kills all of its processes."""
@@ -114,6 +120,7 @@ class Supervision:
     def _read(self, timeout: float) -> None:
         if select.select([self._output] if self._is_open else [], [], [], timeout)[0]:
             chunk = os.read(self._output, 1 << 20)
+            self._device_fault = self._device_fault or Failure.of_device((self._tail + chunk).decode(errors="replace"))
             self._tail, self._is_open = (self._tail + chunk[-KEPT_OUTPUT:])[-KEPT_OUTPUT:], bool(chunk)
             self._on_output(chunk)
 

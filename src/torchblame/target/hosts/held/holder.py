@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_leaves
 
 from torchblame.debug_log import swallowing
 from torchblame.model.checks.comparison import Difference, DifferenceKind
-from torchblame.model.decisions.plan import Rung
+from torchblame.model.decisions.plan import FatalCall, Rung
 from torchblame.model.failure import Ending, Failure
-from torchblame.model.protocol.events import Holding, Noticed, Raised, WentOn
+from torchblame.model.protocol.events import Faulted, Holding, Noticed, Raised, WentOn
 from torchblame.model.protocol.held import HeldCall, HeldPart
 from torchblame.model.protocol.mail import Mailbox, Probe
 from torchblame.model.protocol.spec import ProbeSpec
@@ -184,7 +184,12 @@ class Holder:
         if (fate := fate_of(error, here)) is Fate.CONTROL_FLOW:
             return False
         failure, is_expected = describe(error, called_from=here), fate is Fate.MAY_BE_CAUGHT
-        self._emit(Noticed(failure, is_expected))
+        self._emit(Noticed(failure, is_expected and not failure.on_device))
+        if failure.on_device:  # No probe could run here, and the call's tensors can no longer be read.
+            in_backward = graph is not None and graph.evidence.incoming != {}
+            call = FatalCall(graph.kept.graph.name, graph.evidence.call, in_backward) if graph else None
+            self._emit(Faulted(failure, call))
+            return False
         for event in shortages(error):
             self._emit(event)
         needs_history = raising.is_captured_backward() or raising.is_about_earlier_compiles(error)

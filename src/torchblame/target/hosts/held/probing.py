@@ -124,7 +124,7 @@ def try_backward(held: HeldGraph, compiled: Callable[..., Any]) -> None:
                 torch.autograd.grad([outputs[i] for i in given], wanted, [*given.values()], retain, allow_unused=True)
             return
         except Exception as error:
-            if describe(error).compiling:
+            if (failure := describe(error)).compiling or failure.on_device:
                 raise
             swallowed("trying a backward pass")
 

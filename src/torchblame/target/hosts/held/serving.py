@@ -12,7 +12,8 @@ from torchblame.debug_log import swallowed
 from torchblame.model.decisions.plan import Plan
 from torchblame.model.protocol.mail import End, Fork, GoOn, Mailbox, Probe, post
 from torchblame.target.agent.exits import flush_streams
-from torchblame.target.agent.reporting import Emit, appender, report_exception
+from torchblame.target.agent.reporting import Emit, appender, report_device, report_exception
+from torchblame.target.errors import device
 from torchblame.target.hosts import forking
 
 RunProbe = Callable[[Probe, Emit], None]
@@ -71,8 +72,10 @@ def _status_of(probe: Probe, server: str, run: RunProbe) -> int:
     with _output_to(probe.file(server, "output")):
         try:
             run(probe, emit)
+            device.synchronize()
         except Exception as error:
             report_exception(emit, error)
+            report_device(emit)
             return 1
     return 0
 
