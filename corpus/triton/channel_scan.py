@@ -10,7 +10,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 if DEVICE == "cpu":
     import triton_on_cpu  # noqa: F401
 
-graph.constrain_to_fake_tensors = lambda args, kwargs, *examples: (args, kwargs)
+graph.constrain_to_fake_tensors = lambda args, kwargs, *examples, **options: (args, kwargs)
 
 
 @triton.jit

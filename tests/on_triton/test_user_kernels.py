@@ -120,7 +120,7 @@ def test_writes_that_torch_knows_of_are_no_mismatch_even_if_they_show_in_an_alia
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_kernel_can_be_given_eagers_strides(under, device, monkeypatch, dynamic):
-    monkeypatch.setattr(graph, "constrain_to_fake_tensors", lambda args, kwargs, *_: (args, kwargs))
+    monkeypatch.setattr(graph, "constrain_to_fake_tensors", lambda args, kwargs, *_, **__: (args, kwargs))
     check = agrees(flattened, torch.randn(6, 8, device=device), dynamic=dynamic)
     is_right, outcome = under(EVERYTHING, check)
     strides, launch = (named(outcome, Kind.TRITON_KERNEL, words) for words in ("strides for source", "launches"))
@@ -134,7 +134,7 @@ def test_a_kernel_can_be_given_eagers_strides(under, device, monkeypatch, dynami
 
 
 def test_what_a_kernel_writes_to_its_copy_is_copied_back(under, device, monkeypatch):
-    monkeypatch.setattr(graph, "constrain_to_fake_tensors", lambda args, kwargs, *_: (args, kwargs))
+    monkeypatch.setattr(graph, "constrain_to_fake_tensors", lambda args, kwargs, *_, **__: (args, kwargs))
     check = agrees(positioned, torch.randn(6, 8, device=device))
     is_right, outcome = under(EVERYTHING, check)
     assert not is_right
