@@ -43,6 +43,36 @@ STANDING_IN = """
     def test_after_it():
         pass
 """
+KEEPING = """
+    import gc, sys, weakref
+    import pytest, torch
+
+    gc.disable()
+    made, compiled = {}, torch.compile(lambda x: x + 1, backend="eager")
+
+    def tensor(name):
+        made[name] = weakref.ref(result := compiled(torch.ones(3)))
+        return result
+
+    def note(when):
+        with open("alive", "a") as file:
+            print(when, [name for name, each in made.items() if each() is not None], "of", len(made), file=file)
+
+    torch.cuda.empty_cache = lambda: note("emptied")
+    sys.addaudithook(lambda event, args: event == "subprocess.Popen" and "torchblame" in args[1] and note("probed"))
+
+    @pytest.fixture(scope="session")
+    def shared():
+        return tensor("fixture")
+
+    class TestModel:
+        def test_method(self):
+            self.weight = tensor("attribute")
+
+    def test_last(shared):
+        local = tensor("local")
+        assert local is shared
+"""
 
 
 def run_pytest(*args, cwd):
@@ -65,6 +95,18 @@ def test_the_diagnosis_stands_under_the_failure(folder, workers):
     going_on = shlex.split(ours.partition("For a workaround and a repro: ")[2].splitlines()[0])
     assert going_on[-1] == "test_model.py::test_that_reuses_the_code[a/b c]"
     assert len(json.loads((folder / ".pytest_cache/v/cache/lastfailed").read_text())) == 2
+
+
+@pytest.mark.parametrize(
+    ("workers", "moments"),
+    [([], ["emptied", "probed"]), pytest.param(["-n", "1"], ["emptied"], marks=pytest.mark.slow)],
+)
+def test_the_tests_tensors_are_freed_before_the_probes_start(folder, workers, moments):
+    write(folder / "test_keeping.py", KEEPING)
+    result = run_pytest("--torchblame", "--torchblame-options=--help", *workers, "test_keeping.py", cwd=folder)
+    assert "1 failed, 1 passed" in result.stdout
+    assert "assert local is shared" in result.stdout
+    assert (folder / "alive").read_text().splitlines() == [f"{when} [] of 3" for when in moments]
 
 
 def test_without_the_flag_it_imports_nothing_and_writes_nothing(folder):

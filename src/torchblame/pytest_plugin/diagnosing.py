@@ -19,6 +19,7 @@ from torchblame.model.results import DIAGNOSIS
 from torchblame.target.agent.imports import when_imported
 from torchblame.target.frontends import torch_compile
 from torchblame.target.patching import UnavailableError
+from torchblame.target.releasing import release_memory
 
 _ALONE = "A test is diagnosed on its own, without whatever earlier tests would have set up."
 _WITH_VALUES, _FLAGS = ("--torchblame-out", "--torchblame-options"), ("--torchblame", "--pdb", "--trace")
@@ -60,10 +61,14 @@ class Diagnosing:
             self._failures.setdefault(test, report)
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_sessionfinish(self, exitstatus: int) -> None:
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         """Diagnoses the failures, now that fixtures have let go of their ports and GPUs, and before any is printed."""
         was_interrupted = exitstatus == pytest.ExitCode.INTERRUPTED and not self._config.getoption("maxfail")
-        if hasattr(self._config, "workerinput") or was_interrupted:
+        if was_interrupted or not self._failures:
+            return
+        _forget_tests(session)
+        release_memory()
+        if hasattr(self._config, "workerinput"):  # A worker lives on until the controller is done.
             return
         terminal = self._config.pluginmanager.get_plugin("terminalreporter")
         with suppress(KeyboardInterrupt):  # The failures themselves are still wanted.
@@ -104,6 +109,16 @@ class Diagnosing:
             going_on = shlex.join(["torchblame", "run", "--resume", *rest, *arguments])
             return f"{text}\nFor a workaround and a repro: {going_on}"
         return f"{text}\n{_ALONE}" if _verdict_in(self._config.invocation_params.dir / out) in _INNOCENT else text
+
+
+def _forget_tests(session: pytest.Session) -> None:
+    """Drops what pytest keeps of finished tests: the last one's frames, for a debugger, and each method's `self`."""
+    for name in ("last_exc", "last_type", "last_value", "last_traceback"):
+        vars(sys).pop(name, None)
+    for item in session.items:
+        if isinstance(item, pytest.Function) and item.cls:
+            vars(item).pop("_instance", None)
+            item._obj = None  # pytest makes both anew if anyone asks.
 
 
 def _verdict_in(out: Path) -> Verdict | None:
