@@ -30,9 +30,9 @@ def copied(monkeypatch):
     """The sizes of the copies of weights that have been made."""
     sizes, allocate_bytes = [], blocks.allocate_bytes
 
-    def counting(size, device):
+    def counting(size, device, **options):
         sizes.extend([size] * (size >= 4 * SIZE * SIZE))
-        return allocate_bytes(size, device)
+        return allocate_bytes(size, device, **options)
 
     monkeypatch.setattr(blocks, "allocate_bytes", counting)
     return sizes

@@ -129,6 +129,7 @@ class NotCompared(Enum):
     CHANGED = "whose inputs were changed or freed before they could be compared"
     UNREADABLE = "with a result whose numbers cannot be read"
     NO_SLOPE = "that finite differences cannot check"
+    CAPTURING = "during the capture of a CUDA graph, whose replays cannot be checked either"
 
 
 BY_CHOICE = frozenset({NotCompared.NOT_SELECTED, NotCompared.AFTER_FAULT})
@@ -145,6 +146,12 @@ class Check(Enum):
     """The compiler's own random numbers. This and the next are checked once for a graph."""
     SLOPES = "slopes"
     """The gradients under those numbers."""
+    REPLAYS = "replays"
+    """That its CUDA graph gives what its kernels give. Only a graph that draws random numbers needs this apart."""
+
+
+_FURTHER = (Check.DRAWS, Check.SLOPES, Check.REPLAYS)
+"""The checks that make up for comparing a twin in place of the program's own call."""
 
 
 _SUBJECTS = {
@@ -153,6 +160,7 @@ _SUBJECTS = {
     Check.GRADIENTS: "the gradients of {}",
     Check.DRAWS: "the compiler's own random numbers in {}",
     Check.SLOPES: "the gradients of {} under the compiler's own random numbers",
+    Check.REPLAYS: "the CUDA graphs of {}",
 }
 
 
@@ -176,7 +184,7 @@ class Omission(Struct, frozen=True):
     @property
     def forbids_healthy(self) -> bool:
         """Whether a check broke down, or some result or gradient of the function was never compared at all."""
-        return self.reason is NotCompared.FAILED or (not self.made and self.check not in (Check.DRAWS, Check.SLOPES))
+        return self.reason is NotCompared.FAILED or (not self.made and self.check not in _FURTHER)
 
     def __add__(self, other: "Omission") -> "Omission":
         first, last = min(self.first, other.first), max(self.last, other.last)
@@ -192,7 +200,7 @@ class Omission(Struct, frozen=True):
             return fault.aspect is (DifferenceKind.DISTRIBUTION if self.check is Check.DRAWS else DifferenceKind.SLOPE)
         if self.reason is NotCompared.RANDOM and fault.aspect is DifferenceKind.DISTRIBUTION:
             return False  # A distribution is checked whether or not eager can repeat the numbers.
-        is_needed = self.check is Check.RESULTS or fault.value.role is ValueRole.GRADIENT
+        is_needed = self.check in (Check.RESULTS, Check.REPLAYS) or fault.value.role is ValueRole.GRADIENT
         return is_needed and self.first <= fault.call <= self.last
 
     def __str__(self) -> str:
@@ -288,7 +296,7 @@ class Tally(Struct, frozen=True):
         for what, counts in (("not compared", self.skipped), ("gradients not compared", self.backward_skipped)):
             if counts:
                 text += f"; {what}: " + ", ".join(f"{count:,} {reason.value}" for reason, count in counts)
-        text += "".join(f"; {each}" for each in self.omissions if each.check in (Check.DRAWS, Check.SLOPES))
+        text += "".join(f"; {each}" for each in self.omissions if each.check in _FURTHER)
         return text + (f"; cannot be compared: {', '.join(self.unsupported)}" if self.unsupported else "")
 
 

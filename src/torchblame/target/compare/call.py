@@ -32,7 +32,9 @@ from torchblame.target.compare.ledger import CallResult, Ledger, differences_in,
 from torchblame.target.compare.reference.ambient import Ambient, RandomState
 from torchblame.target.compare.reference.backward import BackwardHooks, Boundary, Gradients
 from torchblame.target.compare.reference.collectives import CommunicationError, Simulation
+from torchblame.target.compare.reference.cuda_graphs import has_replayed
 from torchblame.target.compare.reference.interception import DtypeRecorder
+from torchblame.target.compare.replays import compare_replay
 from torchblame.target.compare.state import ComparedCall
 from torchblame.target.compare.subject import Flat, Inputs, Run, Subject
 from torchblame.target.compare.untracked_writes import UntrackedWrites
@@ -119,6 +121,11 @@ def _compare(call: ComparedCall, program: Run, boundary: Boundary | None) -> Cal
     )
     if has_fault(outcome):
         return outcome
+    if twin and call.inputs.compiled and not isinstance(outcome, NotCompared) and has_replayed():
+        replay = _guarded(compare_replay, call, call.inputs.compiled, program, _values(call, eager))
+        call.ledger.note(Check.REPLAYS, call.subject.name, call.number, replay)
+        if has_fault(outcome := outcome + differences_in(replay)):
+            return outcome
     draws_its_own = call.drew and (twin or outcome is NotCompared.RANDOM or not program_drew)
     if draws_its_own and call.inputs.compiled and call.number >= call.subject.draws_due:
         call.subject.draws_due = math.inf

@@ -1,7 +1,7 @@
 """What it takes to make one call of a graph again, in this process or in another."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,11 @@ from torchblame.target.compare.copies.snapshots import Snapshot
 from torchblame.target.compare.reference.ambient import Ambient
 from torchblame.target.compare.reference.backward import Gradients
 from torchblame.target.compare.reference.collectives import CollectiveLog, Simulation
+from torchblame.target.compare.reference.cuda_graphs import PrivateTrees
 from torchblame.target.origins import Graph
+
+_UNTIL_A_REPLAY = 3
+"""Under CUDA graphs the first call warms up, the second is recorded, and only the third is a plain replay."""
 
 
 @dataclass(frozen=True)
@@ -44,3 +48,17 @@ class Evidence:
     def copies(self) -> tuple[list[Any], list[Any]]:
         """Returns copies of the call's tensors, and for each the leaf that gets its gradient, or None."""
         return self.snapshot.copies()
+
+    def repeat(self, call: Callable[[list[Any], list[Any]], None]) -> None:
+        """Gives `call` what `copies` returns, in the state of `again`: once, or until a replay if it uses CUDA graphs.
+
+        Those are apart from the program's. So `call` must run code that it has compiled itself, the same each time,
+        and must keep no result.
+        """
+        places: dict[int, Any] = {}
+        with closing(PrivateTrees()) as trees:
+            for _ in range(_UNTIL_A_REPLAY):
+                with self.again(), trees.step():
+                    call(*self.snapshot.copies(places=places))
+                if not trees.are_used:
+                    return

@@ -17,6 +17,7 @@ from torchblame.target.compare.ledger import Ledger
 from torchblame.target.compare.reference import effects, graphs
 from torchblame.target.compare.reference.ambient import Ambient, accelerators_of
 from torchblame.target.compare.reference.collectives import Simulation
+from torchblame.target.compare.reference.cuda_graphs import is_capturing
 from torchblame.target.compare.reference.writes import WriteFinder, storages_of
 from torchblame.target.compare.subject import Flat, Inputs, Subject, leaves_of
 from torchblame.target.crossref.fakes.tensors import leaves, map_leaves
@@ -44,7 +45,11 @@ def compile_checked(
             _CheckedGraph(ledger, name, origin, pristine, pristine.forward).keep_uncompiled_call(examples)
         raise
     graph = _CheckedGraph(ledger, name, origin, pristine, compiled)
-    if not graph.obstacle and graph.trial_run(examples) and not (torch._inductor.config.fallback_random or graph.held):
+    if is_capturing():
+        graph.skip_trial_run()
+    elif (
+        not graph.obstacle and graph.trial_run(examples) and not (torch._inductor.config.fallback_random or graph.held)
+    ):
         # Without a twin, calls are still compared if the backend happens to draw what eager draws.
         eager_random = torch._inductor.config.patch(fallback_random=True)
         with swallowing("compiling a twin that draws like eager"), graph.alone(), eager_random:
@@ -81,9 +86,14 @@ class _CheckedGraph:
 
     def keep_uncompiled_call(self, example_inputs: list[Any]) -> None:
         """Keeps the example inputs as evidence when the compiler raised, so that the call was never made."""
-        if not self.obstacle:
+        if not (self.obstacle or is_capturing()):
             inputs = self._inputs(graphs.with_made_up_tensors(example_inputs))
             begin(self.ledger, self.subject, self.ledger.calls(self.subject.name) + 1, inputs)
+
+    def skip_trial_run(self) -> None:
+        """Does without a trial run. Only that could show that an op with no outputs is harmless."""
+        if effects.has_outputless_ops(self.eager):
+            self.obstacle = self.obstacle or NotCompared.SIDE_EFFECT
 
     def trial_run(self, example_inputs: list[Any]) -> bool:
         """Runs the graph once on copies, and says whether it draws random numbers."""
@@ -129,6 +139,7 @@ class _CheckedGraph:
         if graphs.is_dry_run():
             return self.compiled(*args)
         obstacle = NotCompared.RANDOM if self.subject.streams_differ else self.obstacle
+        obstacle = NotCompared.CAPTURING if is_capturing() else obstacle
         if (number := self.ledger.admit(self.subject.name, obstacle)) is None:
             return self.compiled(*args)
         try:

@@ -6,6 +6,7 @@ import torch
 
 from torchblame.target.compare.copies.snapshots import is_plain, memory_of, version_of
 from torchblame.target.compare.reference.ambient import never_traced
+from torchblame.target.compare.reference.cuda_graphs import is_capturing
 from torchblame.target.compare.subject import leaves_of
 from torchblame.target.compare.trials.nudging import Nudged
 from torchblame.target.decisions.switchboard import Backend
@@ -20,6 +21,8 @@ def jittered(backend: Backend, size: float) -> Backend:
 
     @never_traced
     def noisy(tensor: Any) -> Any:
+        if is_capturing():
+            return tensor
         peak = tensor.detach().abs().nan_to_num(0, 0).max()
         noise = torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor.device) * 2 - 1
         return tensor + (noise * size * peak).to(tensor.dtype)
@@ -28,6 +31,8 @@ def jittered(backend: Backend, size: float) -> Backend:
         compiled = backend(gm, example_inputs)
 
         def run(*args: Any) -> Any:
+            if is_capturing():
+                return compiled(*args)
             versions = [(tensor, version_of(tensor)) for tensor in filter(_can_be_rounded, args)]
             with Nudged(0, strength=_STRENGTH):
                 result = compiled(*args)

@@ -17,7 +17,9 @@ from torchblame.target.compare.ledger import CallResult, Ledger, has_fault
 from torchblame.target.compare.reference.ambient import Ambient, accelerators_of
 from torchblame.target.compare.reference.backward import Gradients
 from torchblame.target.compare.reference.collectives import CollectiveLog, Simulation
+from torchblame.target.compare.reference.cuda_graphs import in_their_pool
 from torchblame.target.compare.subject import Flat, Inputs, Run, Subject
+from torchblame.target.compare.trials import economies
 from torchblame.target.compare.trials.float64 import Float64
 from torchblame.target.compare.trials.recording import RandomDraws
 from torchblame.target.compare.trials.reduced import reduced_dtypes
@@ -32,7 +34,7 @@ class ComparedCall:
             inputs.tensors,
             whole_storage=subject.whole_storage,
             true_offsets=subject.true_offsets,
-            read_only=subject.read_only,
+            read_only=subject.read_only and subject.read_only - in_their_pool(inputs.tensors),
             cautious=not subject.may_borrow,
         )
         self.ambient = Ambient.now(accelerators_of(inputs.tensors))
@@ -79,8 +81,16 @@ class ComparedCall:
     def run(self, function: Flat, mode: Any = None) -> Run:
         if mode and self.snapshot.is_large:
             release_free_memory()
+        wide = isinstance(mode, Float64)
+        way = mode.recording.economy if wide else economies.NONE
+        if way is not economies.NONE and self.snapshot.has_parts:
+            raise TypeError("a wrapper subclass can be rebuilt only in float64, and on its own device")
+        if way.device:
+            economies.need_host_memory(8 * self.snapshot.nbytes)  # Halves grow fourfold, and have gradients.
         with self.ambient.again():
-            copies = self.snapshot.copies(wide=isinstance(mode, Float64), lend=function is self.inputs.eager)
+            copies = self.snapshot.copies(
+                wide=wide, floats=way.floats, device=way.device, lend=function is self.inputs.eager
+            )
             with mode or nullcontext():
                 return Run.on_copies(function, copies, self.ranks())
 

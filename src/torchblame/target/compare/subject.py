@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torchblame.target.compare.copies.snapshots import is_pinned
 from torchblame.target.compare.copies.wrappers import gradient_for
 from torchblame.target.compare.evidence import TracedModule
 from torchblame.target.compare.judging.noise import UsualNoise
@@ -43,6 +44,8 @@ class Subject:
     """The call from which its own random numbers are to be held against eager's. Infinite once they have been."""
     slopes_compared: bool = False
     """Set once its own gradients have been checked by finite differences."""
+    replays_draw_alike: bool = False
+    """Set once its CUDA graph has been seen to draw what its kernels draw when they are launched one by one."""
     noise: UsualNoise = field(default_factory=UsualNoise)
     waiting: deque[Any] = field(default_factory=deque)
     """Weak references to the hooks of calls whose backward has not run."""
@@ -75,7 +78,9 @@ class Run:
     def on_copies(cls, function: Flat, copies: tuple[list[Any], list[Any]], ranks: Simulation | None = None) -> "Run":
         tensors, leaves = copies
         with ranks.running() if ranks else nullcontext():
-            return cls(function(tensors), tensors, leaves, ranks)
+            outputs = function(tensors)
+        _await_transfers([*outputs, *tensors])
+        return cls(outputs, tensors, leaves, ranks)
 
     @property
     def results(self) -> list[Any]:
@@ -91,6 +96,12 @@ class Run:
         leaves = [self.leaves[index] for index in wanted]
         with self.ranks.running() if self.ranks else nullcontext():
             return list(torch.autograd.grad([results[index] for index in roots], leaves, given, allow_unused=True))
+
+
+def _await_transfers(values: list[Any]) -> None:
+    """Waits for the current stream if a value is in pinned memory, which a non-blocking copy may still be filling."""
+    if torch.cuda.is_initialized() and any(isinstance(x, torch.Tensor) and is_pinned(x) for x in values):
+        torch.cuda.current_stream().synchronize()
 
 
 def leaves_of(value: Any) -> list[Any]:

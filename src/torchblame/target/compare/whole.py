@@ -16,6 +16,7 @@ from torchblame.target.compare.copies.trees import named_leaves
 from torchblame.target.compare.ledger import Ledger
 from torchblame.target.compare.reference.ambient import never_traced
 from torchblame.target.compare.reference.collectives import has_process_group
+from torchblame.target.compare.reference.cuda_graphs import is_capturing
 from torchblame.target.compare.subject import Inputs, Subject
 
 
@@ -24,7 +25,7 @@ def check_whole(ledger: Ledger, name: str, original: Any, compiled: Callable[...
 
     @torch.compiler.disable
     def prepare(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Comparison | None:
-        if (number := ledger.admit(name, whole=True)) is None:
+        if (number := ledger.admit(name, NotCompared.CAPTURING if is_capturing() else None, whole=True)) is None:
             return None
         try:
             inputs = _inputs(original, args, kwargs)

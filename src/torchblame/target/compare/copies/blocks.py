@@ -25,6 +25,8 @@ class StorageBlock:
         self.origin = 0
         """Where in the program's storage the one that this block borrows from begins."""
         self._source, self._device = storage, storage.device
+        self._pinned = torch.cuda.is_initialized() and storage.device.type == "cpu" and storage.is_pinned()
+        """A kernel can read the host's memory only if that is pinned."""
         self._data: Any = None
         self._fingerprint: Any = None
 
@@ -67,13 +69,13 @@ class StorageBlock:
         block.start, block.origin = self.start - self.shift, self.origin + self.shift
         return block
 
-    def copy(self, dtype: Any, wanted: Any) -> Any:
-        """Returns a new storage with these numbers, converted from `dtype` to `wanted`."""
+    def copy(self, dtype: Any, wanted: Any, device: Any = None) -> Any:
+        """Returns a new storage with these numbers, converted from `dtype` to `wanted`, and moved to any `device`."""
         if wanted is dtype:  # The block may hold several dtypes, so it is copied byte by byte.
             dtype = wanted = torch.uint8
         start, size = (each // dtype.itemsize * wanted.itemsize for each in (self.start - self.shift, self.size))
-        room = allocate_bytes(start + size, self._device)
-        room[start:].view(wanted).copy_(self._bytes().view(dtype))
+        room = allocate_bytes(start + size, device or self._device, pinned=self._pinned)
+        room[start:].view(wanted).copy_((self._bytes().to(device) if device else self._bytes()).view(dtype))
         return room.untyped_storage()
 
     def restore(self, storage: Any) -> None:

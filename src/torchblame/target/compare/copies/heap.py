@@ -12,10 +12,10 @@ _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctyp
 _HUGE_PAGES_FROM = 4 << 20
 
 
-def allocate_bytes(size: int, device: Any) -> Any:
+def allocate_bytes(size: int, device: Any, *, pinned: bool = False) -> Any:
     """Returns uninitialised bytes. It asks for huge pages, since page faults would dominate a large copy."""
-    room = torch.empty(size, dtype=torch.uint8, device=device)
-    if size >= _HUGE_PAGES_FROM and room.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
+    room = torch.empty(size, dtype=torch.uint8, device=device, pin_memory=pinned)
+    if size >= _HUGE_PAGES_FROM and room.is_cpu and not pinned and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -room.data_ptr() % mmap.PAGESIZE
         _madvise(room.data_ptr() + skipped, size - skipped, mmap.MADV_HUGEPAGE)
     return room

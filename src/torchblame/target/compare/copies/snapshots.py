@@ -28,6 +28,10 @@ def is_plain(tensor: Any) -> bool:
     )
 
 
+def is_pinned(tensor: Any) -> bool:
+    return bool(tensor.is_cpu and is_plain(tensor) and tensor.is_pinned())
+
+
 def plain_parts(tensor: Any) -> list[Any]:
     """Returns the plain tensors that this one consists of."""
     if is_plain(tensor):
@@ -99,15 +103,15 @@ class _PlainMeta:
         self.requires_grad, self.leaf = tensor.requires_grad, tensor.is_leaf
         self.ragged_size = wrappers.ragged_size(tensor)
 
-    def over(self, storage: Any, dtype: Any, shift: int = 0) -> Any:
+    def over(self, storage: Any, dtype: Any, shift: int = 0, device: Any = None) -> Any:
         """Builds the tensor on `storage`, which leaves out the first `shift` bytes of the program's."""
-        offset, shape, strides = self.geometry
+        (offset, shape, strides), device = self.geometry, device or self.device
         if self.zero:
-            return torch._efficientzerotensor(shape, dtype=dtype, device=self.device)
+            return torch._efficientzerotensor(shape, dtype=dtype, device=device)
         if storage is None:
-            return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
         offset -= shift // self.dtype.itemsize
-        tensor = torch.empty(0, dtype=dtype, device=self.device).set_(storage, offset, shape, strides)
+        tensor = torch.empty(0, dtype=dtype, device=device).set_(storage, offset, shape, strides)
         if self.conjugate or self.negative:
             torch._C._set_conj(tensor, self.conjugate)
             torch._C._set_neg(tensor, self.negative)
@@ -200,29 +204,41 @@ class Snapshot:
         other._blocks = [block.private() for block in self._blocks]
         return other
 
-    def copies(self, *, wide: bool = False, lend: bool = False) -> tuple[list[Any], list[Any]]:
-        """Returns copies, in float64 if `wide`, and for each the leaf that gets its gradient, or None.
+    def copies(
+        self,
+        *,
+        wide: bool = False,
+        floats: Any = torch.float64,
+        device: Any = None,
+        lend: bool = False,
+        places: dict[int, Any] | None = None,
+    ) -> tuple[list[Any], list[Any]]:
+        """Returns copies, in `floats` if `wide` and on any `device`, and for each its gradient's leaf, or None.
 
         With `lend`, borrowed inputs lie in the program's own memory. That is only for code known not to write to them.
+        Copies that are made with the same dict of `places` lie at the same addresses.
         """
         storages: dict[int, tuple[Any, Any]] = {}
 
         def plain(form: _PlainMeta) -> Any:
-            dtype = wrappers.widened(form.dtype) if wide else form.dtype
+            dtype = wrappers.widened(form.dtype, floats) if wide else form.dtype
             if form.block is None:
-                return form.over(None, dtype)
+                return form.over(None, dtype, device=device)
             block = self._blocks[form.block]
-            if lend and block.is_borrowed:
+            if lend and block.is_borrowed and not device:
                 if not (wide and (dtype.is_floating_point or dtype.is_complex)):
                     return form.over(block.lend(), dtype, block.origin)
                 if dtype.is_floating_point and not (self.has_parts or form.negative):
-                    return Widened(form.over(block.lend(), form.dtype, block.origin))
+                    return Widened(form.over(block.lend(), form.dtype, block.origin), dtype)
             if form.block not in storages:
-                storages[form.block] = block.copy(form.dtype, dtype), form.dtype
+                storage = block.copy(form.dtype, dtype, device)
+                if places is not None and places.setdefault(form.block, storage) is not storage:
+                    storage = places[form.block].copy_(storage)
+                storages[form.block] = storage, form.dtype
             storage, read_as = storages[form.block]
             if wide and read_as is not form.dtype:
                 raise UncopyableError("two inputs read the same memory as different dtypes")
-            return form.over(storage, dtype, block.origin + block.shift)
+            return form.over(storage, dtype, block.origin + block.shift, device)
 
         made: dict[_Meta, tuple[Any, Any]] = {}
         pairs = [_make(form, plain, wide, made) for form in self._forms]

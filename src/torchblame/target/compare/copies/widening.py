@@ -14,14 +14,14 @@ _RETYPING = (_aten.view.dtype, _aten._nested_view_from_jagged.default, _aten._ne
 
 
 class Widened(torch.Tensor):
-    """A read-only float64 view of a narrower tensor, which may be the program's own."""
+    """A read-only wide view of a narrower tensor, which may be the program's own."""
 
     narrow: Any
 
     @staticmethod
-    def __new__(cls, narrow: Any) -> Any:
+    def __new__(cls, narrow: Any, dtype: Any = torch.float64) -> Any:
         layout = {"strides": narrow.stride(), "storage_offset": narrow.storage_offset(), "device": narrow.device}
-        wide = torch.Tensor._make_wrapper_subclass(cls, narrow.shape, dtype=torch.float64, **layout)
+        wide = torch.Tensor._make_wrapper_subclass(cls, narrow.shape, dtype=dtype, **layout)
         wide.narrow = narrow
         return wide
 
@@ -35,19 +35,21 @@ class Widened(torch.Tensor):
         if op._schema.is_mutable and isinstance(kwargs.get("out", first), cls):
             raise TypeError(f"{op} writes to an input only in float64")
         if first is not None and op.is_view and op not in _RETYPING:
-            return tree_map_only(torch.Tensor, cls, op(first.narrow, *args[1:], **kwargs))
+            return tree_map_only(
+                torch.Tensor, lambda view: cls(view, first.dtype), op(first.narrow, *args[1:], **kwargs)
+            )
         if first is not None and op.overloadpacket in _PICKING and "out" not in kwargs:
-            return op(first.narrow, *args[1:], **kwargs).double()
+            return op(first.narrow, *args[1:], **kwargs).to(first.dtype)
         return op(*materialized(args), **materialized(kwargs))
 
 
 def materialized(tree: Any) -> Any:
-    """Replaces each `Widened` in the tree by a real float64 tensor."""
+    """Replaces each `Widened` in the tree by a real tensor of its dtype."""
     return tree_map_only(Widened, _converted, tree)
 
 
 def _converted(wide: Widened) -> Any:
     with _disable_current_modes():  # A mode is still on if it has left this op to a wrapper among the arguments.
         like = torch.empty_like(wide.narrow, device="meta")
-        room = allocate_bytes(8 * like.numel(), wide.device).view(torch.float64)
+        room = allocate_bytes(wide.element_size() * like.numel(), wide.device).view(wide.dtype)
         return room.as_strided(like.shape, like.stride()).copy_(wide.narrow)

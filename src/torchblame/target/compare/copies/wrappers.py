@@ -25,7 +25,9 @@ Build = Callable[[list[Any], bool], Any]
 """Makes a tensor with no history from parts, which are in float64 if the flag is set. It holds no tensor."""
 
 
-def widened(dtype: Any) -> Any:
+def widened(dtype: Any, floats: Any = torch.float64) -> Any:
+    if floats is not torch.float64:
+        return floats if dtype.is_floating_point and dtype.itemsize < floats.itemsize else dtype
     if dtype.is_complex:
         return torch.complex128
     return torch.float64 if dtype.is_floating_point else dtype
@@ -156,7 +158,7 @@ def is_redistributed(gradient: Any, result: Any) -> bool:
 def gradient_for(result: Any, gradient: Any) -> Any:
     """Copies a gradient so that autograd accepts it for this result, which may be float64 or have its own offsets."""
     if not is_wrapper(gradient := awaited(gradient)):
-        return gradient.to(result.dtype, copy=True)
+        return gradient.to(result.device, result.dtype, copy=True)
     wide = result.dtype is not gradient.dtype
     if result.is_nested:
         values = gradient._values.detach().to(result.dtype, copy=True)

@@ -129,8 +129,8 @@ class _Survey(Interceptor):
 
 
 class _NewDraws(Recording):
-    def repeat(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return site[0](*args, **kwargs)
+    def repeat(self, op: Any, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
 
 
 class _WideDraws(Float64):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torchblame.model.checks.comparison import DifferenceKind, Judgement, Value
-from torchblame.model.checks.tolerances import Precision
+from torchblame.model.checks.tolerances import SINGLE, Precision
 from torchblame.target.compare.copies.chunks import CHUNK
 from torchblame.target.compare.judging.discrepancy import Allowance, Discrepancy
 from torchblame.target.compare.judging.distance import (
@@ -90,6 +90,10 @@ class Case:
             self.unsteady = apart > (self.precision.tolerance if self.floats else 0) and (
                 self.suspect.gap.relative <= _EAGER.overall * apart
             )
+
+    def is_finer(self, value: Any) -> bool:
+        """Whether a run in float32 can be the reference. It cannot for a value that eager computes in float32 too."""
+        return not self.floats or gap(self._numbers(value), self.suspect.expected).relative > SINGLE.tolerance
 
     def measure_from_eager(self) -> None:
         """Begins without a float64 reference."""
@@ -180,7 +184,7 @@ class Case:
         return None
 
     def _numbers(self, value: Any) -> Any:
-        return self.zeros if value is None else numbers(value)
+        return self.zeros if value is None else numbers(value).to(self.zeros.device)
 
     def _settle_if_explained(self, detail: str = "", *, close_call: bool = False) -> None:
         if not self.discrepancy.is_explained:

@@ -1,7 +1,8 @@
 """Fault or rounding? Runs the call again in ways that show what rounding can do, until each difference is explained."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,8 @@ from torchblame.debug_log import swallowed, swallowing
 from torchblame.model.checks.comparison import Judgement
 from torchblame.model.checks.tolerances import Precision
 from torchblame.target.compare.judging.case import Case, Ruling, Suspect
+from torchblame.target.compare.trials import attention
+from torchblame.target.compare.trials.economies import FLOAT32, NONE, economies, is_out_of_memory
 from torchblame.target.compare.trials.float64 import FlippedCloseCalls, Float64
 from torchblame.target.compare.trials.nudging import Nudged
 from torchblame.target.compare.trials.recording import Recording
@@ -47,8 +50,8 @@ def plainly_rounding(suspects: list[Suspect], evaluate: Evaluate, arithmetic: Ar
 
 def judge(suspects: list[Suspect], evaluate: Evaluate, arithmetic: Arithmetic) -> list[Ruling]:
     """Decides for each suspect whether it is a fault."""
-    cases, recording = [Case(suspect, arithmetic.precision) for suspect in suspects], Recording(arithmetic.devices)
-    no_reference = _measure(cases, evaluate, recording)
+    cases, evaluate = [Case(suspect, arithmetic.precision) for suspect in suspects], partial(_evaluate, evaluate)
+    recording, no_reference, may_jump = _measure(cases, evaluate, arithmetic)
     failures: dict[type, str] = {}
     for trial in _trials(cases, None if no_reference else recording, arithmetic):
         try:
@@ -62,23 +65,46 @@ def judge(suspects: list[Suspect], evaluate: Evaluate, arithmetic: Arithmetic) -
     if reason := next(filter(None, failures.values()), ""):
         detail = f"the trials of rounding failed: {reason}"
         return [case.ruling or case.settle(Judgement.UNDECIDED, detail) for case in cases]
-    return [case.conclude(no_reference, may_jump=bool(recording.operands)) for case in cases]
+    rulings = [case.conclude(no_reference, may_jump=may_jump) for case in cases]
+    if recording.economy is FLOAT32:  # The errors would be reported as those against float64.
+        return [replace(each, compiled_error=None, eager_error=None) for each in rulings]
+    return rulings
 
 
-def _measure(cases: list[Case], evaluate: Evaluate, recording: Recording) -> str:
-    """Measures the cases from float64, or else from eager. Returns why there is no float64 reference, or nothing."""
-    try:
-        _hand_out(cases, Case.compare_rerun, evaluate(recording))
-        _hand_out(cases, partial(Case.measure_from_float64, ranked=recording.ranks), evaluate(Float64(recording)))
-    except Exception as error:
-        swallowed("running in float64")
-        reason = _reason(error)
-    else:
-        return ""
+def _evaluate(evaluate: Evaluate, mode: Any) -> list[Any]:
+    has_fused_kernels = isinstance(mode, Float64) and (mode.recording.devices or mode.recording.hidden)
+    with attention.by_formula() if has_fused_kernels else nullcontext():
+        return evaluate(mode)
+
+
+def _measure(cases: list[Case], evaluate: Evaluate, arithmetic: Arithmetic) -> tuple[Recording, str, bool]:
+    """Measures the cases from a reference, or else from eager.
+
+    Returns the recording, why there is no reference, and whether any attempt met an op whose result can jump.
+    """
+    reason, may_jump = "", False
+    for economy in economies(narrow=arithmetic.precision.narrow, accelerated=bool(arithmetic.devices)):
+        recording = Recording(arithmetic.devices, economy)
+        try:
+            _hand_out(cases, Case.compare_rerun, evaluate(recording))
+            _measure_from_reference(cases, evaluate(Float64(recording)), recording)
+            return recording, "", bool(recording.operands)
+        except Exception as error:
+            swallowed("running in float64")
+            reason, may_jump = reason or _reason(error), may_jump or bool(recording.operands)
+            is_partly_measured = any(case.exact is not None or case.ruling for case in cases)
+            if is_partly_measured or (economy is NONE and not is_out_of_memory(error)):
+                break
     for case in cases:
-        if case.eager_error is None:
+        if case.exact is None and not case.ruling:
             case.measure_from_eager()
-    return reason
+    return recording, reason, may_jump
+
+
+def _measure_from_reference(cases: list[Case], values: list[Any], recording: Recording) -> None:
+    if recording.economy is FLOAT32 and not all(map(Case.is_finer, cases, values)):
+        raise ArithmeticError("float32 is no finer than eager")
+    _hand_out(cases, partial(Case.measure_from_float64, ranked=recording.ranks), values)
 
 
 def _trials(cases: list[Case], recording: Recording | None, arithmetic: Arithmetic) -> Iterator[Trial]:

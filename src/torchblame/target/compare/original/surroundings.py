@@ -11,10 +11,13 @@ from typing import Any
 import torch
 
 from torchblame.model.source import Owner, owner
+from torchblame.target.compare.reference.cuda_graphs import is_capturing
 
 
 def obstacle() -> str | None:
     """Returns why nothing can be rehearsed just now, in words that read well after "it"."""
+    if is_capturing():
+        return "runs during the capture of a CUDA graph"
     if torch._C._len_torch_dispatch_stack() or torch._C._functorch.get_dynamic_layer_stack_depth():
         return "runs under a dispatch mode or a transform"
     modes = torch.overrides._get_current_function_mode_stack()

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from torchblame.target.compare.reference import cuda_graphs
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 _for_life = ExitStack()
 
@@ -105,6 +107,7 @@ class Ambient:
                 stack.enter_context(torch._C.DisableTorchFunctionSubclass())
             # A backward of ours then stays on this thread, and picks up no task of the program's backward around it.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(cuda_graphs.bypassed())
             self._restore()
             yield
 

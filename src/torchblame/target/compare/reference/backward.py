@@ -17,6 +17,7 @@ from torchblame.target.compare.copies.snapshots import is_tracked
 from torchblame.target.compare.copies.wrappers import arranged_alike, is_sparse, is_wrapper, map_parts, parts_of
 from torchblame.target.compare.reference.ambient import never_traced
 from torchblame.target.compare.reference.collectives import CollectiveLog
+from torchblame.target.compare.reference.cuda_graphs import is_capturing
 
 GradientEdge = tuple[Any, int]
 Gradients = dict[int, Any]
@@ -169,6 +170,8 @@ class BackwardHooks:
     def _add(self, sums: Gradients, indices: dict[int, int], gradients: Sequence[Any], last: bool) -> None:
         if self._obstacle:
             self.close(self._obstacle)
+        elif self._listener and is_capturing():
+            self.close(NotCompared.CAPTURING)
         if self._listener is None or self._on_start is None or compiled_autograd.in_compiled_autograd_region:
             return
         try:

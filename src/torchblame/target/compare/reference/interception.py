@@ -36,6 +36,8 @@ class Interceptor(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if kwargs.get("non_blocking"):  # The result may be read at once.
+            kwargs = kwargs | {"non_blocking": False}
         if is_higher_order(op):
             return op(*tree_map_only(torch.fx.GraphModule, self._inside, materialized(args)), **kwargs)
         if is_dry_run():  # DTensor works out shapes on fake tensors, unless it has them cached.

@@ -13,38 +13,46 @@ from torchblame.target.compare.copies.snapshots import is_plain, memory_of
 from torchblame.target.compare.copies.wrappers import widened
 from torchblame.target.compare.reference.interception import Interceptor, Site
 from torchblame.target.compare.trials.accuracy import Accuracy, accuracy_of, is_seeded, leaves_uninitialised
+from torchblame.target.compare.trials.economies import need_host_memory
 from torchblame.target.compare.trials.jumps import Jump, jump_of
 from torchblame.target.compare.trials.margins import margin_of
-from torchblame.target.compare.trials.recording import Recording
+from torchblame.target.compare.trials.recording import Recording, kind_of_draw
 from torchblame.target.compare.trials.ties import FirmTies
 
 
-def _widen(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value if value.dtype is widened(value.dtype) else value.to(widened(value.dtype))
-    return widened(value) if isinstance(value, torch.dtype) else value
-
-
 class Float64(Interceptor):
+    """Runs in float32 instead, or on the CPU, if that is the recording's economy."""
+
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self.recording = recording
+        self._floats, self._device = recording.economy.floats, recording.economy.device
+
+    def _widen(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            value = value.to(self._device) if self._device else value
+            return value if value.dtype is self._widen(value.dtype) else value.to(self._widen(value.dtype))
+        if isinstance(value, torch.device):
+            return self._device or value
+        return widened(value, self._floats) if isinstance(value, torch.dtype) else value
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op is torch.ops.aten.view.dtype and args[0].dtype is not widened(args[1]):
+        if op is torch.ops.aten.view.dtype and args[0].dtype is not self._widen(args[1]):
             raise TypeError("the bits of a float have no counterpart in float64")
-        wide_args, wide_kwargs = tree_map(_widen, (args, kwargs))
+        if self._device and not op.is_view:
+            need_host_memory(2 * sum(x.nbytes for x in tree_leaves(args) if isinstance(x, torch.Tensor)))
+        wide_args, wide_kwargs = tree_map(self._widen, (args, kwargs))
         if op.is_view:
             return op(args[0], *wide_args[1:], **wide_kwargs)
         if op._schema.is_mutable and isinstance(args[0], torch.Tensor) and wide_args[0] is not args[0]:
             raise TypeError(f"{op} writes to a tensor that is not in float64")
         if is_seeded(op):
-            result = self.recording.repeat(self.site(op), wide_args, wide_kwargs)
+            result = self.recording.repeat(op, self.site(kind_of_draw(op, args, kwargs)), wide_args, wide_kwargs)
         elif jump := jump_of(op, wide_args, wide_kwargs):
             result = self.decide(self.site(op), jump)
         else:
             result = op(*wide_args, **wide_kwargs)
-        result = tree_map(_widen, result)
+        result = tree_map(self._widen, result)
         if leaves_uninitialised(op):
             return result.fill_(0)
         if self.recording.operands and op.namespace == "aten" and accuracy_of(op) is not Accuracy.EXACT:
@@ -62,8 +70,16 @@ class Float64(Interceptor):
             return op(*args, **kwargs)
 
     def decide(self, site: Site, jump: Jump) -> Any:
-        self.recording.margins[site] = margin_of(jump.operands, self.recording.operands.get(site, []))
+        rounded = self.recording.operands.get(site, [])
+        if self._floats is torch.float32 and rounded and _is_as_wide(jump.operands[0], rounded[0]):
+            raise ArithmeticError("float32 cannot show which of its own comparisons are close calls")
+        self.recording.margins[site] = margin_of(jump.operands, rounded)
         return jump.run()
+
+
+def _is_as_wide(operand: Any, rounded: Any) -> bool:
+    """Whether nothing narrow went into this operand, so that widening has changed nothing."""
+    return bool(operand.is_floating_point() and operand.dtype is rounded.dtype and torch.equal(operand, rounded))
 
 
 def _mark_inexact(tensor: Any) -> None:
@@ -100,4 +116,4 @@ class FlippedCloseCalls(Float64):
         if self.direction:
             return jump.rule(jump, margin, torch.full_like(margin, self.direction))
         chance = torch.rand(first.shape, generator=self.generator, dtype=torch.float64, device="cpu")
-        return jump.rule(jump, margin, 2 * chance.to(first.device) - 1)
+        return jump.rule(jump, margin, 2 * chance.to(first.device, self._floats) - 1)

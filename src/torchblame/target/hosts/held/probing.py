@@ -63,13 +63,19 @@ def probe_graph(held: HeldGraph, spec: ProbeSpec, subject: HeldProbe, emit: Emit
         if held.draws_like_eager:
             stack.enter_context(torch._inductor.config.patch(fallback_random=True))
         board = stack.enter_context(in_force(spec.plan, spec.places, emit, adapt))
-        stack.enter_context(evidence.again())
-        tensors, leaves = evidence.copies()
-        args = held.arguments(tensors)
-        run = Run(leaves_of(kept.compile(board, args, whole=not subject.window)(*args)), tensors, leaves)
-        if evidence.incoming or evidence.incoming is None or subject.backward:
-            wanted = [index for index, leaf in enumerate(leaves) if leaf is not None]
-            run.gradients(evidence.incoming or _made_up_gradients(run.outputs), wanted)
+        compiled = None
+
+        def call(tensors: list[Any], leaves: list[Any]) -> None:
+            nonlocal compiled
+            args = held.arguments(tensors)
+            if compiled is None:
+                compiled = kept.compile(board, args, whole=not subject.window)
+            run = Run(leaves_of(compiled(*args)), tensors, leaves)
+            if evidence.incoming or evidence.incoming is None or subject.backward:
+                wanted = [index for index, leaf in enumerate(leaves) if leaf is not None]
+                run.gradients(evidence.incoming or _made_up_gradients(run.outputs), wanted)
+
+        evidence.repeat(call)
 
 
 def trace_frame(frame: FailedFrame, spec: ProbeSpec, emit: Emit) -> None:
