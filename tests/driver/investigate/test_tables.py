@@ -98,23 +98,23 @@ class WithPreludes(FakeCompiler):
 
 def test_a_kind_from_outside_is_searched_reported_and_worked_around():
     recipe = Recipe("leave {name} in one piece", ("import vendor",), ('vendor.untiled("{name}")',))
-    row = KindRow("tiling of {}", Stage.INDUCTOR, "tiles", traits=Trait.NAMESAKES, plain_torch=recipe)
+    row = KindRow("paving of {}", Stage.INDUCTOR, "tiles", traits=Trait.NAMESAKES, plain_torch=recipe)
 
     def bug(on, request):
-        return "tiling:5" in on and 'vendor.untiled("tiling5")' not in request.variant
+        return "paving:5" in on and 'vendor.untiled("paving5")' not in request.variant
 
-    with added("tiling", row) as tiling:
-        compiler = WithPreludes(bug, [*TYPICAL, *decisions(tiling, 8)])
+    with added("paving", row) as paving:
+        compiler = WithPreludes(bug, [*TYPICAL, *decisions(paving, 8)])
         diagnosis = compiler.diagnose()
-        assert ([each.id for each in diagnosis.culprits], diagnosis.stage) == (["tiling:5"], Stage.INDUCTOR)
-        assert [each.id for each in WithPreludes(bug, compiler.known).diagnose(kinds={tiling}).culprits] == ["tiling:5"]
+        assert ([each.id for each in diagnosis.culprits], diagnosis.stage) == (["paving:5"], Stage.INDUCTOR)
+        assert [each.id for each in WithPreludes(bug, compiler.known).diagnose(kinds={paving}).culprits] == ["paving:5"]
 
-        assert "tiling of tiling5" in diagnosis_text(diagnosis, Path.cwd()).plain
+        assert "paving of paving5" in diagnosis_text(diagnosis, Path.cwd()).plain
         assert msgspec.json.decode(msgspec.json.encode(diagnosis), type=Diagnosis) == diagnosis
 
         cure, is_workaround = next(verified_cures(compiler.experiments, compiler.explanation, "2.13.0"))
-        assert (cure.description, is_workaround) == ("leave tiling5 in one piece", True)
-        assert cure.code == 'import torch\nimport vendor\n\nvendor.untiled("tiling5")\n'
-        check_ids(["tiling:5"])
+        assert (cure.description, is_workaround) == ("leave paving5 in one piece", True)
+        assert cure.code == 'import torch\nimport vendor\n\nvendor.untiled("paving5")\n'
+        check_ids(["paving:5"])
     with pytest.raises(UsageError):
-        check_ids(["tiling:5"])
+        check_ids(["paving:5"])
