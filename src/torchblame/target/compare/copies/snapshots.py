@@ -47,8 +47,11 @@ def are_large(tensors: Iterable[Any]) -> bool:
 
 def _is_freed(tensor: Any) -> bool:
     """Whether the storage has shrunk under the tensor, as FSDP makes it."""
+    room = tensor.untyped_storage().nbytes()
+    if room == tensor.nbytes and not tensor.storage_offset() and tensor.is_contiguous():  # As for most parameters.
+        return False
     memory = memory_of(tensor)
-    return memory is not None and memory[2] > tensor.untyped_storage().nbytes()
+    return memory is not None and memory[2] > room
 
 
 def memory_of(tensor: Any) -> tuple[int, int, int] | None:
@@ -65,8 +68,10 @@ def memory_of(tensor: Any) -> tuple[int, int, int] | None:
 
 def same_bits(a: Any, b: Any) -> bool:
     """Whether two plain tensors are equal, by a quick test that may say no to equal ones."""
-    if not (is_plain(a) and is_plain(b)):
-        return False
+    return is_plain(a) and is_plain(b) and _same_plain_bits(a, b)
+
+
+def _same_plain_bits(a: Any, b: Any) -> bool:
     if a._is_zerotensor() or b._is_zerotensor():
         return bool(torch.equal(a, b))
     if a.is_contiguous() and b.is_contiguous():
@@ -78,7 +83,7 @@ def same_bits(a: Any, b: Any) -> bool:
 def holds_the_same(a: Any, b: Any) -> bool:
     """Whether `same_bits` holds for all parts of two tensors of any kind. False if their memory was freed."""
     pairs = zip(plain_parts(a), plain_parts(b), strict=False)
-    return all(not (_is_freed(one) or _is_freed(other)) and same_bits(one, other) for one, other in pairs)
+    return all(not (_is_freed(one) or _is_freed(other)) and _same_plain_bits(one, other) for one, other in pairs)
 
 
 def version_of(tensor: Any) -> int | None:

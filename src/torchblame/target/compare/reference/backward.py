@@ -109,7 +109,8 @@ class BackwardHooks:
         """
         entries: dict[GradientEdge, int] = {}
         for index, result in enumerate(results):
-            if (edge := _edge(result)) and boundary.precedes(edge):
+            # A leaf's node is slow to find, and no call makes it.
+            if not getattr(result, "is_leaf", True) and (edge := _edge(result)) and boundary.precedes(edge):
                 entries.setdefault(edge, index)
         if not entries:
             return False
