@@ -7,16 +7,22 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from msgspec import structs
 from planting import EVERYTHING, line_of, named
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.codegen.triton import TritonOverrides
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-from torchblame.model.decisions.decision import choice_id, choice_in
+from torchblame.driver.repro.tuning import same_winner
+from torchblame.model.decisions.decision import choice_id, choice_in, namesakes_id
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import AS_IT_IS
 from torchblame.model.protocol.places import Places
+from torchblame.target.decisions.dynamo import graphs
+from torchblame.target.decisions.switchboard import Switchboard
+from torchblame.target.decisions.triton import launches
 from torchblame.target.decisions.triton.winners import Winners
+from torchblame.target.frontends import torch_compile
 from torchblame.target.hosts.held.recompiling import forget_loaded_kernels
 
 pytestmark = pytest.mark.hooks
@@ -71,6 +77,29 @@ def test_probes_take_the_first_runs_winner_and_time_nothing(under, fastest, laun
     assert under(EVERYTHING.only([Kind.LOWERING], [sigmoid.id]), launched)[0] == size
     assert under(EVERYTHING.without([decision.id]), launched)[0] == 384 - size
     assert not timed
+
+
+def test_a_workaround_on_trial_is_not_overruled_by_the_first_runs_winner(under, fastest, launched):
+    def worked_around():
+        board = Switchboard(AS_IT_IS.without([namesakes_id(decision)]), lambda event: None)
+        with torch_compile.hook(board), graphs.hook(board), launches.hook(board):
+            return launched()
+
+    fastest(128)
+    under(AS_IT_IS, launched)
+    decision = named(under(EVERYTHING, launched)[1], Kind.LAUNCH_CONFIG)
+    assert under(EVERYTHING, worked_around)[0] == 256
+
+
+@pytest.mark.parametrize("size", [128, 256])
+def test_a_repro_makes_the_guilty_configuration_win_whatever_the_timing(under, fastest, launched, size):
+    fastest(size)
+    decision = named(under(EVERYTHING, launched)[1], Kind.LAUNCH_CONFIG)
+    (choice,) = (each for each in decision.choices if f"XBLOCK={size}" in each)
+    guilty = structs.replace(decision, id=choice_id(decision.id, choice))
+    fastest(384 - size)
+    exec("\n".join(each.text for each in same_winner([guilty])), {})
+    assert under(AS_IT_IS, launched)[0] == size
 
 
 def test_the_configuration_that_brought_the_first_run_down_is_the_one_that_probes_launch(under, launched, monkeypatch):

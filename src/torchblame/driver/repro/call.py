@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec import structs
 
 from torchblame.driver.investigate.experiments import Experiments
-from torchblame.driver.repro import cuts, inputs
+from torchblame.driver.repro import cuts, inputs, tuning
 from torchblame.driver.repro.drafts import Draft, is_narrow, repro_script
 from torchblame.driver.repro.shrinking import NoReproError, Shrinker, Test, chunks
 from torchblame.model.checks.comparison import Difference, DifferenceKind
@@ -64,7 +64,9 @@ class CallReduction:
         assert draft is not None
         # Every probe inherits these, so none could show that they are needed.
         inherited = [Statement(text) for text in as_statements(steering_variables())]
-        draft = draft.with_(setup=(*inherited, *(each for each in draft.program.setup if each not in inherited)))
+        own = [each for each in draft.program.setup if each not in inherited]
+        cause = self._test.cause
+        draft = draft.with_(setup=(*inherited, *own, *tuning.same_winner([*cause.decisions, *cause.conditions])))
         beside: tuple[tuple[str, str], ...] = ()
         if stored := [Input(e.name, form=e.form, cropped=e.cropped) for e in draft.program.inputs if is_stored(e)]:
             samples, file = self._sampled(Program(draft.program.identity, tuple(stored), (), (), ()), keep_inputs=True)

@@ -56,7 +56,9 @@ def hook(board: Switchboard) -> Iterator[Patch]:
         nodes = nodes_in(schedule_of(kernel, schedule)) if is_steered() else []
         if nodes and not isinstance(kernel, template) and (tuner := _loaded(source, placeholder)):
             offered = [tuners.spelled(config) for config in tuner.configs]
-            wanted = allowed(nodes, offered, winner_of(source_key(tuner.fn, tuner.size_hints), nodes, offered))
+            winner = winner_of(source_key(tuner.fn, tuner.size_hints), nodes, offered)
+            is_ruled_out = tuners.__name__ in source and winner not in offered  # By a workaround that is on trial.
+            wanted = allowed(nodes, offered, None if is_ruled_out else winner)
             # What is off may be no configuration of its own, but one that it would go on to find or has stored.
             is_named = board.is_any_choice_off(board.id(Kind.LAUNCH_CONFIG, node_key(node)) for node in nodes)
             if is_named or wanted != offered or not board.may_tune:
