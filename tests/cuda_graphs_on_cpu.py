@@ -46,7 +46,7 @@ def managers(monkeypatch):
     """Sends what Inductor compiles under `reduce-overhead` to a manager. Gives the managers, each with a `log`."""
     made, post_compile = [], CompiledFxGraph.post_compile
 
-    def start(manager, device_index):
+    def start(manager, device_index, **_):
         vars(manager).update(ids_to_funcs={}, ids_to_stack_traces={}, id_to_mode={}, id_to_compile_id={}, roots={})
         vars(manager).update(warmed_up_functions=set(), recorded={}, log=[], func_counter=iter(range(99)), mode=None)
         vars(manager).update(graph=object(), device_index=device_index, running_forwards_with_pending_backwards=False)
@@ -64,6 +64,11 @@ def managers(monkeypatch):
         "torch._inductor.cudagraph_utils.check_multiple_devices_or_any_cpu_nodes", lambda *_, **__: None
     )
     monkeypatch.setattr(trees, "dynamo_timed_cudagraph", lambda *_: contextlib.nullcontext())
+    if backends := getattr(trees, "tree_backend", None):  # Newer releases ask which accelerator there is.
+        monkeypatch.setattr(backends, "is_graph_tree_backend_available", lambda: True)
+        monkeypatch.setattr(backends, "get_device_type", lambda: "cuda")
+    monkeypatch.setattr("torch._inductor.output_code._get_runtime_cudagraph_fail_reason", lambda _: None, raising=False)
+    monkeypatch.setattr(CompiledFxGraph, "device_index", lambda _: 0, raising=False)
     with torch._inductor.config.patch(graph_partition=False):
         yield made
     trees.get_obj(trees.local, "tree_manager_containers").clear()
