@@ -79,16 +79,20 @@ def test_probes_take_the_first_runs_winner_and_time_nothing(under, fastest, laun
     assert not timed
 
 
-def test_a_workaround_on_trial_is_not_overruled_by_the_first_runs_winner(under, fastest, launched):
-    def worked_around():
+@pytest.mark.parametrize("is_hooked_first", [False, True])
+def test_a_workaround_on_trial_is_not_overruled_by_the_first_runs_winner(under, fastest, launched, is_hooked_first):
+    def worked_around(function):
         board = Switchboard(AS_IT_IS.without([namesakes_id(decision)]), lambda event: None)
         with torch_compile.hook(board), graphs.hook(board), launches.hook(board):
-            return launched()
+            return function()
 
     fastest(128)
     under(AS_IT_IS, launched)
     decision = named(under(EVERYTHING, launched)[1], Kind.LAUNCH_CONFIG)
-    assert under(EVERYTHING, worked_around)[0] == 256
+    if is_hooked_first:
+        assert worked_around(lambda: under(EVERYTHING, launched))[0] == 256
+    else:
+        assert under(EVERYTHING, lambda: worked_around(launched))[0] == 256
 
 
 @pytest.mark.parametrize("size", [128, 256])

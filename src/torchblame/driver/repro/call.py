@@ -66,7 +66,7 @@ class CallReduction:
         inherited = [Statement(text) for text in as_statements(steering_variables())]
         own = [each for each in draft.program.setup if each not in inherited]
         cause = self._test.cause
-        draft = draft.with_(setup=(*inherited, *own, *tuning.same_winner([*cause.decisions, *cause.conditions])))
+        draft = draft.with_(setup=(*inherited, *own, *tuning.same_winner(cause.decisions, cause.conditions)))
         beside: tuple[tuple[str, str], ...] = ()
         if stored := [Input(e.name, form=e.form, cropped=e.cropped) for e in draft.program.inputs if is_stored(e)]:
             samples, file = self._sampled(Program(draft.program.identity, tuple(stored), (), (), ()), keep_inputs=True)

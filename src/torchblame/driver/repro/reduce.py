@@ -13,10 +13,10 @@ from torchblame.driver.investigate.experiments import Experiments
 from torchblame.driver.investigate.explanation import Cause, Explanation, cured
 from torchblame.driver.investigate.failing_run import FailingRun
 from torchblame.driver.investigate.job.calls import is_same
-from torchblame.driver.repro import source
+from torchblame.driver.repro import source, tuning
 from torchblame.driver.repro.call import CallReduction
 from torchblame.driver.repro.shrinking import NoReproError, OutOfTimeError, Shrinker, Test, outlasting_edits
-from torchblame.model.decisions.plan import UNCOMPILED, Caches, Plan
+from torchblame.model.decisions.plan import AS_IT_IS, UNCOMPILED, Caches, Plan
 from torchblame.model.diagnosis import Diagnosis, Repro
 from torchblame.model.environment import as_statements, steering_variables
 from torchblame.model.failure import Ending, Failure
@@ -31,6 +31,7 @@ DEFAULT_SECONDS = 120.0
 _LAST_CHECKS = 30.0
 """What is held back from the user's budget, so that the best result can still be checked."""
 _SLOWEST_SCRIPT = 60.0
+_UNCACHED = Plan(caches=Caches.EMPTY)
 
 
 @dataclass(frozen=True)
@@ -149,9 +150,11 @@ def _checked(experiments: Experiments, test: Test, variant: Variant, ops: int | 
     """Returns the repro, once it has failed compiled and passed uncompiled in fresh processes, or time is up."""
     experiments.progress.question("Does the repro hold in a fresh process?")
     name, fresh = experiments.prober.name_of(variant), True
+    # Only an undisturbed run lets autotuning choose.
+    plan = AS_IT_IS.cleared() if tuning.same_winner(test.cause.decisions, test.cause.conditions) else _UNCACHED
     try:
         for attempt in range(experiments.repeat):
-            requests = [Request(Plan(caches=Caches.EMPTY), attempt, True, name), Request(UNCOMPILED, 0, True, name)]
+            requests = [Request(plan, attempt, True, name), Request(UNCOMPILED, 0, True, name)]
             compiled, plain = experiments.prober.run(requests)
             if not compiled.passed:
                 break

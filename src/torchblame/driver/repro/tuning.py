@@ -1,6 +1,7 @@
 """Takes chance out of a repro whose fault needs the launch configuration that autotuning happened to choose."""
 
 from collections.abc import Iterable
+from itertools import chain
 
 from torchblame.model.decisions.decision import Decision, choice_in
 from torchblame.model.decisions.kinds import Kind
@@ -14,9 +15,9 @@ def rigged_timing(tuner, launcher, *args, **kwargs):
     return 2.0 - (dict({winner}).items() <= config_to_dict(launcher.config).items())"""
 
 
-def same_winner(needed: Iterable[Decision]) -> tuple[Statement, ...]:
+def same_winner(*needed: Iterable[Decision]) -> tuple[Statement, ...]:
     """Returns set-up, in plain torch, that makes autotuning choose as it did. Probes need none."""
-    chosen = [each for each in needed if each.kind is Kind.LAUNCH_CONFIG]
+    chosen = [each for each in chain(*needed) if each.kind is Kind.LAUNCH_CONFIG]
     if not chosen:
         return ()
     timing = _TIMING.format(winner=choice_in(chosen[0].id).replace(",", ", "))

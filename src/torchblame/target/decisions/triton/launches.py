@@ -5,6 +5,7 @@ The choice is written into the kernel's source. So it holds in a compile worker,
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from msgspec import structs
@@ -19,6 +20,8 @@ from torchblame.target.decisions.triton.winners import Winners, source_key
 from torchblame.target.patching import Patch, patches, replaced, resolve, wrapped
 
 _NARROWING = "\n\nimport {module}\n{module}.narrow({kernel}, {wanted!r}, may_tune={may_tune})\n"
+_boards: list[Switchboard] = []
+"""Those in force. A probe must not pin a winner that a workaround on trial has switched off."""
 
 
 @patches
@@ -44,21 +47,19 @@ def hook(board: Switchboard) -> Iterator[Patch]:
         """Returns the configurations that the plan leaves it, and reports the one that a probe will launch."""
         choices = list(dict.fromkeys([*filter(None, [winner]), *offered]))
         named = {each: f"launch configuration {each.replace(',', ', ')}{of}" for each in choices}
-        decisions = {each: about(board, Kind.LAUNCH_CONFIG, nodes, each, named[each]) for each in choices}
         if len(choices) == 1:
             return choices
-        left = [each for each in choices if board.leaves_on(decisions[each][0], *decisions[each][1])]
+        left = [each for each in choices if _is_left_on(nodes, each, named[each])]
         if left:
-            board.meet(structs.replace(decisions[left[0]][0], choices=tuple(choices)))
+            decision, _ = about(board, Kind.LAUNCH_CONFIG, nodes, left[0], named[left[0]])
+            board.meet(structs.replace(decision, choices=tuple(choices)))
         return left[:1] if winner in left else left or choices[-1:]
 
     def define(original: Callable[..., Any], backend: Any, source: str, schedule: Any, kernel: Any) -> Any:
         nodes = nodes_in(schedule_of(kernel, schedule)) if is_steered() else []
         if nodes and not isinstance(kernel, template) and (tuner := _loaded(source, placeholder)):
             offered = [tuners.spelled(config) for config in tuner.configs]
-            winner = winner_of(source_key(tuner.fn, tuner.size_hints), nodes, offered)
-            is_ruled_out = tuners.__name__ in source and winner not in offered  # By a workaround that is on trial.
-            wanted = allowed(nodes, offered, None if is_ruled_out else winner)
+            wanted = allowed(nodes, offered, winner_of(source_key(tuner.fn, tuner.size_hints), nodes, offered))
             # What is off may be no configuration of its own, but one that it would go on to find or has stored.
             is_named = board.is_any_choice_off(board.id(Kind.LAUNCH_CONFIG, node_key(node)) for node in nodes)
             if is_named or wanted != offered or not board.may_tune:
@@ -79,11 +80,30 @@ def hook(board: Switchboard) -> Iterator[Patch]:
             call.arguments["grids"] = [grids[index] for index in kept] if len(grids) > 1 else grids
         return original(*call.args, **call.kwargs)
 
+    yield _enlisted(board)
     yield noting_foreach_nodes()
     yield wrapped("torch._inductor.codegen.triton:TritonScheduling.define_kernel", define)
     yield wrapped(
         "torch._inductor.codegen.wrapper:PythonWrapperCodegen.define_user_defined_triton_kernel", define_users
     )
+
+
+@contextmanager
+def _enlisted(board: Switchboard) -> Iterator[None]:
+    _boards.append(board)
+    try:
+        yield
+    finally:
+        _boards.remove(board)
+
+
+def _is_left_on(nodes: Sequence[Any], choice: str, name: str) -> bool:
+    for board in _boards:
+        if board.graph is not None:
+            decision, other_ids = about(board, Kind.LAUNCH_CONFIG, nodes, choice, name)
+            if not board.leaves_on(decision, *other_ids):
+                return False
+    return True
 
 
 def _loaded(source: str, placeholder: Any) -> Any:
