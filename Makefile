@@ -59,6 +59,7 @@ benchmark: $(VENV)/.ready-for-jobs
 	$(BIN)/python benchmarks/bisector.py
 	$(BIN)/python benchmarks/jobs.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/slow.py
 
 mutation: $(VENV)/.ready
 	$(BIN)/python -m benchmarks.mutation --jobs 2 --fresh --seed $(SEED)

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from torchblame.api.investigator import Investigator
 from torchblame.api.result import Diagnosis
+from torchblame.api.speed import SpeedDiagnosis
 from torchblame.model.checks.mismatch import Aspect, CrossrefResult, Mismatch, MismatchWarning, Skip
 from torchblame.model.decisions.kinds import Kind, Stage
 from torchblame.model.diagnosis import Culprit, Verdict
@@ -31,6 +32,7 @@ __all__ = [
     "MismatchWarning",
     "Skip",
     "Source",
+    "SpeedDiagnosis",
     "Stage",
     "Verdict",
     "WorkaroundWarning",
@@ -39,6 +41,7 @@ __all__ = [
     "compiled_autograd",
     "crossref",
     "diagnose",
+    "slow",
     "switch_off",
     "trace",
 ]
@@ -60,6 +63,14 @@ def bisect(check: Callable[[], object]) -> Diagnosis:
     torchblame.bisect(lambda: torch.allclose(torch.compile(model)(batch), model(batch)))
     """
     return Investigator().bisect(check)
+
+
+def slow(job: Callable[[], object]) -> SpeedDiagnosis:
+    """Finds why compiling does not pay in `job`, and what each cause costs. It calls torch.compile itself.
+
+    print(torchblame.slow(lambda: train(torch.compile(model), steps=200)))
+    """
+    return Investigator().slow(job)
 
 
 def compiled_autograd(

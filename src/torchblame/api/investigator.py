@@ -3,18 +3,24 @@
 import functools
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
+
 from torchblame.api.result import Diagnosis
+from torchblame.api.speed import SpeedDiagnosis
+from torchblame.model.errors import UsageError
 from torchblame.model.results import DEFAULT_FOLDER
+from torchblame.model.workload import Form, Workload
 
 
 @dataclass(frozen=True, kw_only=True)
 class Investigator:
-    """`diagnose` and `bisect` with options, which are those of `torchblame run`.
+    """`diagnose`, `bisect` and `slow` with options, which are those of the command line.
 
     Each probe is another process, so this one's torch is left as it was. Wrong usage raises ValueError.
     """
@@ -50,6 +56,24 @@ class Investigator:
         """Finds what makes `check` raise or return false. It compiles for itself, and takes no arguments."""
         return self._search("bisect", check, (), None)
 
+    def slow(self, job: Callable[[], object]) -> SpeedDiagnosis:
+        """Finds why compiling does not pay in `job`, which compiles for itself, and takes no arguments.
+
+        Of the options, only `out`, `budget` and `confirm` apply.
+        """
+        if not callable(job):
+            raise TypeError(f"slow takes something to call, not a {type(job).__name__}")
+        from torchblame.api.hosting import hosted
+        from torchblame.driver.session.slowness import SpeedOptions, diagnose_speed
+        from torchblame.target.hosts.function import FunctionCall
+
+        call, out = FunctionCall(job, is_check=False), Path(self.out)
+        hosting = functools.partial(hosted, call)
+        options = SpeedOptions(out, self.budget and self.budget * 60, self.confirm, hosting=hosting)
+        with _wrong_usage_as_value_error():
+            found = diagnose_speed(Workload(Form.CALL, call.name, (), os.getcwd()), options)
+        return SpeedDiagnosis(**structs.asdict(found), out=str(out.absolute()))
+
     def _search(
         self, command: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any] | None
     ) -> Diagnosis:
@@ -62,8 +86,6 @@ class Investigator:
         from torchblame.driver.session.diagnosing import Options, diagnose
         from torchblame.model.checks.comparison import Checking
         from torchblame.model.checks.options import CheckOptions
-        from torchblame.model.errors import UsageError
-        from torchblame.model.workload import Form, Workload
         from torchblame.target.hosts.function import FunctionCall
 
         call, out = FunctionCall(function, args, kwargs), Path(self.out)
@@ -76,7 +98,13 @@ class Investigator:
             allow_writes=self.allow_writes,
             hosting=functools.partial(hosted, call),
         )
-        try:
+        with _wrong_usage_as_value_error():
             return Diagnosis.of(diagnose(command, Workload(Form.CALL, call.name, (), os.getcwd()), options), out)
-        except UsageError as error:
-            raise ValueError(error.advising("another folder with Investigator(out=...)")) from None
+
+
+@contextmanager
+def _wrong_usage_as_value_error() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise ValueError(error.advising("another folder with Investigator(out=...)")) from None

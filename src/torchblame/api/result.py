@@ -10,15 +10,12 @@ from torchblame.model import diagnosis
 from torchblame.model.results import REPORT
 
 
-class Diagnosis(diagnosis.Diagnosis, frozen=True, kw_only=True):
-    """The fields of diagnosis.json, and the folder that holds it."""
+class Showing:
+    """Shows a diagnosis as text, and in a notebook as a table."""
 
-    out: str
-    """The folder that holds its files."""
-
-    @classmethod
-    def of(cls, plain: diagnosis.Diagnosis, out: Path) -> "Diagnosis":
-        return cls(**structs.asdict(plain), out=str(out.absolute()))
+    __slots__ = ()
+    verdict: diagnosis.Verdict
+    summary: str
 
     def __str__(self) -> str:
         from torchblame.driver.report.text import labelled, printable
@@ -39,6 +36,21 @@ class Diagnosis(diagnosis.Diagnosis, frozen=True, kw_only=True):
     @property
     def _headline(self) -> str:
         return f"{self.verdict.value.replace('_', ' ')}: {self.summary}"
+
+    @property
+    def _rows(self) -> list[tuple[str, str]]:
+        raise NotImplementedError
+
+
+class Diagnosis(diagnosis.Diagnosis, Showing, frozen=True, kw_only=True):
+    """The fields of diagnosis.json, and the folder that holds it."""
+
+    out: str
+    """The folder that holds its files."""
+
+    @classmethod
+    def of(cls, plain: diagnosis.Diagnosis, out: Path) -> "Diagnosis":
+        return cls(**structs.asdict(plain), out=str(out.absolute()))
 
     @property
     def _rows(self) -> list[tuple[str, str]]:

@@ -17,6 +17,7 @@ from torchblame.cli.arguments import (
     WorkloadCommand,
     checking_options,
     kinds,
+    minutes,
     out_option,
     probing_options,
     repeat_option,
@@ -162,6 +163,29 @@ def _diagnose(
     limits = Limits(timeout, jobs, budget and budget * 60, capture_limit, "scope" in options and options["scope"].go_on)
     diagnosis = diagnose(command, workload, Options(limits=limits, input=repeatable_input(), **options))
     sys.exit(diagnosis.verdict.exit_status)
+
+
+@main.command(cls=WorkloadCommand)
+@out_option
+@click.option("--budget", type=minutes, metavar="MINUTES", help="End the job after this long, with what is known.")
+@click.option(
+    "--confirm/--no-confirm",
+    default=None,
+    help="Start the job again to try a setting. [default: if it took at most a minute, and left no trace]",
+)
+def slow(workload: Workload, out: Path, budget: float | None, confirm: bool | None) -> None:
+    """Find why compiling did not pay, what each cause costs, and what cures it.
+
+    The script is run unedited, and its time is accounted for.
+
+    \b
+    Exit status: 0 healthy, 1 slow, 2 wrong usage, 3 fails without the compiler, 4 inconclusive.
+    """
+    from torchblame.driver.run.processes.stdin import repeatable_input
+    from torchblame.driver.session.slowness import SpeedOptions, diagnose_speed
+
+    options = SpeedOptions(out, budget and budget * 60, confirm, repeatable_input())
+    sys.exit(diagnose_speed(workload, options).verdict.exit_status)
 
 
 @main.command(cls=WorkloadCommand)

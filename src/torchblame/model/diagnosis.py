@@ -23,10 +23,13 @@ class Verdict(str, Enum):
     FAULT = "fault"
     FAILS_WITHOUT_COMPILE = "fails_without_compile"
     INCONCLUSIVE = "inconclusive"
+    SLOW = "slow"
 
     @property
     def exit_status(self) -> int:
-        return {Verdict.FAULT: 1, Verdict.FAILS_WITHOUT_COMPILE: 3, Verdict.INCONCLUSIVE: 4}.get(self, 0)
+        return {Verdict.FAULT: 1, Verdict.SLOW: 1, Verdict.FAILS_WITHOUT_COMPILE: 3, Verdict.INCONCLUSIVE: 4}.get(
+            self, 0
+        )
 
 
 class Role(str, Enum):

@@ -22,8 +22,9 @@ from torchblame.model.workload import Form
 
 MOST_LINES, MOST_OPS, MOST_PLACES, LONGEST_FAILURE = 3, 6, 4, 240
 
-_COLOURS = {
+COLOURS = {
     Verdict.FAULT: "bold red",
+    Verdict.SLOW: "bold red",
     Verdict.INCONCLUSIVE: "bold yellow",
     Verdict.FAILS_WITHOUT_COMPILE: "bold yellow",
 }
@@ -42,7 +43,7 @@ LabelledRow = tuple[str, str]
 
 
 def diagnosis_text(diagnosis: Diagnosis, out: Path) -> Text:
-    text = Text().append(diagnosis.verdict.value.replace("_", " "), _COLOURS.get(diagnosis.verdict, "bold green"))
+    text = Text().append(diagnosis.verdict.value.replace("_", " "), COLOURS.get(diagnosis.verdict, "bold green"))
     cost = counted(diagnosis.probes, "probe") + (f", {diagnosis.seconds:.0f} s" if diagnosis.workload else "")
     text.append(f": {printable(diagnosis.summary)}", "bold").append(f"  ({cost})\n", "dim")
     return text.append(labelled(rows(diagnosis, out)))
@@ -108,7 +109,7 @@ def rows(diagnosis: Diagnosis, out: Path) -> Iterator[LabelledRow]:
         yield "failure", str(failure)[: None if failure.ending is Ending.WRONG else LONGEST_FAILURE]
         yield from error_rows(failure)
         if not diagnosis.culprits:
-            yield from (("at", _line(source)) for source in failure.source)
+            yield from (("at", line_text(source)) for source in failure.source)
     for lead in diagnosis.leads:
         fact = (
             "writes to what the compiler takes for read-only"
@@ -144,7 +145,7 @@ def error_rows(failure: Failure) -> Iterator[LabelledRow]:
     if failure.raised_at and not failure.limit:
         yield "raised at", failure.raised_at
     for size in failure.data_dependent:
-        made = "".join(f", made at {_line(source)}" for source in size.source[:1])
+        made = "".join(f", made at {line_text(source)}" for source in size.source[:1])
         yield "size", f"{size.symbol} is data-dependent (unbacked){made}"
 
 
@@ -203,7 +204,7 @@ def _culprit_rows(culprit: Culprit, label: str, *, repeats: bool) -> Iterator[La
     if not repeats:
         if ops := [op for op in culprit.ops[:MOST_OPS] if op not in culprit.name]:
             yield "ops", ", ".join(ops)
-        yield from (("source", _line(source)) for source in culprit.source[:MOST_LINES])
+        yield from (("source", line_text(source)) for source in culprit.source[:MOST_LINES])
     yield from (("change", advice) for advice in culprit.advice)
     places = list(dict.fromkeys(map(_place_text, culprit.elsewhere)))
     yield from (("also off", text) for text in places[:MOST_PLACES])
@@ -213,21 +214,21 @@ def _culprit_rows(culprit: Culprit, label: str, *, repeats: bool) -> Iterator[La
 
 def _place_text(where: Place) -> str:
     graph = " ".join(filter(None, ["in the", where.direction, "graph", where.graph and f"of {where.graph}"]))
-    return ", ".join([*map(_line, where.source[:1]), graph])
+    return ", ".join([*map(line_text, where.source[:1]), graph])
 
 
 def _mismatch_rows(mismatch: Mismatch, *, with_source: bool) -> Iterator[LabelledRow]:
     if with_source:
-        yield from (("called at", _line(source)) for source in mismatch.source)
+        yield from (("called at", line_text(source)) for source in mismatch.source)
     yield from (("lie", str(lie)) for lie in mismatch.lies)
     yield "inputs", mismatch.inputs
     if mismatch.custom:
         places = (("declared", mismatch.definition), ("fake", mismatch.fake_kernel))
-        yield from ((label, _line(where)) for label, where in places if where)
+        yield from ((label, line_text(where)) for label, where in places if where)
         yield "fix", mismatch.advice
 
 
-def _line(source: Source) -> str:
+def line_text(source: Source) -> str:
     return f"{_place(source)}   {source.text}" + (f"   (in {source.module})" if source.module else "")
 
 

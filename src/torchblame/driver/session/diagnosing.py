@@ -37,6 +37,7 @@ from torchblame.model.diagnosis import Diagnosis, Verdict
 from torchblame.model.errors import UsageError
 from torchblame.model.files.changes import named
 from torchblame.model.programs import capture
+from torchblame.model.protocol.events import RECOMPILE_LIMIT
 from torchblame.model.protocol.outcome import Outcome
 from torchblame.model.workload import Workload
 
@@ -87,7 +88,7 @@ def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
             launching(workload, folder.scratch, options.checks, hosting=options.hosting, input=options.input)
         )
         launcher.files = None if saved else files
-        run.callback(_put_back, launcher, files)
+        run.callback(put_back, launcher, files)
         with showing_progress() as progress:
             progress.tell(
                 f"Resuming after {len(record)} probes." if options.resume else warning.format(workload.target)
@@ -160,7 +161,7 @@ def _consent(progress: PlainProgress, options: Options, paths: tuple[str, ...]) 
     return False
 
 
-def _put_back(launcher: Launcher, files: UsersFiles) -> None:
+def put_back(launcher: Launcher, files: UsersFiles) -> None:
     """Ends what is left of the job, and leaves the user's files as its first start did."""
     launcher.close()
     failed = files.close()
@@ -172,6 +173,8 @@ def _remarks(launcher: Launcher, first: Outcome | None, diagnosis: Diagnosis) ->
     """Yields notes on how the probes differed from a run that the user would have started."""
     yield launcher.host.note
     yield launcher.host.caveat if diagnosis.verdict is Verdict.FAILS_WITHOUT_COMPILE else None
+    if diagnosis.verdict is Verdict.HEALTHY and first and RECOMPILE_LIMIT in first.fallbacks:
+        yield f"{RECOMPILE_LIMIT}, so some calls ran eagerly. `torchblame slow` says why, and what that costs."
     yield bisector.note_for(launcher.workload, first.footprint.imported if first else ())
 
 

@@ -50,7 +50,7 @@ def candidates(found: Explanation, ladder: Sequence[RungResult], torch: str) -> 
     plain = [_in_plain_torch(cause) for cause in causes]
     is_only_settings = all(cause.kind.has(Trait.CONFIGURES) for cause in causes)
     edits = [
-        *([_joined([change for change in plain if change])] if all(plain) else []),
+        *([joined([change for change in plain if change])] if all(plain) else []),
         *(_assigning(flip) for flip in flips if flip not in blunt),
         *(switching_off(causes, torch) if not is_only_settings else ()),
         *(_meeting_needs(causes[0], found.curing_settings, torch) if len(causes) == 1 else ()),
@@ -61,7 +61,7 @@ def candidates(found: Explanation, ladder: Sequence[RungResult], torch: str) -> 
     return list(dict.fromkeys(edits))
 
 
-def _joined(changes: Sequence[Edit]) -> Edit:
+def joined(changes: Sequence[Edit]) -> Edit:
     changes = list(dict.fromkeys(changes))
     return Edit(
         "; ".join(change.description for change in changes),
@@ -105,13 +105,15 @@ def switching_off(causes: Sequence[Cause], torch: str) -> Iterator[Edit]:
         verb = "leave to eager autograd" if all(cause.kind is Kind.LIMIT for cause in causes) else "switch off"
         is_kernels = all(cause.kind is Kind.TRITON_KERNEL for cause in causes)
         description = f"do as eager does with {names}" if is_kernels else f"{verb} only {names}"
-        yield _call(description, [id for cause in causes for id in cause.lasting_ids], torch)
+        yield call_of_switch_off(description, [id for cause in causes for id in cause.lasting_ids], torch)
 
 
 def _forcing(causes: Sequence[Cause], torch: str) -> Iterator[Edit]:
     """Forces the settings, since an assignment loses to the script's own, and to its `mode=` and `options=`."""
     if settings := [setting for cause in causes for setting in settings_in(cause.ids)]:
-        yield _call("force " + " and ".join(map(str, settings)), [setting.id for setting in settings], torch)
+        yield call_of_switch_off(
+            "force " + " and ".join(map(str, settings)), [setting.id for setting in settings], torch
+        )
 
 
 def _meeting_needs(cause: Cause, known: Sequence[tuple[str, ...]], torch: str) -> Iterator[Edit]:
@@ -119,7 +121,7 @@ def _meeting_needs(cause: Cause, known: Sequence[tuple[str, ...]], torch: str) -
     needed = [each for each in cause.conditions if each.kind is Kind.SETTING]
     ids = tuple(each.id for each in needed)
     if any(each.is_foreign for each in needed):
-        yield _call("force " + " and ".join(map(str, settings_in(ids))), ids, torch)
+        yield call_of_switch_off("force " + " and ".join(map(str, settings_in(ids))), ids, torch)
     elif ids and ids not in known:
         yield _assigning(settings_in(ids))
 
@@ -130,7 +132,7 @@ def _phrase(decision: Decision) -> str:
     return "compiled autograd" if decision.id == CAPTURE else f"the {titled(decision.kind, decision.name)}"
 
 
-def _call(description: str, ids: Sequence[str], torch: str) -> Edit:
+def call_of_switch_off(description: str, ids: Sequence[str], torch: str) -> Edit:
     arguments = [*map(repr, dict.fromkeys(ids)), f"torch={torch!r}"]
     return Edit(description, (_OUR_IMPORT,), ("torchblame.switch_off(", *(f"    {a}," for a in arguments), ")"))
 

@@ -157,6 +157,9 @@ class Timed(Event, frozen=True):
     seconds: float
 
 
+RECOMPILE_LIMIT = "Dynamo hit its recompile limit"
+
+
 class FellBack(Event, frozen=True):
     reason: str
 

@@ -15,6 +15,7 @@ from torchblame.model.programs.program import Disguise
 from torchblame.model.protocol.places import CACHE_VARIABLE, Places
 from torchblame.model.results import STATE
 from torchblame.model.source import PACKAGE
+from torchblame.model.speed.account import Observing
 from torchblame.model.workload import Workload
 
 SPEC_VARIABLE = "TORCHBLAME_PROBE"
@@ -66,6 +67,8 @@ class ProbeSpec(Struct, frozen=True):
     undo_log: str | None = None
     """Where to keep the original of each file that the job changes."""
     debug_log: str | None = None
+    observing: Observing | None = None
+    """Where to keep an account of the job's time."""
 
 
 def read_spec() -> ProbeSpec:

@@ -63,8 +63,11 @@ def enter() -> None:
         with uncollected():
             final = _when_known(spec) if spec.gate else spec
             steering.adapt = watching.around_backends(final, emit, steering, _for_life)
+            observer = watching.observer_for(final, steering)
             steering.enforce(final.plan)
             watching.around_hooks(final, _for_life)
+            if observer:
+                observer.start(_for_life)
         at_exit(functools.partial(reporting.report_device, emit))
         if spec.watch_footprint:
             footprint.report_imports(emit)

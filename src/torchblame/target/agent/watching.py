@@ -1,6 +1,7 @@
 """Starts whatever the plan asks to have watched besides decisions."""
 
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from torchblame.model.decisions.plan import Rung, Watch
 from torchblame.model.protocol.events import Crosschecked, Mismatched
@@ -9,6 +10,9 @@ from torchblame.target.agent.exits import at_exit
 from torchblame.target.agent.reporting import Emit
 from torchblame.target.agent.steering import Steering
 from torchblame.target.decisions.switchboard import Adapt
+
+if TYPE_CHECKING:
+    from torchblame.target.speed.observer import Observer
 
 
 def from_the_start(spec: ProbeSpec, emit: Emit, lifetime: ExitStack) -> None:
@@ -41,14 +45,26 @@ def from_the_start(spec: ProbeSpec, emit: Emit, lifetime: ExitStack) -> None:
 
 def around_hooks(spec: ProbeSpec, lifetime: ExitStack) -> None:
     """Starts the recording of a trace, whose hooks go on top of the plan's own."""
-    if Watch.TRACE in spec.plan.watch:
+    is_timed = spec.observing is not None and spec.observing.experiments
+    if Watch.TRACE in spec.plan.watch or is_timed:
         from torchblame.target.trace import recording
 
         def append(piece: bytes) -> None:
             with open(spec.trace, "ab", buffering=0) as file:  # One write, so that processes do not interleave.
                 file.write(piece)
 
-        lifetime.enter_context(recording(append))
+        lifetime.enter_context(recording(append, lightly=is_timed))
+
+
+def observer_for(spec: ProbeSpec, steering: Steering) -> "Observer | None":
+    """Returns what keeps an account of the job's time, if one is wanted, and lets it wrap each graph."""
+    if spec.observing is None:
+        return None
+    from torchblame.target.speed.observer import Observer
+
+    observer = Observer(spec.observing, spec.places, steering.adapt)
+    steering.adapt = observer.adapt
+    return observer
 
 
 def around_backends(spec: ProbeSpec, emit: Emit, steering: Steering, lifetime: ExitStack) -> Adapt | None:

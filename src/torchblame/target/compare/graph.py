@@ -171,7 +171,7 @@ class _CheckedGraph:
         args = [*args, *self.held]
         named = [leaf for name, arg in zip(self.names, args, strict=True) for leaf in leaves(arg, name)]
         for _, leaf in named:
-            if not (isinstance(leaf, torch.Tensor) or _is_constant(leaf)):
+            if not (isinstance(leaf, torch.Tensor) or is_constant(leaf)):
                 raise UncopyableError(type_name(leaf))
         outline = map_leaves(lambda leaf: _TENSOR if isinstance(leaf, torch.Tensor) else leaf, args)
 
@@ -194,7 +194,7 @@ class _CheckedGraph:
         )
 
 
-def _is_constant(value: Any) -> bool:
+def is_constant(value: Any) -> bool:
     """Whether a run can be given this very object, since no graph changes it."""
     return isinstance(value, _CONSTANT) or any(
         kind.__name__ in _DISTRIBUTED_CONSTANT and kind.__module__.startswith("torch.") for kind in type(value).__mro__

@@ -45,7 +45,7 @@ def wrapping_functions(wrap: Wrap) -> Patch:
         is_theirs = isinstance(context, compiling) and not (context.export or inside_higher_order_op())
         if not (is_theirs and isinstance(compiled, FunctionType)):
             return compiled
-        named = _called_by(compiled._torchdynamo_orig_callable)  # type: ignore[attr-defined]
+        named = called_by(compiled._torchdynamo_orig_callable)  # type: ignore[attr-defined]
         if isinstance(named, torch.fx.GraphModule):
             return compiled
         wrapper: Any = wrap(compiled._torchdynamo_orig_callable, compiled, _name(named))  # type: ignore[attr-defined]
@@ -56,7 +56,7 @@ def wrapping_functions(wrap: Wrap) -> Patch:
     return wrapped(_APPLY, apply, takes=("self", "fn"))
 
 
-def _called_by(function: Any) -> Any:
+def called_by(function: Any) -> Any:
     """Returns the module, if the function is only torch's way to call one."""
     inner = getattr(function, "__wrapped__", function)
     if getattr(inner, "__name__", "") in ("_wrapped_call_impl", "_call_impl", "call_wrapped"):

@@ -7,7 +7,7 @@ from typing import Any
 
 from torchblame.model.decisions.kinds import Trait, kinds_with
 from torchblame.model.decisions.plan import Rung
-from torchblame.model.protocol.events import FellBack
+from torchblame.model.protocol.events import RECOMPILE_LIMIT, FellBack
 from torchblame.model.source import PACKAGE
 from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.patching import Patch, patches, replaced, resolve, wrapped
@@ -71,7 +71,7 @@ def hook(board: Switchboard) -> Iterator[Patch]:
         if any(map(board.touches, kinds_with(Trait.RECOMPILES))) and size.num_cache_entries < _MANY_RECOMPILES:
             return False, ""
         if exceeded:
-            board.emit(FellBack("Dynamo hit its recompile limit"))
+            board.emit(FellBack(RECOMPILE_LIMIT))
         return exceeded, limit
 
     yield wrapped(_OPTIMIZE, optimize)

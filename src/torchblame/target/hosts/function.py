@@ -40,6 +40,8 @@ class FunctionCall:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] | None = None
     """None for a check, which compiles for itself and returns whether all is well."""
+    is_check: bool = True
+    """If false, what such a function returns does not count."""
 
     @property
     def name(self) -> str:
@@ -55,7 +57,7 @@ class FunctionCall:
         torch.compile(len)
         if self.kwargs is None:
             answer = self.function()
-            sys.exit(0 if answer is None or answer else f"{self.name} returned {answer!r}")
+            sys.exit(0 if answer is None or not self.is_check or answer else f"{self.name} returned {answer!r}")
         result = (torch.compile(self.function) if self.needs_compiling else self.function)(*self.args, **self.kwargs)
         tracked = [leaf for _, leaf in named_leaves(result) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
         draws = torch.Generator().manual_seed(0)

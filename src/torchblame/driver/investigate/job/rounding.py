@@ -47,6 +47,7 @@ def nothing_to_chase(experiments: Experiments, first: Outcome) -> InconclusiveEr
             f"the script {did}, so there is nothing to examine",
             "Check that the compiled function is called, and that TORCHDYNAMO_DISABLE or the like is not set.",
             "A command must run a Python that has torchblame installed, without -I, -E or -S.",
+            *(["`torchblame slow` says why nothing was compiled."] if first.called_compile else []),
         )
     return InconclusiveError(
         "the script passes, and none of its compiled calls was compared with eager",

@@ -14,17 +14,21 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from msgspec.structs import replace
 
 from torchblame.driver.report.html.explorer import packed
 from torchblame.driver.report.html.focus import guilty_passes
 from torchblame.driver.report.html.listings import listings_of, tokenised
 from torchblame.driver.report.html.plot import plot_of
 from torchblame.driver.report.html.proof import RecordedProbe, decisions_in, of_the_search, plan_words, probe_rows
+from torchblame.driver.report.html.times import times_of
 from torchblame.driver.report.text import MOST_LINES, RUNGS, counted, phrase_of, rows
 from torchblame.driver.report.tracetext import file_name, tallied, trace_summary
-from torchblame.model.diagnosis import Diagnosis
+from torchblame.model.decisions.kinds import Kind
+from torchblame.model.diagnosis import Culprit, Diagnosis
 from torchblame.model.results import REPRO, WORKAROUND
 from torchblame.model.source import Source
+from torchblame.model.speed.diagnosis import SpeedDiagnosis
 from torchblame.model.trace import Trace
 from torchblame.model.workload import Form
 
@@ -51,6 +55,28 @@ class PageFacts:
 def page(trace: Trace | None, findings: PageFacts | None = None) -> bytes:
     """Returns report.html for a trace, for a diagnosis, or for both."""
     culprits = findings.diagnosis.culprits if findings else ()
+    facts = _of_findings(findings, trace) if findings else _of_trace(trace or Trace())
+    return _rendered(trace, culprits, findings=findings, speed=None, **facts)
+
+
+def speed_page(diagnosis: SpeedDiagnosis, trace: Trace) -> bytes:
+    """Returns report.html for `torchblame slow`. Its explorer opens on the dearest culprit's line."""
+    first = [Culprit(Kind.OP, cost.name, cost.ops, cost.source) for cost in diagnosis.culprits[:1]]
+    facts = [("try", advice) for advice in diagnosis.advice] + [("note", note) for note in diagnosis.notes]
+    own = {
+        "verdict": diagnosis.verdict.value,
+        "sentence": f"{diagnosis.summary[:1].upper()}{diagnosis.summary[1:]}.",
+        "command": _command(diagnosis),
+        "torch": diagnosis.torch,
+        "facts": facts,
+        **_marked([source for culprit in first for source in culprit.source[:MOST_LINES]]),
+    }
+    # The page ranks the breaks and recompiles, so it does not list them too.
+    trace = replace(trace, breaks=(), recompiles=())
+    return _rendered(trace, first, findings=None, speed=times_of(diagnosis), **_of_trace(trace) | own)
+
+
+def _rendered(trace: Trace | None, culprits: Sequence[Culprit], **facts: Any) -> bytes:
     explorable = trace if trace and any(graph.dynamo for graph in trace.graphs) else None
     scripts = ["(() => {\n'use strict';\n" + "".join(_asset(f"static/{name}.js") for name in _SCRIPTS) + "})();\n"]
     if explorable:
@@ -65,14 +91,13 @@ def page(trace: Trace | None, findings: PageFacts | None = None) -> bytes:
     environment.filters |= {"place": _place, "tallied": tallied, "python": lambda code: tokenised(code.rstrip("\n"))}
     text = environment.get_template("report.html").render(
         trace=trace,
-        findings=findings,
         data=explorable and packed(explorable, culprits),
         passes=guilty_passes(culprits, explorable) if explorable else [],
-        style="".join(_asset(f"static/{name}.css") for name in ("page", "explorer")),
+        style="".join(_asset(f"static/{name}.css") for name in ("page", "explorer", "times")),
         scripts=scripts,
         allowed_scripts=" ".join(f"'sha256-{_digest(script)}'" for script in scripts),
         licence=_asset("vendor/dagre.LICENSE"),
-        **(_of_findings(findings, trace) if findings else _of_trace(trace or Trace())),
+        **facts,
     )
     return text.encode(errors="replace")
 
@@ -101,7 +126,7 @@ def _of_findings(findings: PageFacts, trace: Trace | None) -> dict[str, Any]:
     }
 
 
-def _command(diagnosis: Diagnosis) -> str:
+def _command(diagnosis: Diagnosis | SpeedDiagnosis) -> str:
     workload = diagnosis.workload
     if workload and workload.form is Form.CALL:
         return f"torchblame.{diagnosis.command}({workload.target})"

@@ -91,7 +91,11 @@ def compile_as_planned(
 
 
 def backend_name(output: Any) -> str:
-    return _describe(getattr(*_backend_slot(output)))[0]
+    return name_of_backend(getattr(*_backend_slot(output)))
+
+
+def name_of_backend(backend: Any) -> str:
+    return _describe(backend)[0]
 
 
 def _backend_slot(output: Any) -> tuple[Any, str]:

@@ -26,6 +26,7 @@ class Explorer {
     byId("stage").addEventListener("change", keepingSelection(() => this.#showOps()));
     byId("fusion").addEventListener("change", keepingSelection(() => this.#showSchedule()));
     byId("module").addEventListener("click", () => refill(byId("details"), html("h3", {}, "output_code.py"), colouredCode(this.unit.part.code)));
+    for (const link of document.querySelectorAll("[data-line]")) link.addEventListener("click", () => this.#chooseLine(link.dataset.line));
     byId("search").addEventListener("input", () => this.#search());
     byId("search").addEventListener("keydown", (event) => event.key === "Enter" && this.#showMatch(this.match + (event.shiftKey ? -1 : 1)));
     addEventListener("keydown", (event) => {

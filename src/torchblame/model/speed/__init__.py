@@ -1,0 +1,1 @@
+"""Where a job's time went, and what it could have saved."""

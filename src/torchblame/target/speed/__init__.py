@@ -1,0 +1,1 @@
+"""Keeps an account of the job's time, from inside its process."""

@@ -1,0 +1,149 @@
+"""From an account of a job's time, which is made up here, to the verdict."""
+
+import pytest
+
+from torchblame.driver.investigate.speed import trial, verdicts
+from torchblame.model.decisions.decision import Decision
+from torchblame.model.decisions.kinds import Kind
+from torchblame.model.diagnosis import Verdict
+from torchblame.model.source import Source
+from torchblame.model.speed.account import (
+    Account,
+    Break,
+    Bypass,
+    Compile,
+    FailedGuard,
+    Function,
+    GraphTimes,
+    Phase,
+    Repetition,
+    Result,
+    Runs,
+    SlowDecision,
+)
+from torchblame.model.speed.diagnosis import Basis
+from torchblame.model.speed.ratios import Ratio
+
+
+def at(line):
+    return (Source("job.py", line),)
+
+
+def graph(seconds=10.0, speeds=(3.0,) * 10, **more):
+    return GraphTimes(
+        "g", "step", "inductor", 100, Runs(1000, seconds, [(each, 1.0) for each in speeds]), Runs(), **more
+    )
+
+
+def compiled(seconds=5.0, graphs=None, **more):
+    return Compile("step", at(1), Result.COMPILED, {Phase.INDUCTOR: seconds}, graphs=graphs or [graph()], **more)
+
+
+def job(*compiles, between=0.0, rest=0.0, **more):
+    function = Function("step", at(1), 1000, between, compiles=list(compiles), **more)
+    account = Account(functions=[function])
+    account.seconds = account.compile_seconds + sum(each.seconds for each in function.graphs) + between + rest
+    return account
+
+
+def answer(account):
+    return verdicts.concluded(account, verdicts.leads_in(account))
+
+
+def recompiled(value, seconds=5.0):
+    guard = FailedGuard("n", "n == 0", (str(value),), at(7), "L['n']")
+    return compiled(seconds, [graph(0.0, ())], guard=guard)
+
+
+def given_up(samples, hints=()):
+    found = Break("Tensor.item()", at(9), 9, hints=hints)
+    return Compile("step", at(1), Result.SKIPPED, breaks=[found], error="graph break in loop", eager_samples=samples)
+
+
+def test_the_first_line_says_when_compiling_is_earned_back():
+    found = answer(job(compiled(41.0)))
+    assert (found.verdict, found.payoff.break_even) == (Verdict.HEALTHY, 2050)
+    assert "3.0 (3.0 to 3.0) times as fast" in found.summary
+    assert "took 41 s and is earned back after 2,050 calls" in found.summary
+
+
+@pytest.mark.parametrize(("speed", "seconds", "why"), [(3.0, 500.0, "too short"), (1.0, 20.0, "no faster")])
+def test_a_compile_that_cannot_pay_is_the_culprit_if_nothing_else_is(speed, seconds, why):
+    (cost,) = answer(job(compiled(seconds, [graph(speeds=[speed] * 10)]))).culprits
+    assert cost.kind == "compile_time"
+    assert why in cost.details[0]
+
+
+def test_a_job_that_the_budget_ended_is_not_called_too_short():
+    account = job(compiled(500.0))
+    account.was_ended = True
+    assert answer(account).verdict is Verdict.HEALTHY
+
+
+def test_a_machine_too_noisy_to_tell_gives_no_verdict():
+    found = answer(job(compiled(0.5, [graph(speeds=[0.3, 0.5, 0.6, 1.0, 1.1, 2.0, 2.5, 4.0])])))
+    assert (found.verdict, found.culprits) == (Verdict.INCONCLUSIVE, ())
+
+
+def test_a_job_that_could_not_be_timed_in_eager_is_not_healthy():
+    found = answer(job(compiled(graphs=[graph(speeds=(), unmeasured="it communicates with other ranks")])))
+    assert found.verdict is Verdict.INCONCLUSIVE
+    assert "communicates with other ranks" in found.notes[0]
+
+
+def test_a_gain_within_the_noise_is_no_finding():
+    decision = Decision(Kind.LOWERING, "lowering:a", "aten.pad", ("aten.pad",), at(4))
+    doubt = SlowDecision(decision, ("lowering:a",), "kernel", 2e-3, 1e-3, Ratio(1.6, 0.9, 2.4))
+    assert answer(job(compiled(graphs=[graph(doubts=[doubt])]))).verdict is Verdict.INCONCLUSIVE
+    (cost,) = answer(job(compiled(graphs=[graph(slow=[doubt])]))).culprits
+    assert (cost.kind, cost.seconds) == ("lowering", pytest.approx(3.75))
+
+
+def test_one_recompile_is_minor_and_many_are_grouped_by_their_variable():
+    once = answer(job(compiled(), recompiled(1)))
+    assert (once.verdict, [cost.kind for cost in once.minor]) == (Verdict.HEALTHY, ["recompile"])
+    (cost,) = answer(job(compiled(), *map(recompiled, (1, 2, 3)))).culprits
+    assert (cost.seconds, cost.source[0].line, cost.details[1]) == (15.0, 7, "n was 1, 2, 3")
+
+
+def test_costs_are_ranked_by_seconds_and_not_by_count():
+    cheap = [compiled(0.1, [graph(0.1)], breaks=[Break("print", at(n), n)], is_resumed=n > 3) for n in (3, 4, 5)]
+    found = answer(job(*cheap, given_up(90), *map(recompiled, (1, 2, 3)), between=40.0, samples=100))
+    assert [(cost.kind, round(cost.seconds)) for cost in found.culprits] == [("graph_break", 36), ("recompile", 15)]
+    assert len(found.minor) == 3
+
+
+def test_a_break_at_a_slow_call_of_the_programs_own_is_not_charged_with_that_call():
+    found = answer(job(compiled(breaks=[Break("time.sleep", at(3), 3)]), between=100.0, samples=1000))
+    assert not found.culprits
+    assert found.minor[0].seconds == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize(("running", "is_slow"), [(1.0, True), (100.0, False)])
+def test_an_unrolled_loop_matters_only_if_the_job_does_not_earn_it_back(running, is_slow):
+    unrolled = graph(running, repetitions=[Repetition(10, 100, at(5))])
+    found = answer(job(compiled(30.0, [unrolled])))
+    assert [cost.seconds for cost in (found.culprits if is_slow else found.minor)] == [pytest.approx(27)]
+
+
+def test_a_script_may_call_the_original_beside_the_compiled_function():
+    assert not answer(job(compiled(), rest=30.0, bypasses={"": Bypass("", at(8), 30.0)})).culprits
+    (cost,) = answer(job(compiled(), rest=30.0, bypasses={"generate": Bypass("generate", at(8), 30.0)})).culprits
+    assert (cost.kind, cost.source[0].line) == ("not_compiled", 8)
+
+
+@pytest.mark.parametrize(("step", "seconds"), [(0.01, 30.0), (0.04, 0.0)])
+def test_a_trial_turns_the_most_that_a_break_can_cost_into_what_it_does(step, seconds):
+    hints = ("Set `torch._dynamo.config.capture_scalar_outputs = True`.",)
+    before = job(given_up(100, hints), between=40.0, samples=100, steps=dict.fromkeys(range(20), 0.04))
+    after = job(compiled(), steps=dict.fromkeys(range(20), step))
+    tried = trial.judged(verdicts.leads_in(before), before, after)
+    (lead,) = tried.leads
+    assert (lead.cost.seconds, lead.cost.basis) == (pytest.approx(seconds), Basis.MEASURED)
+    assert lead.matters is lead.cost.is_cured is bool(tried.gain) is bool(seconds)
+
+
+def test_a_switch_that_leaves_the_recompiles_is_no_cure():
+    account = job(compiled(), *map(recompiled, (1, 2, 3)))
+    tried = trial.judged(verdicts.leads_in(account), account, account)
+    assert (tried.gain, tried.leads[0].cost.is_cured) == ("", False)
