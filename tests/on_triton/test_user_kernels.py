@@ -13,6 +13,7 @@ import torchblame
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Watch
 from torchblame.model.decisions.remedies import declared_write
+from torchblame.target.compare.reference.graphs import reads_whole_storage
 from torchblame.target.crossref import CheckingBackend
 from torchblame.target.decisions.triton import by_hand
 from torchblame.target.higher_order.plain import made_plain
@@ -101,6 +102,21 @@ def test_the_cross_check_names_the_argument_and_both_lines(device, atomics_overl
     assert (mismatch.op, mismatch.kernel_writes) == ("tally", ("total",))
     assert mismatch.source[0].line == line_of(tallied, "tally[")
     assert mismatch.definition.line == line_of(tally.fn, "def ")
+
+
+def test_a_kernel_inside_a_custom_op_is_not_the_compilers_concern(device, atomics_overlooked):
+    opaque = torch.library.custom_op("torchblame_tests::opaque_tally", mutates_args=(), schema="(Tensor x) -> Tensor")
+    hidden = opaque(lambda x: (tallied(x.clone()), x.clone())[1])
+    hidden.register_fake(torch.empty_like)
+    with torchblame.crossref() as result:
+        hidden(torch.rand(16, device=device))
+    assert not result.mismatches
+
+
+def test_a_graph_that_launches_a_kernel_is_copied_with_all_its_storage(device):
+    seen = []
+    torch.compile(flattened, backend=lambda gm, inputs: seen.append(gm) or gm.forward)(torch.ones(4, 4, device=device))
+    assert reads_whole_storage(seen[0])
 
 
 def test_the_cross_check_can_ignore_a_kernel(device, atomics_overlooked):

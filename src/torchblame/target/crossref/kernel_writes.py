@@ -11,7 +11,7 @@ from torch.utils._triton import has_triton_package
 
 from torchblame.debug_log import swallowed
 from torchblame.model.checks.mismatch import Skip
-from torchblame.model.source import Source
+from torchblame.model.source import Source, live_frames
 from torchblame.target.compare.copies.checksum import state_of
 from torchblame.target.compare.copies.snapshots import is_plain, memory_of
 from torchblame.target.crossref.checker import CrossChecker
@@ -28,7 +28,7 @@ class LaunchWatcher:
 
     @patches
     def watching(self) -> Iterator[Patch]:
-        """Checks the launches in a block, be they the program's own, in a graph, or inside a custom op."""
+        """Checks the launches in a block, be they the program's own, in a graph, or inside a `triton_op`."""
 
         def launcher(original: Callable[..., Any], kernel: Any, grid: Any) -> Any:
             launch = original(kernel, grid)
@@ -41,7 +41,7 @@ class LaunchWatcher:
 
     def _launch(self, kernel: Any, launch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         checker, title = self._checker, launches.name_of(kernel)
-        if not checker.admits_launch(title):
+        if _is_in_an_opaque_op() or not checker.admits_launch(title):
             return launch(*args, **kwargs)
         site = id(kernel), checker.origins.current().source
         self._counts[site] += 1
@@ -62,6 +62,12 @@ class LaunchWatcher:
         missed = [name for name in changed if not any(_overlap(tensors[name], each) for each in declared)]
         checker.launched(title, launches.definition_of(kernel), tensors, missed)
         return result
+
+
+def _is_in_an_opaque_op() -> bool:
+    """Whether a `custom_op` is running. The compiler goes by its schema, and never looks at the kernels in it."""
+    files = {file for file, _ in live_frames()}
+    return torch._library.custom_ops.__file__ in files and resolve("torch._library.triton").__file__ not in files
 
 
 def _is_capturing() -> bool:

@@ -142,7 +142,7 @@ def _borrowing_timings(source: Path, places: Places, with_winners: bool) -> Iter
         return original(*args, **kwargs)
 
     yield wrapped("torch._inductor.async_compile:AsyncCompile.triton", copy_first)
-    yield wrapped("torch._inductor.codecache:PersistentCache.lookup", copy_first)
+    yield wrapped("torch._inductor.codecache:CacheBase.get_local_cache", copy_first)  # For templates and padding.
 
 
 @patches

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from torchblame.target.compare.copies.wrappers import is_wrapper, map_parts
 from torchblame.target.decisions.dynamo.traits import input_name
+from torchblame.target.higher_order.launches import is_launch
 
 _REACH_PAST_A_VIEW = ("as_strided", "resize_", "set_", "storage")
 
@@ -84,7 +85,8 @@ def _values(gm: Any) -> list[Any]:
 
 
 def reads_whole_storage(gm: Any) -> bool:
-    return calls_any(gm, _REACH_PAST_A_VIEW)
+    """A Triton kernel is given a pointer, from which it may go anywhere."""
+    return calls_any(gm, _REACH_PAST_A_VIEW) or any(map(is_launch, all_nodes(gm)))
 
 
 def calls_any(gm: Any, words: tuple[str, ...]) -> bool:

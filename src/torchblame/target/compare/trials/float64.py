@@ -13,6 +13,7 @@ from torchblame.target.compare.copies.snapshots import is_plain, memory_of
 from torchblame.target.compare.copies.wrappers import widened
 from torchblame.target.compare.reference.interception import Interceptor, Site
 from torchblame.target.compare.trials.accuracy import Accuracy, accuracy_of, is_seeded, leaves_uninitialised
+from torchblame.target.compare.trials.bounds import spare_the_gpu
 from torchblame.target.compare.trials.economies import need_host_memory
 from torchblame.target.compare.trials.jumps import Jump, jump_of
 from torchblame.target.compare.trials.margins import margin_of
@@ -37,6 +38,7 @@ class Float64(Interceptor):
         return widened(value, self._floats) if isinstance(value, torch.dtype) else value
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        spare_the_gpu(op, args, kwargs)
         if op is torch.ops.aten.view.dtype and args[0].dtype is not self._widen(args[1]):
             raise TypeError("the bits of a float have no counterpart in float64")
         if self._device and not op.is_view:

@@ -25,6 +25,7 @@ from torchblame.target.compare.trials.accuracy import (
     multiplies,
     saturates,
 )
+from torchblame.target.compare.trials.bounds import spare_the_gpu
 from torchblame.target.compare.trials.typical import typical
 
 _FINEST = 2.0**-30
@@ -58,6 +59,7 @@ class Nudged(Interceptor):
         self.chance, self.products, self.step = random.Random(seed), products, strength * _STEP
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        spare_the_gpu(op, args, kwargs)
         if leaves_uninitialised(op):
             return _garbage(op(*args, **kwargs))
         accuracy = accuracy_of(op)
