@@ -40,8 +40,8 @@ def compiled(seconds=5.0, graphs=None, **more):
 
 
 def job(*compiles, between=0.0, rest=0.0, **more):
-    function = Function("step", at(1), 1000, between, compiles=list(compiles), **more)
-    account = Account(functions=[function])
+    function = Function("step", at(1), 0, 1000, True, between, compiles=list(compiles), **more)
+    account = Account(functions=[function], is_whole=True)
     account.seconds = account.compile_seconds + sum(each.seconds for each in function.graphs) + between + rest
     return account
 
@@ -57,7 +57,9 @@ def recompiled(value, seconds=5.0):
 
 def given_up(samples, hints=()):
     found = Break("Tensor.item()", at(9), 9, hints=hints)
-    return Compile("step", at(1), Result.SKIPPED, breaks=[found], error="graph break in loop", eager_samples=samples)
+    return Compile(
+        "step", at(1), Result.SKIPPED, breaks=[found], error="graph break in loop", eager_samples={0: samples}
+    )
 
 
 def test_the_first_line_says_when_compiling_is_earned_back():
@@ -147,3 +149,37 @@ def test_a_switch_that_leaves_the_recompiles_is_no_cure():
     account = job(compiled(), *map(recompiled, (1, 2, 3)))
     tried = trial.judged(verdicts.leads_in(account), account, account)
     assert (tried.gain, tried.leads[0].cost.is_cured) == ("", False)
+
+
+@pytest.mark.parametrize(("is_whole", "verdict"), [(True, Verdict.SLOW), (False, Verdict.INCONCLUSIVE)])
+def test_only_a_whole_account_shows_that_a_function_is_never_called(is_whole, verdict):
+    assert answer(Account(seconds=9.0, functions=[Function("step", at(1))], is_whole=is_whole)).verdict is verdict
+
+
+def test_a_compile_that_outlasts_the_budget_is_the_culprit():
+    endless = Compile("step", at(1), phases={Phase.TRACING: 600.0})
+    account = Account(seconds=601.0, functions=[Function("step", at(1), calls=1, compiles=[endless])], was_ended=True)
+    found = answer(account)
+    assert [(cost.kind, cost.seconds) for cost in (*found.culprits, *found.minor)] == [("compile_time", 600.0)]
+
+
+def test_a_model_of_small_ops_is_not_told_to_run_eagerly():
+    small = graph()
+    small.forward.pairs = [(1e-3, 1e-3)] * 10
+    assert answer(job(compiled(20.0, [small]))).verdict is Verdict.INCONCLUSIVE
+
+
+def test_a_frame_that_was_given_up_in_one_call_is_charged_with_the_calls_of_another():
+    account = job(given_up(0))
+    account.functions.append(Function("step", at(2), 1, 1000, seconds=40.0, samples=100))
+    account.compiles[0].eager_samples, account.seconds = {1: 50}, 40.0
+    assert [(cost.kind, cost.seconds) for cost in answer(account).culprits] == [("graph_break", 20.0)]
+
+
+def test_fewer_compiles_are_no_cure_if_the_steps_lose_more():
+    before = job(compiled(), *map(recompiled, (1, 2, 3)), rest=90.0, steps=dict.fromkeys(range(20), 0.1))
+    gains = [
+        trial.judged(verdicts.leads_in(before), before, job(compiled(), steps=dict.fromkeys(range(20), step))).gain
+        for step in (0.11, 0.12)
+    ]
+    assert list(map(bool, gains)) == [True, False]

@@ -132,5 +132,5 @@ def test_no_two_probes_are_on_one_gpu_at_once(folder):
 
 def test_by_default_no_more_jobs_start_than_fit_into_memory(monkeypatch):
     monkeypatch.setattr(machine, "cores", lambda: 64)
-    monkeypatch.setattr(machine, "_free_memory", lambda: 13 << 30)
+    monkeypatch.setattr(machine, "free_memory", lambda: 13 << 30)
     assert [machine.default_jobs(gib << 30) for gib in (0, 2, 20)] == [8, 3, 1]

@@ -134,7 +134,7 @@ def test_eager_time_goes_to_the_break_that_gave_the_function_up_but_not_that_of_
         return x + 1
 
     (noted,) = observe(lambda: compiled(function)(torch.ones(3))).functions
-    assert (noted.samples, noted.compiles[0].eager_samples) == (2, 1)
+    assert (noted.samples, noted.compiles[0].eager_samples) == (2, {0: 1})
 
 
 def test_a_method_that_goes_round_the_compiled_module_is_found_at_its_call(observe, looked_at):
@@ -148,10 +148,11 @@ def test_a_method_that_goes_round_the_compiled_module_is_found_at_its_call(obser
     def job():
         model = compiled(Model())
         model.encode(torch.ones(3))
+        Model().encode(torch.ones(3))
 
     cost = cost_of(observe(job), "not_compiled")
-    assert cost.name == "Model.encode goes round the compiled module"
-    assert [each.line for each in cost.source] == [line_of(job, "encode"), line_of(compiled, "torch.compile")]
+    assert (cost.name, cost.seconds) == ("Model.encode goes round the compiled module", 0.01)
+    assert [each.line for each in cost.source] == [line_of(job, "model.encode"), line_of(compiled, "torch.compile")]
 
 
 def test_a_suppressed_error_is_told(observe):

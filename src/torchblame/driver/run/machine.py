@@ -2,11 +2,9 @@
 
 import os
 import subprocess
-from contextlib import suppress
-
-import psutil
 
 from torchblame.debug_log import swallowed
+from torchblame.model.memory import free_memory
 
 GPU_VARIABLE = "CUDA_VISIBLE_DEVICES"
 MOST_DEFAULT_JOBS = 8
@@ -18,7 +16,7 @@ def cores() -> int:
 
 def default_jobs(memory: int) -> int:
     """Returns how many probes to run at once, if each takes `memory` bytes."""
-    return max(1, min(cores(), _free_memory() // max(2 * memory, 1), MOST_DEFAULT_JOBS))
+    return max(1, min(cores(), free_memory() // max(2 * memory, 1), MOST_DEFAULT_JOBS))
 
 
 def gpu_shares(jobs: int, each_needs: int) -> list[dict[str, str]]:
@@ -38,12 +36,3 @@ def _visible_gpus() -> list[str]:
     except (OSError, subprocess.SubprocessError):
         swallowed("listing the GPUs")
         return []
-
-
-def _free_memory() -> int:
-    """Returns the available bytes, capped by the cgroup's limit, since a container sees the whole machine's memory."""
-    free = int(psutil.virtual_memory().available)
-    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError), open(f"/sys/fs/cgroup/{limit}") as most:
-            free = min(free, int(most.read()))
-    return free

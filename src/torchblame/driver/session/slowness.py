@@ -123,13 +123,13 @@ class _Inquiry:
         if not first.passed or account is None or not account.functions:
             return self._without_an_answer(first, obstacle)
         self._tell(account)
-        tried = trial.Trial(verdicts.leads_in(account))
+        tried = trial.Trial(leads := verdicts.leads_in(account))
         if any(map(trial.wants_a_trial, tried.leads)):
             untried = f"not tried, because {obstacle}"
             tried = trial.refused(tried.leads, untried) if obstacle else self._try(tried.leads, account, first)
         diagnosis = verdicts.concluded(account, tried.leads)
         ended = ["The job was ended before it was done. All figures are for that part."] if account.was_ended else []
-        workaround = self._workaround(diagnosis, tried.gain)
+        workaround = self._workaround(leads, tried.gain)
         return structs.replace(diagnosis, workaround=workaround, notes=(*ended, *diagnosis.notes, *first.notes))
 
     def _tell(self, account: Account) -> None:
@@ -153,8 +153,7 @@ class _Inquiry:
         return "that takes another start of the job, which --confirm allows"
 
     def _try(self, leads: Sequence[Lead], before: Account, first: Outcome) -> trial.Trial:
-        wanted = [each for each in leads if trial.wants_a_trial(each) or (each.matters and each.cost.is_cured)]
-        edit = edit_of([each.cost.switch for each in wanted if each.cost.switch], self._torch)
+        edit = edit_of(trial.switches_to_try(leads), self._torch)
         self._progress.question(f"Does it help to {edit.description}?")
         request = Request(COMPARED, fresh=True, variant=self._launcher.add(Variant(prelude=edit.code)))
         seconds = min(self._deadline - time.monotonic(), 3 * first.seconds + 2 * QUICK)
@@ -167,14 +166,15 @@ class _Inquiry:
             return trial.refused(leads, "the job did not come to its end with it in time")
         return trial.judged(leads, before, after)
 
-    def _workaround(self, diagnosis: SpeedDiagnosis, gain: str) -> Workaround | None:
-        """With a gain, the switches were tried on the job. Otherwise those count that were tried on its calls."""
-        cured = [cost for cost in diagnosis.culprits if cost.is_cured and cost.switch]
-        if not cured:
-            return None
+    def _workaround(self, leads: Sequence[Lead], gain: str) -> Workaround | None:
+        """Returns all that was tried on the job if that gained, and otherwise what was tried on its calls."""
+        if gain:
+            edit = edit_of(trial.switches_to_try(leads), self._torch)
+            return Workaround(edit.description, edit.code, gain, "the job, whose first calls agreed with eager")
+        cured = [each.cost for each in leads if each.matters and each.cost.is_cured]
         edit = edit_of([cost.switch for cost in cured if cost.switch], self._torch)
-        where = "the job, whose first calls agreed with eager" if gain else "a call in the job"
-        return Workaround(edit.description, edit.code, gain or "; ".join(cost.tried for cost in cured), where)
+        gain = "; ".join(cost.tried for cost in cured)
+        return Workaround(edit.description, edit.code, gain, "a call in the job") if cured else None
 
     def _without_an_answer(self, first: Outcome, obstacle: str) -> SpeedDiagnosis:
         def unsure(summary: str, *advice: str) -> SpeedDiagnosis:

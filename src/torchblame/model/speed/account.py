@@ -134,8 +134,8 @@ class Compile(Struct):
     """Why the cache could not be used."""
     cache_hits: int = 0
     skipped_cuda_graphs: list[str] = []
-    eager_samples: int = 0
-    """How often the program was seen to run eagerly on its account."""
+    eager_samples: dict[int, int] = {}
+    """How often the program was seen to run eagerly because of it, by the number of the function that was called."""
 
     @property
     def seconds(self) -> float:
@@ -161,7 +161,10 @@ class Function(Struct):
 
     name: str
     source: tuple[Source, ...]
+    number: int = 0
     calls: int = 0
+    runs_graphs: bool = False
+    """They may have been compiled for another, of the same code."""
     seconds: float = 0.0
     """In its calls, but not in a graph or in the compiler."""
     samples: int = 0
@@ -188,6 +191,8 @@ class Account(Struct):
     functions: list[Function] = []
     was_ended: bool = False
     """Whether the budget ended the job."""
+    is_whole: bool = False
+    """Whether it has all the calls: the job came to its end, and none was made in a fork."""
     notes: list[str] = []
 
     @property

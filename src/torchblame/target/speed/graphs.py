@@ -1,5 +1,6 @@
 """Times the runs of one graph, forward and backward, and makes its experiments between them."""
 
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +11,12 @@ from torchblame.debug_log import swallowed
 from torchblame.model.protocol.places import Places
 from torchblame.model.speed.account import Compile, Function, GraphTimes, Runs
 from torchblame.model.speed.ratios import LEAST_PAIRS, ratio_of
+from torchblame.target.compare.original import surroundings
 from torchblame.target.compare.reference.cuda_graphs import is_capturing
 from torchblame.target.compare.reference.graphs import is_dry_run
 from torchblame.target.compare.subject import leaves_of
 from torchblame.target.hosts.held.recompiling import KeptGraph
+from torchblame.target.patching import resolve
 from torchblame.target.speed.reruns import Call, EagerGraph, NoRerunError
 from torchblame.target.speed.stopwatch import Span, Stopwatch
 from torchblame.target.speed.switches import Examination
@@ -24,7 +27,8 @@ _ENOUGH_PAIRS, _MOST_PAIRS, _SECONDS_FOR_PAIRS = 10, 30, 10.0
 _WORTH_EXAMINING, _PER_OP = 0.3, 0.005
 """The seconds that a graph must have run, in all and for each of its ops, before it is compiled again."""
 _SECONDS_TO_EXAMINE = 120.0
-_MOST_OPS_WITH_PEERS = 1000
+"""For all the graphs of a job together."""
+_SECONDS_WITH_PEERS, _MOST_OPS_WITH_PEERS = 30.0, 500
 """Other ranks wait meanwhile, and give up after ten minutes."""
 
 
@@ -48,6 +52,8 @@ class TimedGraph:
         if (top := stopwatch.top) and (top.phase or top.is_own) and is_dry_run():
             return self._compiled(*args)
         runs.count += 1
+        if top and top.function:
+            top.function.runs_graphs = True
         eager = self._experiment(args) if self._kept and runs.count >= _WARM_UP else None
         weight = top.weight if top and top.is_call else stopwatch.weight_of(runs.count)
         first_node = torch.autograd._get_sequence_nr()
@@ -63,13 +69,14 @@ class TimedGraph:
     def _time_backward(self, node: Any, weight: int, eager: float | None) -> None:
         stopwatch, runs = self._stopwatch, self._times.backward
         spans: list[Span] = []
+        caller = threading.get_ident()  # On a GPU the backward pass has a thread of its own.
 
         def begin(*_: Any) -> None:
             spans.append(stopwatch.enter(Span(*self._owner, self._times, weight=weight or int(bool(eager)))))
 
         def end(*_: Any) -> None:
             runs.count += 1
-            _charge(runs, spans[-1], stopwatch.leave(spans.pop()), weight, eager)
+            _charge(runs, spans[-1], stopwatch.leave(spans.pop(), caller), weight, eager)
 
         node.register_prehook(begin)
         node.register_hook(end)
@@ -82,6 +89,9 @@ class TimedGraph:
         assert self._kept
         with self._stopwatch.own():
             try:
+                # Another thread would lose its random numbers, and a profiler would count our work.
+                if obstacle := surroundings.obstacle():
+                    raise NoRerunError(obstacle)
                 self._eager = self._eager or EagerGraph(self._kept.gm)
                 call = Call(self._eager, args, has_backward=self._times.backward.count > 0)
                 if self._wants_pairs:
@@ -113,10 +123,16 @@ class TimedGraph:
         assert kept and self._places
         if eager.held:
             raise NoRerunError("holds tensors that compiled code would write to")
-        if self._stopwatch.account.ranks > 1 and self._times.ops > _MOST_OPS_WITH_PEERS:
-            raise NoRerunError("would keep the other ranks waiting for too long")
-        deadline = min(time.time() + _SECONDS_TO_EXAMINE, self._ends_at)
-        Examination(kept, eager, call, self._places, deadline).run(self._times)
+        stopwatch, started = self._stopwatch, time.time()
+        has_peers = stopwatch.account.rank is not None and stopwatch.account.ranks != 1
+        left = (_SECONDS_WITH_PEERS if has_peers else _SECONDS_TO_EXAMINE) - stopwatch.examining_seconds
+        if left <= 0 or (has_peers and self._times.ops > _MOST_OPS_WITH_PEERS):
+            raise NoRerunError(f"would keep {'the other ranks' if has_peers else 'the job'} waiting for too long")
+        try:
+            with resolve("torch._dynamo.convert_frame:compile_lock"):
+                Examination(kept, eager, call, self._places, min(started + left, self._ends_at)).run(self._times)
+        finally:
+            stopwatch.examining_seconds += time.time() - started
 
 
 def _charge(runs: Runs, span: Span, seconds: float, weight: int, eager: float | None) -> None:

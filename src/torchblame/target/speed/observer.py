@@ -48,8 +48,10 @@ class Observer:
         self._stopwatch = Stopwatch(self.account)
         self._compiles = Compiles(self._stopwatch, self._caller)
         self._sampler = Sampler(self._stopwatch, self._compiles)
+        self._has_noted_fork = False
         self._functions: dict[object, Function] = {}
         self._process, self._started, self._storing = os.getpid(), time.perf_counter(), threading.Lock()
+        self._mark_of_a_fork = os.path.join(wanted.folder, f"{self._process}.forked")
 
     def start(self, lifetime: ExitStack) -> None:
         for what, hook in [*self._compiles.hooks(), ("calls", callables.wrapping_functions(self._wrap))]:
@@ -61,7 +63,7 @@ class Observer:
         lifetime.callback(ended.set)
         self._started = time.perf_counter()
         threading.Thread(target=self._look_on, args=(ended,), name="torchblame", daemon=True).start()
-        at_exit(self.store)
+        at_exit(self.finish)
 
     def adapt(self, backend: Backend, graph: Graph) -> Backend:
         inner = self._inner(backend, graph) if self._inner else backend
@@ -75,7 +77,7 @@ class Observer:
             self._stopwatch.waits |= any(getattr(each, "is_cuda", False) for each in example_inputs)
             self.account.rank, self.account.ranks = rank_and_size() or (None, 1)
             with self._stopwatch.own(), swallowing("looking over a graph"):
-                if self._wanted.experiments and not self.account.rank:
+                if self._wanted.experiments and not self.account.rank and os.getpid() == self._process:
                     graph.settings = list(changed_settings())
                     (kept := KeptGraph(graph, copy_graph(gm))).note_inputs(example_inputs)
                 times.repetitions = repetitions_in(gm, graph)
@@ -93,6 +95,10 @@ class Observer:
             return timed.run
 
         return compile_graph
+
+    def finish(self) -> None:
+        self.account.is_whole = not (self.account.was_ended or os.path.exists(self._mark_of_a_fork))
+        self.store()
 
     def store(self) -> None:
         """Writes the account as it stands. A process that the job has forked leaves that to its parent."""
@@ -124,7 +130,9 @@ class Observer:
 
     def _function(self, name: str, source: Any) -> Function:
         if (name, source) not in self._functions:
-            self.account.functions.append(self._functions.setdefault((name, source), Function(name, source)))
+            self.account.functions.append(
+                self._functions.setdefault((name, source), Function(name, source, len(self._functions)))
+            )
         return self._functions[name, source]
 
     def _caller(self, code: CodeType) -> Function:
@@ -145,6 +153,9 @@ class Observer:
             nonlocal last_start, interruptions
             if torch.compiler.is_compiling():
                 return compiled(*args, **kwargs)
+            if os.getpid() != self._process:  # A worker keeps no account, and is its parent's to end.
+                self._note_fork()
+                return compiled(*args, **kwargs)
             if time.time() > self._ends_at:
                 self._end_job()
             function.calls = number = function.calls + 1
@@ -160,6 +171,11 @@ class Observer:
                 function.seconds += span.weight * stopwatch.leave(span)
 
         return timed
+
+    def _note_fork(self) -> None:
+        if not self._has_noted_fork:
+            self._has_noted_fork = True
+            os.close(os.open(self._mark_of_a_fork, os.O_CREAT, 0o600))
 
     def _end_job(self) -> None:
         """Ends the job between two steps, where it is not in the middle of writing a file."""

@@ -1,13 +1,14 @@
 """Makes a call of a graph again on copies, and times it."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from time import perf_counter
 from typing import Any
 
-import psutil
 import torch
 
+from torchblame.model.memory import free_memory
 from torchblame.target.compare.copies.snapshots import Snapshot
 from torchblame.target.compare.graph import is_constant
 from torchblame.target.compare.reference import effects, graphs
@@ -15,9 +16,6 @@ from torchblame.target.compare.reference.ambient import Ambient, accelerators_of
 from torchblame.target.compare.subject import leaves_of
 from torchblame.target.errors import device
 from torchblame.target.higher_order.plain import made_plain
-
-_ROOM = 3
-"""Copies, activations and gradients may take this many times the inputs' bytes."""
 
 
 class NoRerunError(Exception):
@@ -35,6 +33,9 @@ class EagerGraph:
         self.held = graphs.lift_tensors(traced)
         self.forward = made_plain(traced).forward
         self.whole_storage = graphs.reads_whole_storage(gm)
+        values = (node.meta.get("example_value") for node in gm.graph.nodes if node.op.startswith("call"))
+        self.computed = [0, *(_bytes_of(each) for each in leaves_of(list(values)) if isinstance(each, torch.Tensor))]
+        """The bytes of each op's result, in the first call."""
 
 
 class Call:
@@ -46,8 +47,9 @@ class Call:
             raise NoRerunError("has inputs that cannot be copied")
         tensors = [each for each in self._args if isinstance(each, torch.Tensor)]
         self._snapshot = Snapshot(tensors, whole_storage=eager.whole_storage, read_only=range(len(tensors)))
-        is_on_host = all(each.is_cpu for each in tensors)
-        if is_on_host and self._snapshot.is_large and _ROOM * self._snapshot.nbytes > psutil.virtual_memory().available:
+        # A GPU raises when it is full, but the host's kernel would kill the job. Eager keeps what its backward needs.
+        computed = sum(eager.computed) if torch.is_grad_enabled() else 4 * max(eager.computed)
+        if all(each.is_cpu for each in tensors) and 2 * self._snapshot.nbytes + computed > free_memory():
             raise NoRerunError("needs more memory than is free")
         self.ambient = Ambient.now(accelerators_of(tensors))
 
@@ -70,6 +72,11 @@ class Call:
                 return forward, 0.0
             given = [torch.ones_like(root) for root in roots]
             return forward, _timed(watch(), torch.autograd.grad, roots, leaves, given, allow_unused=True)[0]
+
+
+def _bytes_of(fake: Any) -> int:
+    sizes = () if fake.is_nested or fake._is_view() else graphs.concrete(list(fake.shape))
+    return int(math.prod(size or 0 for size in sizes) * fake.element_size())
 
 
 def _timed(watch: AbstractContextManager[Any], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

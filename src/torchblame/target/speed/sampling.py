@@ -57,7 +57,7 @@ class Sampler:
             elif top.is_call and top.function:
                 top.function.samples += 1
                 if blamed := self._behind(frame):
-                    blamed.eager_samples += 1
+                    blamed.eager_samples[top.function.number] = blamed.eager_samples.get(top.function.number, 0) + 1
 
     def _behind(self, innermost: FrameType) -> Compile | None:
         """Returns the compile that left this frame to run eagerly, if compiling could have made it any faster."""
@@ -91,8 +91,11 @@ class Sampler:
 
 
 def _is_of(original: _Original, frame: FrameType) -> bool:
-    """Whether the frame is the compiled module's. A class of torch's has other instances, which nobody compiled."""
-    return owner(frame.f_code.co_filename) is not Owner.TORCH or frame.f_locals.get("self") in original.modules
+    """Whether the frame is the compiled module's own. Its class may have other instances, such as a teacher."""
+    if not original.modules:
+        return not original.methods
+    receiver = frame.f_locals.get(next(iter(frame.f_code.co_varnames), ""))
+    return any(receiver is each for each in original.modules)
 
 
 def _code_of(function: Any) -> CodeType | None:

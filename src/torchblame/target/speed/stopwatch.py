@@ -45,6 +45,7 @@ class Stopwatch:
         self.stacks: dict[int, list[Span]] = {}
         self.interruptions = 0
         """Counts compiles and experiments, so that a step which had one can be told."""
+        self.examining_seconds = 0.0
         self.waits = False
         """Whether a graph has run on a GPU."""
 
@@ -68,8 +69,8 @@ class Stopwatch:
         span.started = perf_counter()
         return span
 
-    def leave(self, span: Span) -> float:
-        """Returns its seconds, less those of the spans inside it."""
+    def leave(self, span: Span, waiting: int = 0) -> float:
+        """Returns its seconds, less those of the spans inside it. `waiting` is a thread that has waited for it."""
         try:
             if self.waits and span.weight:
                 device.synchronize()
@@ -77,8 +78,8 @@ class Stopwatch:
             elapsed, stack = perf_counter() - span.started, self.stacks.get(threading.get_ident(), [])
             if span in stack:  # A backward pass that raised has left its own behind.
                 del stack[stack.index(span) :]
-        if stack:
-            stack[-1].inner += elapsed
+        for outer in (stack or self.stacks.get(waiting, []))[-1:]:
+            outer.inner += elapsed
         return elapsed - span.inner
 
     @contextmanager

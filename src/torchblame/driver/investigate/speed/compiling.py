@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from torchblame.driver.investigate.speed.figures import duration
+from torchblame.driver.investigate.speed.figures import duration, understates_eager
 from torchblame.driver.investigate.speed.lead import Lead, slows_the_job
 from torchblame.model.source import distinct
-from torchblame.model.speed.account import Account, Compile, GraphTimes, Phase, Repetition
+from torchblame.model.speed.account import Account, Compile, GraphTimes, Phase, Repetition, Result
 from torchblame.model.speed.diagnosis import COMPILE_TIME, Basis, Cost, Payoff
 
 _FAR_TOO_SHORT = 5
@@ -17,7 +17,7 @@ def long_compiles(account: Account, payoff: Payoff | None) -> Iterator[Lead]:
     is_earned_back = payoff is not None and payoff.saved > account.compile_seconds
     for each in account.compiles:
         costs = [_repeated(each, graph, found) for graph in each.graphs for found in graph.repetitions[:1]]
-        for cost in [*(costs if each.guard is None else ()), *_uncached(each)]:
+        for cost in [*(costs if each.guard is None else ()), *_uncached(each), *_unfinished(account, each, costs)]:
             yield Lead(cost, not is_earned_back and slows_the_job(account, cost.seconds))
 
 
@@ -45,10 +45,18 @@ def _uncached(noted: Compile) -> Iterator[Cost]:
         yield Cost(COMPILE_TIME, title, seconds, noted.source, (), Basis.AT_MOST, noted.name, details, edit)
 
 
+def _unfinished(account: Account, noted: Compile, reasons: list[Cost]) -> Iterator[Cost]:
+    if noted.result is Result.UNFINISHED and account.was_ended and not reasons and noted.guard is None:
+        title, edit = f"{noted.name} was still being compiled", "Compile smaller pieces, or give it a larger --budget."
+        yield Cost(
+            COMPILE_TIME, title, noted.seconds, noted.source, (), Basis.MEASURED, noted.name, (_phases(noted),), edit
+        )
+
+
 def not_worth_it(account: Account, payoff: Payoff | None) -> Cost | None:
     """Returns the dearest compile if nothing is wrong with it, but that the job is too short or gains nothing."""
     seconds = sum(each.seconds for each in account.compiles)
-    if payoff is None or account.was_ended or not slows_the_job(account, seconds):
+    if payoff is None or account.was_ended or understates_eager(account) or not slows_the_job(account, seconds):
         return None
     if payoff.speed.high > 1.05 and payoff.saved * _FAR_TOO_SHORT > seconds:
         return None

@@ -7,6 +7,7 @@ from torchblame.model.speed.diagnosis import Payoff, Spending
 from torchblame.model.speed.ratios import Ratio, ratio_of
 
 _LEAST_SAMPLES = 5
+_FEW_OPS, _SMALL_OP = 10, 30e-6
 
 
 def duration(seconds: float) -> str:
@@ -39,12 +40,30 @@ def guard_seconds(function: Function) -> float:
     return min(sum(each.guard_seconds * each.runs for each in function.compiles), function.seconds)
 
 
-def eager_seconds(function: Function, compiles: list[Compile]) -> float:
-    """Returns the time that ran eagerly in the function's calls because of these compiles."""
-    samples = sum(each.eager_samples for each in compiles)
+def eager_seconds(account: Account, compiles: list[Compile]) -> float:
+    """Returns the time that ran eagerly because of these compiles, in the calls of whichever function."""
+    return sum(eager_seconds_in(function, compiles) for function in account.functions)
+
+
+def eager_seconds_in(function: Function, compiles: list[Compile]) -> float:
+    samples = sum(each.eager_samples.get(function.number, 0) for each in compiles)
     if samples < _LEAST_SAMPLES:
         return 0.0
     return (function.seconds - guard_seconds(function)) * samples / function.samples
+
+
+def understates_eager(account: Account) -> bool:
+    """Whether eager may really be much slower than was measured.
+
+    A traced graph lacks the Python of its modules, which takes as long as a small op. Some graphs are not timed at all.
+    """
+    graphs = [graph for function in account.functions for graph in function.graphs]
+    doubtful = [each for each in graphs if not each.forward.pairs or _is_of_small_ops(each)]
+    return sum(each.seconds for each in doubtful) > sum(each.seconds for each in graphs) / 10
+
+
+def _is_of_small_ops(graph: GraphTimes) -> bool:
+    return graph.ops > _FEW_OPS and min(eager for eager, _ in graph.forward.pairs) < _SMALL_OP * graph.ops
 
 
 def is_whole(function: Function) -> bool:

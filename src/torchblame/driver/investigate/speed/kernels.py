@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from torchblame.driver.investigate.speed.figures import duration, guard_seconds, is_whole
+from torchblame.driver.investigate.speed.figures import duration, guard_seconds, is_whole, understates_eager
 from torchblame.driver.investigate.speed.lead import Lead, slows_the_steps
 from torchblame.model.decisions.decision import lasting_id, titled
 from torchblame.model.decisions.kinds import Kind
@@ -70,5 +70,5 @@ def guards(account: Account, payoff: Payoff | None) -> Iterator[Lead]:
                 details=(f"that takes {duration(each)} a call, of which the guards themselves {duration(checks)}",),
                 edit="Compile a larger piece, which is called less often.",
             )
-            gains_little = payoff is not None and payoff.speed.high < 1.1
+            gains_little = payoff is not None and payoff.speed.high < 1.1 and not understates_eager(account)
             yield Lead(cost, gains_little and slows_the_steps(account, cost.seconds))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torchblame.driver.investigate.speed.figures import duration, eager_seconds
 from torchblame.driver.investigate.speed.lead import Lead, slows_the_job, slows_the_steps
 from torchblame.model.source import Source, distinct
-from torchblame.model.speed.account import Account, Compile, FailedGuard, Function, Phase, Result
+from torchblame.model.speed.account import Account, Compile, FailedGuard, Phase, Result
 from torchblame.model.speed.diagnosis import RECOMPILE, Basis, Cost, Switch
 
 _MANY = 3
@@ -17,25 +17,23 @@ _ANEW = FailedGuard("", "")
 
 
 def recompiles(account: Account) -> Iterator[Lead]:
-    groups: defaultdict[tuple[object, str], list[tuple[Function, Compile]]] = defaultdict(list)
+    groups: defaultdict[tuple[object, str], list[Compile]] = defaultdict(list)
     seen: set[tuple[str, tuple[Source, ...]]] = set()
-    for function in account.functions:
-        for each in function.compiles:
-            frame = each.name, each.source[:1]
-            if each.guard or (frame in seen and each.graphs and not each.is_resumed):
-                groups[frame, (each.guard or _ANEW).variable].append((function, each))
-            seen.add(frame)
+    for each in account.compiles:
+        frame = each.name, each.source[:1]
+        if each.guard or (frame in seen and each.graphs and not each.is_resumed):
+            groups[frame, (each.guard or _ANEW).variable].append(each)
+        seen.add(frame)
     for group in groups.values():
         yield _lead(account, group)
 
 
-def _lead(account: Account, group: list[tuple[Function, Compile]]) -> Lead:
-    compiles = [each for _, each in group]
+def _lead(account: Account, compiles: list[Compile]) -> Lead:
     guards = [each.guard or _ANEW for each in compiles]
     guard, name = guards[-1], compiles[0].name
     limit = next((each.error for each in compiles if each.result is Result.OVER_LIMIT), "")
     made = sum(each.result is not Result.OVER_LIMIT for each in compiles)
-    compiling, eager = sum(each.seconds for each in compiles), sum(eager_seconds(f, [each]) for f, each in group)
+    compiling, eager = sum(each.seconds for each in compiles), eager_seconds(account, compiles)
     per_layer = guard.variable.startswith("self") and len({each.receiver for each in compiles}) == len(compiles) > 1
     details = [f"{made} more compiles took {duration(compiling)}" if made != 1 else "it was compiled once more"]
     if values := list(dict.fromkeys(value for each in guards for value in each.values)):

@@ -9,12 +9,11 @@ from torchblame.driver.investigate.speed.figures import duration
 from torchblame.driver.investigate.speed.lead import Lead, slows_the_steps
 from torchblame.driver.investigate.speed.verdicts import leads_in
 from torchblame.model.speed.account import Account, Function
-from torchblame.model.speed.diagnosis import GRAPH_BREAK, Basis, Cost
+from torchblame.model.speed.diagnosis import GRAPH_BREAK, Basis, Cost, Switch
 from torchblame.model.speed.ratios import Ratio, ratio_of
 
 _GAIN = 1.15
 """Two runs differ by more than two neighbouring calls do, so a gain must be clear of this."""
-_NO_LOSS = 0.8
 
 
 @dataclass(frozen=True)
@@ -28,6 +27,12 @@ def wants_a_trial(lead: Lead) -> bool:
     return bool(lead.cost.switch) and not lead.cost.is_cured and (lead.matters or lead.is_worth_trying)
 
 
+def switches_to_try(leads: Sequence[Lead]) -> list[Switch]:
+    """Takes in those that are known to help, since they all go into one workaround."""
+    wanted = (each for each in leads if wants_a_trial(each) or (each.matters and each.cost.is_cured))
+    return list(dict.fromkeys(each.cost.switch for each in wanted if each.cost.switch))
+
+
 def refused(leads: Sequence[Lead], why: str) -> Trial:
     return Trial([_with(each, tried=why) if wants_a_trial(each) else each for each in leads])
 
@@ -38,18 +43,21 @@ def judged(leads: Sequence[Lead], before: Account, after: Account) -> Trial:
     steps, seconds = _steps(before, after)
     graphs = [sum(bool(each.graphs) for each in account.compiles) for account in (before, after)]
     is_faster = steps is not None and steps.low > _GAIN
-    compiles_less = graphs[1] < graphs[0] and any(each.cost.kind != GRAPH_BREAK for each in gone)
+    spared = sum(each.cost.seconds for each in gone if each.cost.kind != GRAPH_BREAK) if graphs[1] < graphs[0] else 0.0
+    compiles_less = spared > max(0.0, seconds * (1 / steps.value - 1) if steps else 0.0)
     facts = [f"steps are {steps} times as fast"] if steps else []
     facts.append(f"graphs compiled: {graphs[1]} in place of {graphs[0]}, in {duration(after.compile_seconds)}")
-    helps = bool(gone) and (is_faster or (compiles_less and (steps is None or steps.value > _NO_LOSS)))
+    helps = bool(gone) and (is_faster or compiles_less)
     gain = "; ".join(facts)
     # The time of a step is known for all the switches together.
-    is_alone = sum(each.cost.switch is not None and (each.matters or each.is_worth_trying) for each in leads) == 1
+    is_alone = len(switches_to_try(leads)) == 1
 
     def revised(lead: Lead) -> Lead:
         if lead not in gone:
             return _with(lead, tried="it does not take this away") if wants_a_trial(lead) else lead
-        lead = _with(lead, tried=gain if helps else f"it does not help: {gain}", is_cured=helps)
+        is_cured = is_faster if lead.cost.kind == GRAPH_BREAK else helps
+        together = "" if is_alone else "with the other switches, "
+        lead = _with(lead, tried=together + (gain if is_cured else f"it does not help: {gain}"), is_cured=is_cured)
         if lead.cost.kind == GRAPH_BREAK and is_alone and steps and (is_faster or steps.high < _GAIN):
             saved = seconds * (1 - 1 / steps.value) if is_faster else 0.0
             return replace(_with(lead, seconds=saved, basis=Basis.MEASURED), matters=slows_the_steps(before, saved))

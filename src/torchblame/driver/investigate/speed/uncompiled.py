@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from torchblame.driver.investigate.speed.figures import bypasses_of, duration, eager_seconds
+from torchblame.driver.investigate.speed.figures import bypasses_of, duration, eager_seconds, eager_seconds_in
 from torchblame.driver.investigate.speed.lead import Lead, slows_the_steps
 from torchblame.model.source import Source, distinct
 from torchblame.model.speed.account import Account, Break, Compile, Function, Result
@@ -31,7 +31,7 @@ def graph_breaks(account: Account) -> Iterator[Lead]:
 def _break(account: Account, group: list[tuple[Function, Compile]]) -> Lead:
     function, first = next((each for each in group if each[1].result is Result.SKIPPED), group[0])
     found, gives_up = first.breaks[0], first.result is Result.SKIPPED
-    eager = sum(eager_seconds(owner, [each]) for owner, each in group)
+    eager = eager_seconds(account, [each for _, each in group])
     resumed = [(owner, each) for owner, each in group if each.result is Result.COMPILED]
     resuming = sum(_resuming(owner, each) for owner, each in resumed)
     details = [f"Dynamo says: {found.reason}"]
@@ -59,7 +59,7 @@ def _break(account: Account, group: list[tuple[Function, Compile]]) -> Lead:
 def _resuming(function: Function, broken: Compile) -> float:
     """Returns what it took to go on after the break, which is at most a fair share of the time between graphs."""
     breaks = [each for each in function.compiles if each.breaks and each.result is Result.COMPILED]
-    share = (function.seconds - eager_seconds(function, function.compiles)) / len(breaks)
+    share = (function.seconds - eager_seconds_in(function, function.compiles)) / len(breaks)
     return min((broken.runs or function.calls / len(breaks)) * (_TO_RESUME + broken.guard_seconds), share)
 
 
@@ -77,16 +77,16 @@ def _switch(found: Break) -> Switch | None:
 
 
 def not_compiled(account: Account) -> Iterator[Lead]:
-    has_graphs = any(function.graphs for function in account.functions)
     for function in account.functions:
-        for cost in (*_bypassed(function), *_left_alone(function)):
-            is_all = not has_graphs and cost.basis is Basis.UNKNOWN and len(account.functions) == 1
+        for cost in (*_bypassed(account, function), *_left_alone(account, function)):
+            is_all = cost.basis is Basis.UNKNOWN and len(account.functions) == 1
             yield Lead(cost, is_all or slows_the_steps(account, cost.seconds))
 
 
-def _bypassed(function: Function) -> Iterator[Cost]:
+def _bypassed(account: Account, function: Function) -> Iterator[Cost]:
+    """Only a whole account shows that something is never called."""
     name = function.name
-    for each in bypasses_of(function):
+    for each in (each for each in bypasses_of(function) if each.method or account.is_whole):
         if each.method:
             title = f"{name}.{each.method} goes round the compiled module"
             why = f"torch.compile wraps only the module's call; `{each.method}` is the original's, and calls that"
@@ -96,13 +96,14 @@ def _bypassed(function: Function) -> Iterator[Cost]:
             edit = "Call what torch.compile returns. It leaves its argument as it was."
         source = distinct([*each.source, *function.source])
         yield Cost(NOT_COMPILED, title, each.seconds, source, (), Basis.AT_MOST, name, (why,), edit)
-    if not (function.calls or function.compiles or bypasses_of(function)):
+    # Another compile might have inlined it.
+    if account.is_whole and not (function.calls or account.compiles or bypasses_of(function)):
         edit = "Call what torch.compile returns. Methods of a compiled module run the original."
         title = f"the compiled {name} is never called"
         yield Cost(NOT_COMPILED, title, 0.0, function.source, (), Basis.UNKNOWN, name, (), edit)
 
 
-def _left_alone(function: Function) -> Iterator[Cost]:
+def _left_alone(account: Account, function: Function) -> Iterator[Cost]:
     name = function.name
 
     def cost(title: str, seconds: float, why: str, edit: str, source: tuple[Source, ...] = function.source) -> Cost:
@@ -110,13 +111,14 @@ def _left_alone(function: Function) -> Iterator[Cost]:
 
     for each in function.compiles:
         if each.result is Result.ERROR:
-            seconds, why = eager_seconds(function, [each]) + each.seconds, f"the error was suppressed: {each.error}"
+            seconds, why = eager_seconds(account, [each]) + each.seconds, f"the error was suppressed: {each.error}"
             edit = "Turn suppress_errors off, and diagnose the error with `torchblame run`."
             yield cost(f"{each.name} failed to compile, and runs eagerly", seconds, why, edit, each.source)
-    if function.calls and not function.graphs and function.switched_off:
+    is_explained = any(each.breaks or each.error or each.result is Result.UNFINISHED for each in account.compiles)
+    if function.calls and not function.runs_graphs and function.switched_off:
         why = f"it is switched off by {function.switched_off}"
         yield cost(f"Dynamo never compiles {name}", function.seconds, why, "Take that setting away.")
-    elif function.calls and not (function.graphs or any(each.breaks or each.error for each in function.compiles)):
+    elif function.calls and not (function.runs_graphs or is_explained):
         why = "it is marked with `disable`, runs under a dispatch mode, or has no op on tensors that Dynamo can see"
         yield cost(f"Dynamo skips {name}", function.seconds, why, "Compile the part that computes with tensors.")
     for backend in dict.fromkeys(graph.backend for graph in function.graphs if graph.backend in _WITHOUT_KERNELS):

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from torchblame.driver.investigate.speed import compiling, kernels, recompiles, uncompiled
-from torchblame.driver.investigate.speed.figures import duration, payoff_of, spending_of
+from torchblame.driver.investigate.speed.figures import duration, payoff_of, spending_of, understates_eager
 from torchblame.driver.investigate.speed.lead import Lead, slows_the_steps
 from torchblame.model.diagnosis import Verdict
-from torchblame.model.speed.account import Account
+from torchblame.model.speed.account import Account, Result
 from torchblame.model.speed.diagnosis import Cost, Payoff, SpeedDiagnosis
 
 _QUIETER = "Run it again when the machine has less else to do."
@@ -56,9 +56,11 @@ def _why_unsure(account: Account, payoff: Payoff | None, doubts: Sequence[str]) 
     if payoff is None:
         if any(graph.unmeasured for function in account.functions for graph in function.graphs):
             return ["Time the job yourself with TORCH_COMPILE_DISABLE=1, since its graphs could not be run in eager."]
-        return ["Let the job make at least ten calls of each compiled function."]
+        return ["Let the job make at least ten calls of each compiled function, in the process that compiled it."]
     if doubts or (payoff.speed.low <= 1 and payoff.speed.spread > 1.5):
         return [_QUIETER]
+    if not payoff.break_even and understates_eager(account):
+        return ["Time the job yourself with TORCH_COMPILE_DISABLE=1. Its Python may cost eager more than was measured."]
     if payoff.speed.high < 0.9:
         return ["Look at its kernels with `torchblame trace`, since no one switch made them faster."]
     return []
@@ -66,6 +68,8 @@ def _why_unsure(account: Account, payoff: Payoff | None, doubts: Sequence[str]) 
 
 def _summary(account: Account, payoff: Payoff | None) -> str:
     took = f"compiling took {duration(account.compile_seconds)}"
+    if any(each.result is Result.UNFINISHED for each in account.compiles) and payoff is None:
+        return f"compiling had taken {duration(account.compile_seconds)} when the job was ended"
     if not any(function.graphs for function in account.functions):
         return "nothing was compiled"
     if payoff is None:
@@ -85,5 +89,5 @@ def _gaps(account: Account) -> Iterator[str]:
             yield f"A graph of {graph.name} was not timed in eager, because {graph.unmeasured}."
         elif graph.unexamined and slows_the_steps(account, graph.seconds):
             yield f"The kernels of {graph.name} were not all examined, because {graph.unexamined}."
-    if account.ranks > 1:
-        yield f"The times are those of rank {account.rank} of {account.ranks}."
+    if account.rank is not None and account.ranks != 1:
+        yield f"The times are those of rank {account.rank}."
