@@ -56,7 +56,7 @@ UNTIDY = """\
 @pytest.mark.usefixtures("used_before")
 @pytest.mark.parametrize(
     ("options", "mebibytes"),
-    [([], 1024), pytest.param(["--no-compare"], 1, marks=pytest.mark.slow)],
+    [(["--confirm"], 1024), pytest.param(["--no-compare"], 1, marks=pytest.mark.slow)],
     ids=["replay", "whole"],
 )
 def test_every_habit_at_once(tmp_path, options, mebibytes):
@@ -70,7 +70,7 @@ def test_every_habit_at_once(tmp_path, options, mebibytes):
     assert [culprit["name"] for culprit in diagnosis["culprits"]] == ["aten.neg.default"], result.stdout
     assert "模型.py:9   return y.neg()  # schuldig ✓" in result.stdout
     assert diagnosis["notes"] == []
-    assert options or diagnosis["replay"]["confirmed"]
+    assert "--no-compare" in options or diagnosis["replay"]["confirmed"]
 
 
 @pytest.mark.parametrize("ends", [True, False], ids=["long", "endless"])
