@@ -1,6 +1,7 @@
 """Errors of Triton's real compiler, which builds for an imagined GPU, as they come in process and from a worker."""
 
 import importlib
+import inspect
 from concurrent.futures.process import _ExceptionWithTraceback, _rebuild_exc
 from functools import partial
 from itertools import combinations
@@ -53,8 +54,9 @@ def build(name):
 def in_worker(job):
     """Does what Inductor's pool does on both sides of its pipe."""
     pickler = SubprocPickler()
+    numbered = {"job_id": 0} if "job_id" in inspect.signature(SubprocMain.do_job).parameters else {}
     try:
-        raise SubprocException(pickler.loads(SubprocMain.do_job(pickler, pickler.dumps(job))).details)
+        raise SubprocException(pickler.loads(SubprocMain.do_job(pickler, data=pickler.dumps(job), **numbered)).details)
     except SubprocException as error:
         raise error.with_name("triton_poi_fused_0") from error
 

@@ -12,9 +12,9 @@ import triton.language as tl
 from planting import EVERYTHING, line_of
 from torch import nn
 from torch._inductor import config
+from torch._inductor.codegen import wrapper
 from torch._inductor.codegen.triton import TritonOverrides
 from torch._inductor.codegen.triton_combo_kernel import ComboKernel
-from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.utils import run_and_get_code
 
 from torchblame.model.decisions.kinds import Kind
@@ -139,12 +139,12 @@ def test_a_users_kernel_is_judged_on_the_elements_that_it_writes(tapped, device)
     x = torch.randn(12, device=device)
     kernels, _ = tapped(torch.compile(partly_doubled), x)
     assert ([kernel.kernel.startswith("doubling") for kernel in kernels], wrong(kernels)) == ([False, True, False], [])
-    define = PythonWrapperCodegen.define_kernel
+    source_of = wrapper.user_defined_triton_kernel_transitive_closure_source_code
 
-    def tripling(wrapper, name, body, *args, **kwargs):
-        return define(wrapper, name, body.replace("2 * tl.load", "3 * tl.load"), *args, **kwargs)
+    def tripling(*args, **kwargs):
+        return source_of(*args, **kwargs).replace("2 * tl.load", "3 * tl.load")
 
-    with mock.patch.object(PythonWrapperCodegen, "define_kernel", tripling):
+    with mock.patch.object(wrapper, source_of.__name__, tripling):
         kernels, _ = tapped(torch.compile(partly_doubled), x)
     assert [kernel.kernel.startswith("doubling") for kernel in wrong(kernels)] == [True]
 
@@ -243,11 +243,10 @@ def test_the_comparison_leaves_the_random_generators_as_the_call_does(under, dev
 
 
 def test_the_comparison_restores_the_accelerators_generator(under):
-    module = mock.Mock(get_rng_state=lambda _: "before")
+    module, real = mock.Mock(get_rng_state=lambda _: "before"), torch.get_device_module
     with (
         mock.patch.object(comparison, "accelerators_of", lambda _: frozenset(["gpu"])),
-        mock.patch.object(torch, "get_device_module") as modules,
+        mock.patch.object(torch, "get_device_module", lambda device=None: module if device == "gpu" else real(device)),
     ):
-        modules.return_value = module
         under(TAPPED, lambda: torch.compile(torch.erf)(torch.ones(9)))
     module.set_rng_state.assert_called_once_with("before", "gpu")
