@@ -16,6 +16,7 @@ from torchblame.model.decisions import plan
 from torchblame.model.errors import UsageError
 from torchblame.model.programs import capture
 from torchblame.model.programs.script import replay_script
+from torchblame.model.speed import diagnosis as speed
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -42,6 +43,11 @@ def test_each_format_has_a_sample_of_each_version(kind):
 def test_a_diagnosis():
     content = (SAMPLES / "diagnosis-1.json").read_bytes()
     assert is_whole(msgspec.json.decode(content, type=diagnosis.Diagnosis), content)
+
+
+def test_a_diagnosis_of_speed():
+    content = (SAMPLES / f"speed-{speed.FORMAT}.json").read_bytes()
+    assert is_whole(msgspec.json.decode(content, type=speed.SpeedDiagnosis), content)
 
 
 def test_a_plan():
