@@ -11,7 +11,7 @@ from torchblame.model.results import REPORT
 
 
 class Showing:
-    """Shows a diagnosis as text, and in a notebook as a table."""
+    """Shows a diagnosis as text, and in a notebook as a table. It must be the first base, or IPython takes the repr."""
 
     __slots__ = ()
     verdict: diagnosis.Verdict
@@ -42,7 +42,7 @@ class Showing:
         raise NotImplementedError
 
 
-class Diagnosis(diagnosis.Diagnosis, Showing, frozen=True, kw_only=True):
+class Diagnosis(Showing, diagnosis.Diagnosis, frozen=True, kw_only=True):
     """The fields of diagnosis.json, and the folder that holds it."""
 
     out: str

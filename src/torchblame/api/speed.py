@@ -6,7 +6,7 @@ from torchblame.api.result import Showing
 from torchblame.model.speed import diagnosis
 
 
-class SpeedDiagnosis(diagnosis.SpeedDiagnosis, Showing, frozen=True, kw_only=True):
+class SpeedDiagnosis(Showing, diagnosis.SpeedDiagnosis, frozen=True, kw_only=True):
     """The fields of the diagnosis.json that `slow` writes, and the folder that holds it."""
 
     out: str
