@@ -183,3 +183,13 @@ def test_fewer_compiles_are_no_cure_if_the_steps_lose_more():
         for step in (0.11, 0.12)
     ]
     assert list(map(bool, gains)) == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("gap", "words"),
+    [({"unmeasured": "it has effects"}, "timed in eager"), ({"unexamined": "time ran out"}, "kernel was examined")],
+)
+def test_the_first_line_of_a_healthy_job_says_what_was_not_checked(gap, words):
+    found = answer(job(compiled(graphs=[graph(), graph(5.0, **gap)])))
+    assert found.verdict is Verdict.HEALTHY
+    assert found.summary.endswith(words)

@@ -36,7 +36,7 @@ def concluded(account: Account, leads: Sequence[Lead]) -> SpeedDiagnosis:
         verdict = Verdict.INCONCLUSIVE
     return SpeedDiagnosis(
         verdict=verdict,
-        summary=_summary(account, payoff),
+        summary=_summary(account, payoff) + (_unchecked(account) if verdict is Verdict.HEALTHY else ""),
         culprits=culprits,
         minor=minor,
         payoff=payoff,
@@ -81,6 +81,15 @@ def _summary(account: Account, payoff: Payoff | None) -> str:
     if speed.high < 1:
         return f"compiled calls take {speed.inverse} times as long as eager; {took} and is never earned back"
     return f"compiled calls cannot be told from eager, at {speed} of its speed; {took}"
+
+
+def _unchecked(account: Account) -> str:
+    graphs = [graph for function in account.functions for graph in function.graphs]
+    if any(graph.unmeasured for graph in graphs):
+        return "; not every graph was timed in eager"
+    if any(graph.unexamined and slows_the_steps(account, graph.seconds) for graph in graphs):
+        return "; not every kernel was examined"
+    return ""
 
 
 def _gaps(account: Account) -> Iterator[str]:
