@@ -328,3 +328,18 @@ def test_whole_numbers_that_are_scaled_differently_may_not_tie(bench):
     compiled(counts, torch.tensor([11.0, 55.0]))
     bench.assert_clean()
     assert bench.tally.worst_rounding.distance == 1
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.06])
+def test_one_close_call_does_not_excuse_an_error_in_all_other_elements(bench, factor):
+    def gated(x):
+        scaled = torch.mul(x, 0.3).exp() * 1.3
+        return torch.where(scaled > 1.7, 0, torch.mul(scaled, 0.7))
+
+    def scaled_wrongly(x, by):
+        return x.float() * by if by == 0.3 else (x * (by * factor)).bfloat16()
+
+    x = torch.linspace(-2, 0.5, 20).bfloat16()
+    x[3] = 0.8945  # It lands on the threshold.
+    bench.compile(gated, {torch.mul: scaled_wrongly})(x)
+    assert len(bench.faults) == (factor != 1)

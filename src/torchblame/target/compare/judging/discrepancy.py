@@ -1,7 +1,8 @@
 """The elements in which a compiled result differs, less those for which some run has shown a reason.
 
 An element is explained by a run in which that element moved too. Two correct programs never round alike, so the run
-need only come near. The difference as a whole must then be no larger than that of such runs.
+need only come near. The difference as a whole must then be no larger than that of such runs, both as it is and with
+each element capped at a tenth of its own size: one element that jumps in some run does not excuse all the others.
 """
 
 import math
@@ -33,6 +34,7 @@ class Allowance:
 
 _INTEGER_STEPS = 2
 _LAST_DIGITS = 4
+_CAP = 0.1
 _SINGLE = torch.finfo(torch.float32).eps
 _NOTHING = 1e-5
 """A value this much smaller than the noise around it counts as zero."""
@@ -54,10 +56,14 @@ class Discrepancy:
         """How far off each element is, or zero once that is explained. Infinite for a wrong NaN or infinity."""
         self.unstable: Any = None
         """A mask of the elements that are finite in some runs and not in others."""
+        self._capped = 0.0
+        """The norm of what lies beyond last digits, with each element capped."""
         self.rms = Magnitude.of_all(self._measure(actual, expected, exact)).rms
         self.only_last_digits = not self.count()
         self.misplaced = sum(int(sizes.isinf().sum()) for (sizes,) in chunks(self.sizes))
         self._smooth = self._sudden = self._straggler = 0.0
+        self._capped_allowed = {False: 0.0, True: 0.0}
+        """By smooth runs, and by sudden ones."""
 
     def _measure(self, *tensors: Any) -> Iterator[Any]:
         """Fills `sizes`, and yields the finite differences as they are before last digits are forgiven."""
@@ -69,6 +75,8 @@ class Discrepancy:
                 apart = torch.where(actual.isfinite() & expected.isfinite() & exact.isfinite(), apart, 0)
                 wrong = _wrongly_non_finite(actual, values[1], exact)
             stored.copy_(torch.where(apart > self.digit * (expected.abs() + self.tiny) + _flushed(self.tiny), apart, 0))
+            if self.floats:
+                self._capped = math.hypot(self._capped, _capped(stored, expected.abs().minimum(exact.abs())))
             if wrong is not None:
                 stored.masked_fill_(wrong, math.inf)
             yield apart
@@ -94,13 +102,16 @@ class Discrepancy:
         A `sudden` movement is that of close calls falling the other way. It says nothing about other elements.
         """
         whole = Magnitude.of_all(movement for _, movement, _ in self._movements(moved, centre))
-        most = allowance.peak * whole.peak
+        most, capped = allowance.peak * whole.peak, 0.0
         for sizes, movement, before in self._movements(moved, centre) if whole.peak else ():
             allowed = movement * (allowance.element if self.floats else _INTEGER_STEPS)
-            if self.floats and not sudden:
+            if self.floats:
                 size = before.abs().nan_to_num_(0, 0)
-                allowed = torch.maximum(allowed, self._by_surroundings(movement, size, allowance, most))
+                capped = math.hypot(capped, _capped(movement, size))
+                if not sudden:
+                    allowed = torch.maximum(allowed, self._by_surroundings(movement, size, allowance, most))
             sizes.masked_fill_(sizes <= allowed.clamp_(max=most), 0)
+        self._capped_allowed[sudden] = max(self._capped_allowed[sudden], allowance.peak * capped)
         if sudden:
             self._sudden = max(self._sudden, allowance.overall * whole.rms)
         else:
@@ -149,7 +160,7 @@ class Discrepancy:
         if self.only_last_digits:
             return True
         few = self.count() <= _STRAGGLERS * self.sizes.numel() and float(self.sizes.max()) <= self._straggler
-        return few and self.overall <= 1
+        return few and self.overall <= 1 and self._capped <= math.hypot(*self._capped_allowed.values())
 
     @property
     def is_unstable(self) -> bool:
@@ -159,6 +170,11 @@ class Discrepancy:
     def worst(self) -> tuple[int, ...]:
         """Returns the index of the unexplained element that is furthest off."""
         return tuple(int(each) for each in torch.unravel_index(self.sizes.argmax(), self.sizes.shape))
+
+
+def _capped(differences: Any, sizes: Any) -> float:
+    """Returns the norm of the differences, of which none counts for more than a small part of its element's size."""
+    return Magnitude.of(torch.fmin(differences, _CAP * sizes)).rms * math.sqrt(sizes.numel())
 
 
 def _flushed(tiny: float) -> float:
