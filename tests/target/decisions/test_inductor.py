@@ -6,7 +6,9 @@ import torch.nn.functional as F
 from planting import EVERYTHING, NO_KERNELS, agrees, aten, gradients_agree, line_of, named
 from torch._inductor import config, lowering, metrics
 from torch._inductor.utils import run_and_get_code
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchblame.model.decisions.decision import layout_id
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Watch
 
@@ -238,3 +240,29 @@ def test_a_kernel_that_reads_a_view_of_random_numbers_is_not_taken_for_wrong(und
     with config.patch(fallback_random=True):
         _, outcome = under(EVERYTHING.watching(Watch.KERNELS), lambda: torch.compile(attend)(*inputs))
     assert ["aten.tanh.default" in kernel.ops for kernel in outcome.kernels if kernel.wrong] == [True]
+
+
+def test_an_op_that_is_left_to_aten_can_be_given_the_layout_of_the_convolutions(under):
+    def padded(images, weight):
+        return F.conv2d(torch.cumsum(images.relu(), 2), weight)
+
+    def strides():
+        seen = []
+
+        class Watching(TorchDispatchMode):
+            ignore_compile_internals = classmethod(lambda cls: True)
+
+            def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+                seen.extend([args[0].stride()] if op is aten.cumsum.default else [])
+                return op(*args, **(kwargs or {}))
+
+        compiled = torch.compile(padded)
+        torch.testing.assert_close(compiled(images, weight), padded(images, weight))
+        with Watching():
+            compiled(images, weight)
+        return seen
+
+    images, weight = torch.randn(1, 2, 4, 3), torch.randn(2, 2, 1, 1)
+    left_to_aten = EVERYTHING.without(["lowering:*/aten.cumsum.default"])
+    assert under(left_to_aten, strides)[0] == [(24, 12, 3, 1)]
+    assert under(left_to_aten.without([layout_id("aten.cumsum.default")]), strides)[0] == [(24, 1, 6, 2)]

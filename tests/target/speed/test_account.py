@@ -2,15 +2,22 @@
 
 import logging
 import threading
+from contextlib import ExitStack
 
 import pytest
 import torch
 from planting import line_of
 from torch import nn
 from torch._inductor import cudagraph_utils
+from torch._inductor.cudagraph_trees import CUDAGraphTreeManager
 
 from torchblame.driver.investigate.speed.verdicts import leads_in
-from torchblame.model.speed.account import Result
+from torchblame.model.decisions.plan import AS_IT_IS
+from torchblame.model.speed.account import Observing, Result
+from torchblame.target.compare.reference.ambient import never_traced
+from torchblame.target.decisions.hooks import in_force
+from torchblame.target.frontends.callables import wrapping_functions
+from torchblame.target.speed.observer import Observer
 
 pytestmark = pytest.mark.hooks
 log = logging.getLogger("job")
@@ -202,6 +209,50 @@ def test_the_reason_for_skipping_cuda_graphs_is_told(observe):
 
     account = observe(lambda: torch.compile(lambda x: x + 1, backend=skipping)(torch.ones(3)))
     assert cost_of(account, "cudagraphs").details == ("skipping cudagraphs due to mutated inputs",)
+
+
+def test_a_cuda_graph_that_is_recorded_again_and_again_is_charged_for_that(observe, clock, monkeypatch):
+    def record_function(manager, inputs, function_id):
+        clock.now += 0.5
+
+    def recording(gm, example_inputs):
+        return lambda x: CUDAGraphTreeManager.record_function(None, [x], 0) or gm(x)
+
+    def job():
+        step = torch.compile(lambda x: x + 1, backend=recording)
+        for _ in range(12):
+            step(torch.ones(3))
+
+    monkeypatch.setattr(CUDAGraphTreeManager, "record_function", record_function)
+    cost = cost_of(observe(job), "cudagraphs")
+    assert (cost.name.endswith("is recorded 12 times"), cost.seconds) == (True, pytest.approx(6, rel=0.01))
+
+
+def test_the_steps_of_a_trial_do_not_pay_for_the_comparison_once_it_is_over(places, tmp_path, monkeypatch):
+    def comparing(backend, graph):
+        def compile_graph(gm, example_inputs):
+            code = backend(gm, example_inputs)
+            return lambda *args: passed.append("graph") or code(*args)
+
+        return compile_graph
+
+    def around(original, function, name):
+        return never_traced(lambda *args: passed.append("function") or function(*args))
+
+    monkeypatch.setattr(Observer, "_look_on", lambda *_: None)
+    passed, observer = [], Observer(Observing(str(tmp_path), experiments=False), places, comparing, compared=2)
+    with ExitStack() as stack:
+        stack.enter_context(wrapping_functions(around))
+        stack.enter_context(in_force(AS_IT_IS, places, lambda event: None, observer.adapt))
+        observer.start(stack)
+        step = compiled(lambda x: x * 3)
+        assert [step(torch.tensor(n)).item() for n in range(5)] == [0, 3, 6, 9, 12]
+    assert passed == ["function", "graph"] * 2
+
+
+def test_kernels_of_another_backend_are_said_not_to_be_examined(observe):
+    (function,) = observe(lambda: compiled(lambda x: x + 1)(torch.ones(3))).functions
+    assert function.graphs[0].unexamined.startswith("its backend is as_traced")
 
 
 def test_training_is_timed_in_both_directions_and_ends_as_it_would_have(observe):

@@ -77,6 +77,11 @@ def namesakes_id(decision: Decision) -> str:
     return decision_id(decision.kind, "*", decision.ops[0] if is_ops else decision.name)
 
 
+def layout_id(op: str) -> str:
+    """Off: where Inductor computes in channels-last, an op that is left to ATen gets its inputs in that layout too."""
+    return decision_id(Kind.LOWERING, "*", op, "eager_layout")
+
+
 @lru_cache(maxsize=1 << 16)
 def lasting_id(id: str) -> str:
     """An id that survives lines being added above the function, and its graph being traced anew.

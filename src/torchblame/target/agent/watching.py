@@ -62,7 +62,7 @@ def observer_for(spec: ProbeSpec, steering: Steering) -> "Observer | None":
         return None
     from torchblame.target.speed.observer import Observer
 
-    observer = Observer(spec.observing, spec.places, steering.adapt)
+    observer = Observer(spec.observing, spec.places, steering.adapt, spec.checks.checking.first or 0)
     steering.adapt = observer.adapt
     return observer
 

@@ -46,6 +46,8 @@ class TimedGraph:
     def allow_experiments(self, kept: KeptGraph, places: Places, ends_at: float) -> None:
         self._kept, self._ends_at, self._wants_pairs = kept, ends_at, True
         self._places = places if self._times.backend == "inductor" else None
+        if self._places is None:
+            self._times.unexamined = f"its backend is {self._times.backend}, and only Inductor's can be timed"
 
     def run(self, *args: Any) -> Any:
         stopwatch, runs = self._stopwatch, self._times.forward

@@ -33,6 +33,8 @@ class Kernels:
     nodes: list[Any] = field(default_factory=list)
     seconds: float = 0.0
     eager_seconds: float = 0.0
+    eager_seconds_of_first: float = 0.0
+    """What eager takes for the first of the ops alone."""
 
 
 class KernelTimer:
@@ -68,7 +70,9 @@ class KernelTimer:
             group = groups.setdefault(frozenset([is_library, *own]), Kernels(launch.kernel, ranked, is_library))
             group.nodes += [node for node in launch.nodes if owners.get(node) is launch]
             group.seconds += seconds
-            group.eager_seconds += sum(ops.get(_family(op), 0.0) / shares[_family(op)] for op in own)
+            in_eager = [(op, ops.get(_family(op), 0.0) / shares[_family(op)]) for op in own]
+            group.eager_seconds += sum(each for _, each in in_eager)
+            group.eager_seconds_of_first += sum(each for op, each in in_eager if op is group.ops[0])
         return sorted(groups.values(), key=lambda each: -each.seconds)
 
     @contextmanager

@@ -1,6 +1,7 @@
 """Puts the hooks in place, times each compiled call, and stores the account as it grows."""
 
 import inspect
+import itertools
 import math
 import os
 import threading
@@ -41,8 +42,9 @@ _STEPS_PER_DOUBLING = 32
 
 
 class Observer:
-    def __init__(self, wanted: Observing, places: Places, inner: Adapt | None = None) -> None:
-        self._wanted, self._places, self._inner = wanted, places, inner
+    def __init__(self, wanted: Observing, places: Places, inner: Adapt | None = None, compared: int = 0) -> None:
+        """`inner` compares the first `compared` calls with eager. Later ones go round its wrappers, which take time."""
+        self._wanted, self._places, self._inner, self._compared = wanted, places, inner, compared
         self._ends_at = wanted.ends_at or math.inf
         self.account = Account()
         self._stopwatch = Stopwatch(self.account)
@@ -66,7 +68,7 @@ class Observer:
         at_exit(self.finish)
 
     def adapt(self, backend: Backend, graph: Graph) -> Backend:
-        inner = self._inner(backend, graph) if self._inner else backend
+        inner = _checked_at_first(self._inner, backend, graph, self._compared) if self._inner else backend
 
         def compile_graph(gm: Any, example_inputs: list[Any]) -> Any:
             if not ((top := self._stopwatch.top) and top.function and top.compile):
@@ -147,6 +149,7 @@ class Observer:
         with swallowing("watching for calls of an original"):
             self._sampler.watch(function, callables.called_by(original))
         last_start, interruptions = 0.0, -1
+        unchecked = compiled.__wrapped__ if self._inner else compiled  # type: ignore[attr-defined]
 
         @never_traced
         def timed(*args: Any, **kwargs: Any) -> Any:
@@ -166,7 +169,7 @@ class Observer:
                 function.switched_off = _what_keeps_dynamo_off()
             last_start, interruptions = span.started, stopwatch.interruptions
             try:
-                return compiled(*args, **kwargs)
+                return (compiled if number <= self._compared else unchecked)(*args, **kwargs)
             finally:
                 function.seconds += span.weight * stopwatch.leave(span)
 
@@ -182,6 +185,20 @@ class Observer:
         self.account.was_ended = True
         self.store()
         leave_at_once(0)
+
+
+def _checked_at_first(adapt: Adapt, backend: Backend, graph: Graph, runs: int) -> Backend:
+    def compile_graph(gm: Any, example_inputs: list[Any]) -> Any:
+        made = []
+
+        def keeping(gm: Any, example_inputs: list[Any]) -> Any:
+            made.append(backend(gm, example_inputs))
+            return made[-1]
+
+        checked, count = adapt(keeping, graph)(gm, example_inputs), itertools.count()
+        return lambda *args: (checked if next(count) < runs else made[0])(*args)
+
+    return compile_graph
 
 
 def _what_keeps_dynamo_off() -> str:

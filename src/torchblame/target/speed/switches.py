@@ -9,7 +9,7 @@ import torch
 
 from torchblame.debug_log import log, swallowed
 from torchblame.model.checks.comparison import Checking
-from torchblame.model.decisions.decision import Decision, namesakes_id
+from torchblame.model.decisions.decision import Decision, layout_id, namesakes_id
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Plan
 from torchblame.model.decisions.settings import Setting
@@ -87,6 +87,7 @@ class Examination:
     def _candidates(self, suspect: Kernels, decisions: Sequence[Decision]) -> Iterator[_Candidate]:
         """Yields what may have made these kernels slow, the likeliest first."""
         graph = self._kept.graph
+        has_convolutions = any("convolution" in op for each in decisions for op in each.ops)
         for op in suspect.ops[: _MOST_TRIALS - 1]:
             source = graph.sources_of(node for node in suspect.nodes if eager_op(node) is op)
             name, lines = str(op), {(each.file, each.line) for each in source}
@@ -100,7 +101,10 @@ class Examination:
                 lowering = namesakes_id(Decision(Kind.LOWERING, "", name, (name,)))
                 ids = [each.id for each in own if each.kind is own[0].kind]
                 found = Decision(own[0].kind, own[0].id, name, (name,), distinct(source), graph.name, own[0].direction)
-                yield found, (*ids, *([lowering] if found.kind is Kind.DECOMPOSITION else []))
+                off = (*ids, *([lowering] if found.kind is Kind.DECOMPOSITION else []))
+                if has_convolutions:
+                    yield found, (*off, layout_id(name))
+                yield found, off
         lines = {(each.file, each.line) for each in graph.sources_of(suspect.nodes)}
         fusions = [d for d in decisions if d.kind is Kind.FUSION and lines >= {(s.file, s.line) for s in d.source}]
         if fusions:
@@ -142,7 +146,8 @@ class Examination:
 
 def _is_slow(kernels: Kernels) -> bool:
     hides_an_op = len(kernels.ops) > 1 and not kernels.is_library and not is_elementwise(kernels.ops[0])
-    return bool(kernels.ops) and kernels.seconds > (_SLOW_FOR_FUSED if hides_an_op else _SLOW) * kernels.eager_seconds
+    fused = min(_SLOW_FOR_FUSED * kernels.eager_seconds, kernels.eager_seconds_of_first)
+    return bool(kernels.ops) and kernels.seconds > (fused if hides_an_op else _SLOW * kernels.eager_seconds)
 
 
 def _setting_for(op: Any) -> Setting | None:

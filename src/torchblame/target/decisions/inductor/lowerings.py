@@ -1,10 +1,14 @@
-"""The lowering of one node to Inductor's loops. Off: the node calls its ATen kernel."""
+"""The lowering of one node to Inductor's loops. Off: the node calls its ATen kernel.
+
+That kernel gets its inputs in eager's layout, unless the op's `layout_id` is off too.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
+from torchblame.model.decisions.decision import layout_id
 from torchblame.model.decisions.kinds import Kind
 from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.patching import Patch, patches, resolve, wrapped
@@ -22,6 +26,9 @@ def hook(board: Switchboard) -> Iterator[Patch]:
         own = target in lowering.lowerings and not getattr(lowering.lowerings[target], "_is_fallback_handler", False)
         return own or target in getattr(lowering, "user_lowerings", ())
 
+    def keeps_eager_layout(node: Any) -> bool:
+        return not board.is_named_off(id := layout_id(str(node.target))) or board.allows(Kind.LOWERING, [id])
+
     def run(original: Callable[..., Any], lowerer: Any, *args: Any) -> Any:
         if board.graph is not None:
             for node, key in board.graph.node_keys(lowerer.module.graph.nodes).items():
@@ -33,10 +40,29 @@ def hook(board: Switchboard) -> Iterator[Patch]:
             id = board.id(Kind.LOWERING, node_key(node))
             if not board.decide(board.about(Kind.LOWERING, id, board.graph.label(node), [node])):
                 node.meta["should_fallback"] = True
+        if _has_channels_last_around(lowerer, node) and not keeps_eager_layout(node):
+            return _with_channels_last(original, lowerer, node)
         return original(lowerer, node)
 
     yield wrapped("torch._inductor.graph:GraphLowering.run", run, takes=("self",))
     yield wrapped("torch._inductor.graph:GraphLowering.run_node", run_node, takes=("self", "n"))
+
+
+def _has_channels_last_around(lowerer: Any, node: Any) -> bool:
+    return node.op == "call_function" and node in lowerer.nodes_prefer_channels_last
+
+
+def _with_channels_last(run_node: Callable[..., Any], lowerer: Any, node: Any) -> Any:
+    """Gives the node its images in the layout that Inductor has chosen for the convolutions, which spares a copy."""
+    ir = resolve("torch._inductor.ir")
+    values = {each: lowerer.env[each] for each in node.all_input_nodes}
+    images = {each: x for each, x in values.items() if isinstance(x, ir.TensorBox) and len(x.get_size()) == 4}
+    with lowerer.set_current_node(node), ir.IRNode.current_origins(resolve("torch._inductor.graph:OrderedSet")([node])):
+        lowerer.env.update({each: ir.ExternKernel.require_channels_last(x) for each, x in images.items()})
+    try:
+        return run_node(lowerer, node)
+    finally:
+        lowerer.env.update(images)
 
 
 def node_key(node: Any) -> str:
