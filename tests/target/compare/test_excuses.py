@@ -343,3 +343,15 @@ def test_one_close_call_does_not_excuse_an_error_in_all_other_elements(bench, fa
     x[3] = 0.8945  # It lands on the threshold.
     bench.compile(gated, {torch.mul: scaled_wrongly})(x)
     assert len(bench.faults) == (factor != 1)
+
+
+@pytest.mark.parametrize(("error", "faults"), [(4e-6, 0), (1e-4, 1)])
+def test_the_error_of_a_norms_statistics_does_not_average_out(bench, error, faults):
+    def pooled(x):
+        return F.batch_norm(x, None, None, training=True).relu().mean((2, 3))
+
+    def with_another_variance(x, *args, **kwargs):
+        return torch.batch_norm(x, None, None, None, None, True, 0.1, 1e-5, False) * (1 + error)
+
+    bench.compile(pooled, {F.batch_norm: with_another_variance})(torch.randn(64, 4, 16, 16))
+    assert len(bench.faults) == faults

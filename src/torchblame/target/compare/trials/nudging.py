@@ -81,6 +81,9 @@ class Nudged(Interceptor):
             inside = 0.0 if place is None else summation.error_of_result(op, terms, operand, tensor)
             inside += _APPROXIMATION if is_approximated(op) else 0.0
             size = self.step * epsilon(tensor.dtype) + inside * _computed_in(tensor.dtype)
+            if inside and summation.normalises(op) and tensor.shape == operand.shape and tensor.element_size() >= 4:
+                shared = summation.sharing_statistics(op, args, kwargs, tensor)
+                self._move_together(tensor, shared, inside * epsilon(tensor.dtype))
             self.nudge(tensor, size, accuracy, round_too=round_too)
         for tensor in _running_statistics(op, args, kwargs):
             inside = _APPROXIMATION + summation.error_of_term(terms) * _momentum(op, args, kwargs)
@@ -95,6 +98,15 @@ class Nudged(Interceptor):
         own, copy = epsilon(operand.dtype), operand.clone()
         self.nudge(copy, self.step * max(own, coarse) + summation.error_of_term(terms) * own, Accuracy.RELATIVE)
         return copy
+
+    def _move_together(self, tensor: Any, dims: list[int], size: float) -> None:
+        """Scales and shifts each slice as a whole. A later average keeps such an error, and loses independent ones."""
+        if dims and tensor.numel():
+            usual = torch.linalg.vector_norm(tensor, 1, dims, keepdim=True).nan_to_num_(0, 0)
+            usual *= usual.numel() / tensor.numel()
+            draws = torch.Generator().manual_seed(self.chance.getrandbits(32))
+            scale, shift = (2 * size * (torch.rand(2, *usual.shape, generator=draws, device="cpu") - 0.5)).to(tensor)
+            tensor.addcmul_(tensor, scale).addcmul_(usual, shift)
 
     def nudge(self, tensor: Any, size: float, accuracy: Accuracy, *, round_too: bool = False) -> None:
         """Moves the elements in place, equal ones alike, and none across 0 or past 1. `size` is relative."""

@@ -31,6 +31,18 @@ def terms(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], operand: Any) 
     return int(operand.numel() // operand.shape[1]) if "_norm" in name and operand.dim() > 1 else 1
 
 
+def normalises(op: Any) -> bool:
+    return "_norm" in base_name(op) and "backward" not in base_name(op) and accuracy_of(op) is not Accuracy.RELATIVE
+
+
+def sharing_statistics(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> list[int]:
+    """Returns the dimensions along which a normalisation uses one mean and one variance, and so errs in one way."""
+    dims = range(result.dim())
+    if shape := argument(op, args, kwargs, "normalized_shape"):
+        return list(dims[-len(shape) :])
+    return [*dims[2:], *([0] if argument(op, args, kwargs, "training") else [])]
+
+
 def error_of_term(count: int) -> float:
     """Returns the error of each term that adds up to that of the partial sums, if those are rounded at random."""
     return 0.15 * math.sqrt(count - 1)
@@ -40,7 +52,7 @@ def error_of_result(op: Any, count: int, operand: Any, result: Any) -> float:
     """Returns the error of one of the op's results. Terms that repeat, or are lost beside a large one, err one way."""
     if multiplies(op):
         return 0.0
-    if "_norm" in base_name(op) and "backward" not in base_name(op) and accuracy_of(op) is not Accuracy.RELATIVE:
+    if normalises(op):
         return error_of_term(count)  # Welford's method, which kernels use for these, has no such bias.
     shrunk = operand.numel() // result.numel()
     one_way = max(shrunk, count if accuracy_of(op) is Accuracy.RELATIVE else 1)
