@@ -52,7 +52,7 @@ test-gpu-3:
 	$(ON_GPU) --mode max-autotune corpus/planted/*.py corpus/triton/*.py
 
 corpus: $(VENV)/.ready-for-jobs
-	$(BIN)/python corpus/check.py corpus/planted/*.py corpus/real/*.py corpus/verdicts/*.py corpus/misses/*.py corpus/inside/*.py corpus/triton/*.py corpus/jobs/*.py
+	$(BIN)/python corpus/check.py corpus/planted/*.py corpus/real/*.py corpus/verdicts/*.py corpus/misses/*.py corpus/inside/*.py corpus/triton/*.py corpus/jobs/*.py corpus/export/*.py
 	$(BIN)/python corpus/check.py --on interpreter corpus/planted/*.py
 
 benchmark: $(VENV)/.ready-for-jobs
@@ -60,6 +60,7 @@ benchmark: $(VENV)/.ready-for-jobs
 	$(BIN)/python benchmarks/jobs.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/slow.py
+	$(BIN)/python benchmarks/exports.py
 
 mutation: $(VENV)/.ready
 	$(BIN)/python -m benchmarks.mutation --jobs 2 --fresh --seed $(SEED)

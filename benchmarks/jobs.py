@@ -26,13 +26,12 @@ def from_nothing(case: Path, command: list[str], work: Path) -> Cost:
     return measure([sys.executable, *command, case.name], work / "job", work / "cache")
 
 
-def main() -> None:
-    faulty = [case for case in sorted(CORPUS.glob("jobs/*.py")) if corpus["truth_of"](case)["verdict"] == "fault"]
+def table_of(cases: list[Path]) -> None:
     print(
         "| Job | Answer | Probes | Plain run | torchblame | Its CPU time | Plain runs |\n|---|---|---|---|---|---|---|"
     )
     ratios = []
-    for case in (case for case in faulty if case.stem in sys.argv[1:] or not sys.argv[1:]):
+    for case in cases:
         with tempfile.TemporaryDirectory() as work:
             plain = from_nothing(case, [], Path(work, "plain"))
             ours = from_nothing(case, ["-m", "torchblame", "run", "--culprit-only"], Path(work, "ours"))
@@ -45,4 +44,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    faulty = [case for case in sorted(CORPUS.glob("jobs/*.py")) if corpus["truth_of"](case)["verdict"] == "fault"]
+    table_of([case for case in faulty if case.stem in sys.argv[1:] or not sys.argv[1:]])

@@ -86,6 +86,12 @@ search_options = _together(
         metavar="SECONDS",
         help="How long to shrink the repro.",
     ),
+    click.option(
+        "--against",
+        multiple=True,
+        metavar="PYTHON",
+        help="Also run the repro with this Python, which has another torch.",
+    ),
     scope_options,
 )
 tolerance_options = _together(

@@ -4,6 +4,7 @@ from enum import Enum
 
 from msgspec import Struct
 
+from torchblame.model.against import Against
 from torchblame.model.checks.comparison import Tally
 from torchblame.model.checks.kernels import KernelError
 from torchblame.model.checks.mismatch import Coverage, Mismatch
@@ -11,6 +12,7 @@ from torchblame.model.decisions.kinds import Kind, Stage
 from torchblame.model.decisions.plan import Plan, Rung
 from torchblame.model.failure import Failure
 from torchblame.model.files.changes import FileChange
+from torchblame.model.front_ends import FrontEnd
 from torchblame.model.source import Source
 from torchblame.model.workload import Workload
 
@@ -144,6 +146,8 @@ class Diagnosis(Struct, frozen=True, kw_only=True):
     cures: tuple[Cure, ...] = ()
     """The cures besides the workaround, from the narrowest to the widest."""
     repro: Repro | None = None
+    against: tuple[Against, ...] = ()
+    """How the fault fares in each environment that `--against` named."""
     settings_tried: dict[str, bool] = {}
     """Each setting that was flipped, and whether it was part of a cure."""
     mismatches: tuple[Mismatch, ...] = ()
@@ -167,6 +171,8 @@ class Diagnosis(Struct, frozen=True, kw_only=True):
     """What the job's first start did to the user's files. No later start leaves a trace in them."""
     starts: int = 0
     """How often the job was started."""
+    front_end: FrontEnd = FrontEnd.COMPILE
+    """The last way into the compiler that the job took."""
     command: str = "run"
     flags: tuple[str, ...] = ()
     """The options that say how to compare, which the proof needs too."""

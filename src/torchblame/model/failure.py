@@ -89,6 +89,11 @@ class Failure(Struct, frozen=True):
         return _identity(self) == _identity(other)
 
     @property
+    def is_comparison(self) -> bool:
+        """Whether it was raised by `torch.testing.assert_close`."""
+        return self.what == "AssertionError" and "_comparison.py" in self.signature
+
+    @property
     def could_be_a_check(self) -> bool:
         """Whether the script may have ended itself because it did not like a result."""
         is_compilers = self.compiling or self.in_generated_code or self.limit is not None

@@ -24,11 +24,21 @@ from torchblame.target.origins import op_name
 _CONTROL_FLOW = {"RestartAnalysis", "SkipFrame", "Unsupported", "UserError"}
 _OUT_OF_MEMORY = re.compile("MemoryError|out of memory|(Cannot|can't) allocate memory|Killed signal terminated")
 _COMPILED_CALL = os.path.join("_dynamo", "eval_frame.py")
+_COMPILERS, _TORCHS = "_torchblame_compiling", "_torchblame_native"
+
+
+def mark_as_compilers(error: BaseException) -> None:
+    vars(error)[_COMPILERS] = True
+
+
+def mark_as_torchs(error: BaseException) -> None:
+    """Marks an error of native code that torchblame called with no frame of torch's between."""
+    vars(error)[_TORCHS] = True
 
 
 def describe(error: BaseException, *, compiling: bool = False, called_from: FrameType | None = None) -> Failure:
     """Returns the failure that an exception stands for. `called_from` adds the callers of one not yet unwound."""
-    compiling = compiling or is_a(error, "TorchDynamoException", "FailOnRecompileLimitHit")
+    compiling = compiling or _COMPILERS in vars(error) or is_a(error, "TorchDynamoException", "FailOnRecompileLimitHit")
     root = _unwrapped(error)
     above = traceback.StackSummary.extract(traceback.walk_stack(called_from), lookup_lines=False) if called_from else []
     stack = [*reversed(above), *_stack(error)]
@@ -103,7 +113,7 @@ def is_ours(error: BaseException) -> bool:
     """Whether torchblame's own code raised it, in which case it says nothing about the compiler."""
     stack = _stack(root := _unwrapped(error))
     is_raised_here = bool(stack) and owner(stack[-1].filename) is Owner.TORCHBLAME and isinstance(error, Exception)
-    return is_raised_here and not device.fault_behind(root)
+    return is_raised_here and _TORCHS not in vars(root) and not device.fault_behind(root)
 
 
 def is_control_flow(error: BaseException) -> bool:

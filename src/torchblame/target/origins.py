@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+from torchblame.model.front_ends import FrontEnd
 from torchblame.model.source import Frame, Source, distinct, pick_sources
 from torchblame.target.higher_order.launches import is_launch, kernel_of, name_of
 
@@ -48,6 +49,8 @@ class Graph:
     """For each autograd sequence number, the stack trace of the op that made it, if that is in a body."""
     launches: dict[str, str] = field(default_factory=dict)
     """For the ops that launch a Triton kernel of the user's, its name."""
+    front_end: FrontEnd = FrontEnd.COMPILE
+    """If that does not use Dynamo, the graph has been made to look like one of Dynamo's."""
 
     def anchor(self, meta: Mapping[str, Any]) -> str | None:
         """Returns the name of the op in Dynamo's graph that a node with this metadata came from."""

@@ -95,6 +95,11 @@ class Experiments:
         return isinstance(self._variant, HeldProbe) and self._variant.part is HeldPart.FRAME
 
     @property
+    def exports_again(self) -> bool:
+        """Whether each probe exports one held module again."""
+        return isinstance(self._variant, HeldProbe) and self._variant.part is HeldPart.EXPORT
+
+    @property
     def findings(self) -> Findings:
         return self._latest.findings
 

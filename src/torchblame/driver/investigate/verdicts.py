@@ -14,6 +14,8 @@ from torchblame.model.decisions.plan import Plan
 from torchblame.model.decisions.settings import settings_in, statements
 from torchblame.model.diagnosis import Culprit, Cure, Diagnosis, Place, Proof, Role, Verdict
 from torchblame.model.failure import Ending, Failure
+from torchblame.model.front_ends import FrontEnd
+from torchblame.model.protocol.outcome import Outcome
 
 _MOST_OMISSIONS = 3
 _PLACES = {
@@ -23,6 +25,7 @@ _PLACES = {
     Stage.FAKE_TENSOR: "from a fake kernel",
     Stage.INDUCTOR: "in Inductor",
     Stage.COMPILED_AUTOGRAD: "in compiled autograd",
+    Stage.EXPORT: "in export",
     None: "in the custom backend",
 }
 
@@ -196,6 +199,7 @@ def completed(conclusion: Conclusion, experiments: Experiments) -> Diagnosis:
         probes=experiments.prober.count,
         settings_tried={str(*settings_in((id,))): cures for id, cures in experiments.settings_tried.items()},
         failure=diagnosis.failure or next((outcome.failure for outcome in outcomes), None),
+        front_end=_front_end(outcomes, diagnosis.stage),
         ladder=findings.ladder,
         mismatches=tuple(lie for lie in findings.mismatches if lie.op in liars),
         leads=tuple(lie for lie in findings.mismatches if lie.op not in liars),
@@ -207,10 +211,18 @@ def completed(conclusion: Conclusion, experiments: Experiments) -> Diagnosis:
     )
 
 
+def _front_end(outcomes: Sequence[Outcome], stage: Stage | None) -> FrontEnd:
+    last = next((each.front_ends[-1] for each in outcomes if each.front_ends), FrontEnd.COMPILE)
+    is_compiled_afterwards = last is FrontEnd.EXPORT and stage not in (None, Stage.EXPORT)
+    return FrontEnd.COMPILE if is_compiled_afterwards else last
+
+
 def _look_like_one_bug(causes: Sequence[Cause]) -> bool:
-    """Whether they share a stage, a failure and a line, as when several passes each drop the same view."""
+    """Whether they share a failure, a line, and a stage or an op, as when several passes each drop the same view."""
     first, decisions = causes[0], [cause.decisions[0] for cause in causes]
-    alike = all(c.stage is first.stage and c.witness.failure.same_as(first.witness.failure) for c in causes)
+    is_one_op = len({each.name.rpartition(".")[0] or each.id for each in decisions}) == 1
+    alike = all(c.witness.failure.same_as(first.witness.failure) for c in causes)
+    alike = alike and (is_one_op or all(c.stage is first.stage for c in causes))
     # Only the innermost file counts: in a library's model, every decision also has the line that calls the model.
     lines = [{(s.file, s.line) for s in each.source if s.file == each.source[0].file} for each in decisions]
     return alike and bool(set.intersection(*lines))

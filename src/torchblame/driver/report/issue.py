@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from torchblame.driver.report.secrets import masked
-from torchblame.driver.report.text import RUNGS, error_rows, phrase_of, printable
+from torchblame.driver.report.text import error_rows, ladder_of, phrase_of, printable
 from torchblame.model.checks.kernels import first_wrong
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.diagnosis import Culprit, Diagnosis, Role
@@ -40,7 +40,7 @@ def anonymous(text: str) -> str:
 def _parts(diagnosis: Diagnosis, repro: str | None, devices: Sequence[str]) -> Iterator[str]:
     first, failure = diagnosis.culprits[0], diagnosis.failure
     yield "<!-- A draft by torchblame. Read it before you post it: it holds lines of your code. -->"
-    yield f"# torch.compile: {_escaped(diagnosis.summary)}: {_escaped(first.name)}"
+    yield f"# {diagnosis.front_end.value}: {_escaped(diagnosis.summary)}: {_escaped(first.name)}"
     lies = [mismatch for mismatch in diagnosis.mismatches if not mismatch.kernel_writes]
     if advice := [_escaped(mismatch.advice) for mismatch in lies if mismatch.custom]:
         yield "**This looks like a fault in a custom op, and not in PyTorch.**"
@@ -67,7 +67,7 @@ def _parts(diagnosis: Diagnosis, repro: str | None, devices: Sequence[str]) -> I
         yield f"The {which} is {_escaped(kernel.kernel)}."
 
     yield "## What was tried"
-    rows = [(RUNGS[step.rung], "passes" if step.passes else "fails") for step in diagnosis.ladder]
+    rows = [(name, "passes" if step.passes else "fails") for name, step in ladder_of(diagnosis)]
     rows += [(setting, "passes") for setting, cures in diagnosis.settings_tried.items() if cures]
     rows += [(cure.description, "passes") for cure in filter(None, (diagnosis.workaround, *diagnosis.cures))]
     yield _table(("Stage or change", "Result"), rows)
@@ -75,6 +75,14 @@ def _parts(diagnosis: Diagnosis, repro: str | None, devices: Sequence[str]) -> I
         listing = _fenced("\n".join(in_vain), "text")
         summary = f"<summary>It still fails with these {len(in_vain)} settings</summary>"
         yield f"<details>{summary}\n\n{listing}\n\n</details>"
+
+    if diagnosis.against:
+        yield "## Other versions of torch"
+        results = [(each.torch, "; ".join(filter(None, [each.result, each.fate_text]))) for each in diagnosis.against]
+        yield _table(("torch", "Result"), [(diagnosis.torch or "this one", "fails"), *results])
+    for each in (each for each in diagnosis.against if each.diff):
+        summary = f"<summary>The generated code with torch {_escaped(each.torch)}</summary>"
+        yield f"<details>{summary}\n\n{_fenced(each.diff, 'diff')}\n\n</details>"
 
     yield "## Versions"
     versions = {

@@ -13,10 +13,11 @@ from torchblame.model.checks.mismatch import Mismatch
 from torchblame.model.decisions.decision import Decision
 from torchblame.model.decisions.kinds import KINDS, Kind, Trait
 from torchblame.model.decisions.plan import Rung
-from torchblame.model.diagnosis import Culprit, Diagnosis, Place, Replay, Role, Verdict
+from torchblame.model.diagnosis import Culprit, Diagnosis, Place, Replay, Role, RungResult, Verdict
 from torchblame.model.failure import Ending, Failure
 from torchblame.model.files.changes import summary
-from torchblame.model.results import DIAGNOSIS, FAILING_PLAN, ISSUE, PASSING_PLAN, REPRO, WORKAROUND
+from torchblame.model.front_ends import FrontEnd
+from torchblame.model.results import DIAGNOSIS, FAILING_PLAN, ISSUE, PASSING_PLAN, REPORT, REPRO, WORKAROUND
 from torchblame.model.source import Source
 from torchblame.model.workload import Form
 
@@ -36,6 +37,8 @@ RUNGS = {
     Rung.INDUCTOR: "Inductor",
     Rung.FULL: "as written",
 }
+_EXPORTED = {Rung.NONE: "the original module", Rung.DYNAMO: "exported"}
+_OTHER_RUNGS = {FrontEnd.EXPORT: _EXPORTED, FrontEnd.PACKAGE: _EXPORTED, FrontEnd.INDUCTOR: {Rung.DYNAMO: "the graph"}}
 _ROLES = {Role.CAUSE: "with", Role.CONDITION: "needs", Role.SYMPTOM: "shows in"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -66,6 +69,10 @@ def sequel_rows(diagnosis: Diagnosis, out: Path) -> Iterator[LabelledRow]:
         yield "repro", f"{short(out / REPRO)}   ({', '.join(facts)})"
         if repro.data:
             yield "warning", f"{short(out / repro.data)} holds values from your run. Think before you share it."
+    for each in diagnosis.against:
+        yield "against", f"torch {each.torch} ({short(Path(each.python))}): {each.result}"
+        if each.fate:
+            yield "against", each.fate_text + (f"; {REPORT} has the diff" if each.diff else "")
     if (out / ISSUE).exists():
         yield "issue", f"{short(out / ISSUE)}   (a draft; nothing has been sent)"
 
@@ -119,7 +126,7 @@ def rows(diagnosis: Diagnosis, out: Path) -> Iterator[LabelledRow]:
         yield "lead", f"{lead.op} {fact}, but was not shown to cause a failure"
         yield from _mismatch_rows(lead, with_source=True)
     if len(diagnosis.ladder) > 1:
-        yield "stages", ", ".join(f"{RUNGS[s.rung]} {'passes' if s.passes else 'fails'}" for s in diagnosis.ladder)
+        yield "stages", ", ".join(f"{name} {'passes' if s.passes else 'fails'}" for name, s in ladder_of(diagnosis))
     if kernel := first_wrong(diagnosis.kernels):
         yield "kernel", f"{kernel.kernel} {kernel.finding}"
     yield from _proof_rows(diagnosis, out)
@@ -136,6 +143,12 @@ def rows(diagnosis: Diagnosis, out: Path) -> Iterator[LabelledRow]:
     if diagnosis.unavailable:
         yield "skipped", f"unavailable in torch {diagnosis.torch}: {'; '.join(diagnosis.unavailable)}"
     yield "details", short(out / DIAGNOSIS)
+
+
+def ladder_of(diagnosis: Diagnosis) -> list[tuple[str, RungResult]]:
+    """Returns each rung that was tried, after its name."""
+    names = RUNGS | _OTHER_RUNGS.get(diagnosis.front_end, {})
+    return [(names[step.rung], step) for step in diagnosis.ladder]
 
 
 def error_rows(failure: Failure) -> Iterator[LabelledRow]:

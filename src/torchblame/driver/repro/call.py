@@ -9,12 +9,14 @@ from pathlib import Path
 from msgspec import structs
 
 from torchblame.driver.investigate.experiments import Experiments
+from torchblame.driver.investigate.explanation import Explanation
 from torchblame.driver.repro import cuts, inputs, tuning
 from torchblame.driver.repro.drafts import Draft, is_narrow, repro_script
 from torchblame.driver.repro.shrinking import NoReproError, Shrinker, Test, chunks
 from torchblame.model.checks.comparison import Difference, DifferenceKind
 from torchblame.model.decisions.plan import UNCOMPILED
 from torchblame.model.environment import as_statements, steering_variables
+from torchblame.model.front_ends import FrontEnd
 from torchblame.model.programs.program import Input, Program, Sample, Statement, Step
 from torchblame.model.programs.script import Script, draws, is_stored, write_definitions
 from torchblame.model.protocol.probing import Variant
@@ -58,7 +60,7 @@ class CallReduction:
             ]
         )
 
-    def finished(self, title: str) -> tuple[Variant, int]:
+    def finished(self, title: str, front_end: FrontEnd) -> tuple[Variant, int]:
         """Returns the best draft as a script that needs at most a file of values beside it, and its number of ops."""
         draft = self.shrinker.best
         assert draft is not None
@@ -75,7 +77,8 @@ class CallReduction:
                 beside = ((REPRO_DATA, file),)
                 draft = draft.with_(setup=(Statement("from pathlib import Path"), *draft.program.setup))
                 title += f"\n\n{REPRO_DATA} holds values from the original run, which may be private.\n"
-        script = repro_script(cuts.with_short_names(draft), [f'Path(__file__).with_name("{REPRO_DATA}")'], title)
+        path = f'Path(__file__).with_name("{REPRO_DATA}")'
+        script = repro_script(cuts.with_short_names(draft), [path], title, front_end)
         variant = structs.replace(script.variant(draft.program), name=REPRO, beside=beside, disguise=None)
         return variant, len(draft.program.steps)
 
@@ -107,6 +110,15 @@ class CallReduction:
         if not outcome.passed:
             raise NoReproError(f"the values of the call could not be read: {outcome.void or outcome.failure}")
         return outcome.samples, file
+
+
+def whole_call(experiments: Experiments, found: Explanation) -> Variant:
+    """Returns the captured call as it is, with a comparison that needs only torch."""
+    assert found.capture is not None
+    program, tally = found.capture.program, found.run.outcome.tally
+    draft = _first_draft(program, tally.fault if tally else None)
+    script = repro_script(draft, [repr(path) for path in experiments.prober.tensors], front_end=program.front_end)
+    return structs.replace(script.variant(draft.program), disguise=None)
 
 
 def _first_draft(program: Program, difference: Difference | None) -> Draft:

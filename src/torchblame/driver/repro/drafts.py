@@ -6,8 +6,10 @@ from typing import Any
 
 from msgspec import structs
 
+from torchblame.driver.repro.ways_in import write_way_in
 from torchblame.model.checks.comparison import DifferenceKind
 from torchblame.model.checks.tolerances import COARSE, SINGLE
+from torchblame.model.front_ends import FrontEnd
 from torchblame.model.programs.program import Input, Program
 from torchblame.model.programs.script import Script, compiled, leaf_of, write_definitions
 
@@ -48,7 +50,9 @@ def is_narrow(program: Program) -> bool:
     return any(word in text for text in texts for word in (*_NARROW, "autocast", ".half("))
 
 
-def repro_script(draft: Draft, tensors: Sequence[str], title: str = "") -> Script:
+def repro_script(
+    draft: Draft, tensors: Sequence[str], title: str = "", front_end: FrontEnd = FrontEnd.COMPILE
+) -> Script:
     """Writes the draft as a script. `tensors` are expressions for the paths of the files of its stored inputs."""
     program, script = draft.program, Script()
     script.add(f'"""{title}"""')
@@ -65,7 +69,10 @@ def repro_script(draft: Draft, tensors: Sequence[str], title: str = "") -> Scrip
     run = write_definitions(script, program, tensors, result=f"return {', '.join(results)}")
     limit = f"{(COARSE if is_narrow(program) else SINGLE).without_reference:.0e}".replace("e-0", "e-")
     tolerance = draft.tolerance or f"rtol={limit}, atol={limit}"
+    under_test = (
+        compiled(script, program) if front_end is FrontEnd.COMPILE else write_way_in(script, program, front_end)
+    )
     script.add(f"expected = {run}({script.function})")
-    script.add(f"actual = {run}({compiled(script, program)})", source=program.identity.caller)
+    script.add(f"actual = {run}({under_test})", source=program.identity.caller)
     script.add(f"torch.testing.assert_close(actual, expected, {tolerance})")
     return script

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import structs
 
+from torchblame.debug_log import swallowed
 from torchblame.driver.investigate.experiments import Experiments
 from torchblame.driver.investigate.explanation import Cause, Explanation, cured
 from torchblame.driver.investigate.failing_run import FailingRun
@@ -20,6 +21,7 @@ from torchblame.model.decisions.plan import AS_IT_IS, UNCOMPILED, Caches, Plan
 from torchblame.model.diagnosis import Diagnosis, Repro
 from torchblame.model.environment import as_statements, steering_variables
 from torchblame.model.failure import Ending, Failure
+from torchblame.model.front_ends import FrontEnd
 from torchblame.model.programs.program import Program
 from torchblame.model.programs.script import in_docstring
 from torchblame.model.protocol.outcome import Outcome
@@ -37,8 +39,17 @@ _UNCACHED = Plan(caches=Caches.EMPTY)
 @dataclass(frozen=True)
 class Reduced:
     repro: Repro
-    text: str
-    data: Path | None
+    variant: Variant
+    failure: Failure | None
+    """How it failed in a fresh process, if there was time to see."""
+
+    @property
+    def text(self) -> str:
+        return self.variant.script
+
+    @property
+    def data(self) -> Path | None:
+        return next((Path(file) for _, file in self.variant.beside), None)
 
 
 @dataclass(frozen=True)
@@ -47,8 +58,11 @@ class _Task:
     top: FailingRun
     cause: Cause
     plan: Plan
-    title: str
+    front_end: FrontEnd
     deadline: float
+
+    def title(self, front_end: FrontEnd) -> str:
+        return in_docstring(f"Fails under {front_end.value}, and passes without it. Culprit: {self.cause}.")
 
 
 def reduce(
@@ -58,8 +72,7 @@ def reduce(
     top, causes, first = found.run, found.causes, experiments.findings.first
     deadline = time.monotonic() + min(seconds, experiments.prober.seconds_left - _LAST_CHECKS)
     plan = structs.replace(cured(top, causes[1:]), watch=(), until=None)
-    title = in_docstring(f"Fails under torch.compile, and passes without it. Culprit: {causes[0]}.")
-    task = _Task(experiments, top, causes[0], plan, title, deadline)
+    task = _Task(experiments, top, causes[0], plan, diagnosis.front_end, deadline)
     why = "no captured call shows the failure"
     if found.capture:
         try:
@@ -80,7 +93,12 @@ def _from_call(task: _Task, program: Program, scratch: Path) -> Reduced:
     test = Test(task.plan, task.cause, partial(_is_like, top.failure), judged)
     call = CallReduction(experiments, test, program, scratch, task.deadline)
     finished = _shrink(task, call.shrinker, lambda: call.shrink(top.outcome.tally.fault if top.outcome.tally else None))
-    return _checked(experiments, test, *call.finished(task.title), finished)
+    if (own := program.front_end) is not FrontEnd.COMPILE:
+        try:
+            return _checked(experiments, test, *call.finished(task.title(own), own), finished)
+        except NoReproError:
+            swallowed(f"trying the repro through {own.value}")
+    return _checked(experiments, test, *call.finished(task.title(FrontEnd.COMPILE), FrontEnd.COMPILE), finished)
 
 
 def _from_script(task: _Task, path: Path) -> Reduced:
@@ -103,7 +121,7 @@ def _from_script(task: _Task, path: Path) -> Reduced:
 
     finished = _shrink(task, shrinker, shrink)
     whole = "\n".join([*as_statements(steering_variables()), shrinker.best or text])
-    variant = Variant(source.tidied(whole, task.title), REPRO, devices=devices, is_the_job=True)
+    variant = Variant(source.tidied(whole, task.title(task.front_end)), REPRO, devices=devices, is_the_job=True)
     return _checked(experiments, test, variant, None, finished)
 
 
@@ -136,20 +154,15 @@ def _lone_script(first: Outcome | None, diagnosis: Diagnosis) -> Path:
 
 def _is_like(original: Failure, failure: Failure) -> bool:
     """Whether a repro fails as the original did. A wrong result becomes a failed comparison, in any wording."""
-    if original.ending is Ending.WRONG or _is_comparison(original):
-        return _is_comparison(failure)
+    if original.ending is Ending.WRONG or original.is_comparison:
+        return failure.is_comparison
     return is_same(failure, original)
-
-
-def _is_comparison(failure: Failure) -> bool:
-    """Whether it was raised by `torch.testing.assert_close`."""
-    return failure.what == "AssertionError" and "_comparison.py" in failure.signature
 
 
 def _checked(experiments: Experiments, test: Test, variant: Variant, ops: int | None, finished: bool) -> Reduced:
     """Returns the repro, once it has failed compiled and passed uncompiled in fresh processes, or time is up."""
     experiments.progress.question("Does the repro hold in a fresh process?")
-    name, fresh = experiments.prober.name_of(variant), True
+    name, failure = experiments.prober.name_of(variant), None
     # Only an undisturbed run lets autotuning choose.
     plan = AS_IT_IS.cleared() if tuning.same_winner(test.cause.decisions, test.cause.conditions) else _UNCACHED
     try:
@@ -160,8 +173,9 @@ def _checked(experiments: Experiments, test: Test, variant: Variant, ops: int | 
                 break
         if not plain.passed or compiled.failure is None or not test.is_same(compiled.failure):
             raise NoReproError("the smallest failing script did not behave in the same way in a fresh process")
+        failure = compiled.failure
     except (StoppedError, KeyboardInterrupt):
-        fresh = False
+        swallowed("checking the repro")
     lines = sum(bool(line.strip()) for line in variant.script.splitlines())
-    data, file = variant.beside[0] if variant.beside else (None, None)
-    return Reduced(Repro(lines, ops, data, fresh, finished), variant.script, Path(file) if file else None)
+    data = next((name for name, _ in variant.beside), None)
+    return Reduced(Repro(lines, ops, data, failure is not None, finished), variant, failure)

@@ -10,24 +10,24 @@ from torchblame.model.decisions.plan import Caches, Plan, Watch
 from torchblame.model.programs import capture
 from torchblame.model.programs.script import replay_variant
 from torchblame.model.protocol.outcome import Outcome
-from torchblame.model.protocol.probing import Request
+from torchblame.model.protocol.probing import Request, Variant
 from torchblame.model.trace import Trace, assembled
 from torchblame.model.workload import Workload
 
 
 def traced(
-    launcher: Launcher, workload: Workload, plan: Plan, timeout: float | None, captured: Path | None = None
+    launcher: Launcher, workload: Workload, plan: Plan, timeout: float | None, instead: Path | Variant | None = None
 ) -> tuple[Trace, Outcome]:
     """Runs the workload and returns its trace and outcome. Even after Ctrl-C, the trace has all that was recorded.
 
-    `captured` is the folder of a capture, whose one call then runs in place of the workload.
+    `instead` runs in place of the workload. A path is that of a capture's folder.
     """
     launcher.trace.write_bytes(b"")
     request = Request(plan.watching(Watch.TRACE), fresh=True)
-    if captured:
-        program = capture.load(captured).program
-        replay = replay_variant(program, [str(captured / capture.TENSORS)])
-        request = replace(request, variant=launcher.add(replay))
+    if isinstance(instead, Path):
+        instead = replay_variant(capture.load(instead).program, [str(instead / capture.TENSORS)])
+    if instead:
+        request = replace(request, variant=launcher.add(instead))
     try:
         outcome = launcher.launch(request, timeout or FIRST_TIMEOUT)
     except KeyboardInterrupt:

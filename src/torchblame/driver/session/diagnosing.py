@@ -15,6 +15,8 @@ import click
 from msgspec import structs
 from rich.console import Console
 
+from torchblame.driver.against.environments import environment_of
+from torchblame.driver.against.trying import Others
 from torchblame.driver.investigate.experiments import Experiments
 from torchblame.driver.investigate.job.crossref import cross_check
 from torchblame.driver.investigate.job.questions import cause_in, find_cause, investigate
@@ -55,6 +57,7 @@ class Options:
     reduce_seconds: float = DEFAULT_SECONDS
     ray: str | None = None
     allow_writes: bool = False
+    against: tuple[str, ...] = ()
     input: int | None = None
     """A descriptor, from which each probe gets its standard input."""
     hosting: Hosting | None = None
@@ -72,6 +75,7 @@ def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
         preflight.check_workload(workload)
     torch = preflight.torch_version()
     preflight.check_settings(options.scope.extra_settings)
+    environments = list(dict.fromkeys(map(environment_of, options.against)))
     console = Console(soft_wrap=True, quiet=options.hosting is not None)
 
     with ExitStack() as run:
@@ -117,17 +121,19 @@ def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
                 torch=torch,
                 seconds=round(time.monotonic() - started, 1),
                 replay=diagnosis.replay and structs.replace(diagnosis.replay, folder=str(captured)),
-                notes=(*diagnosis.notes, *filter(None, _remarks(launcher, first, diagnosis))),
+                notes=(*diagnosis.notes, *filter(None, _remarks(launcher, first, diagnosis, options))),
             )
             with progress.paused():
                 console.print(diagnosis_text(diagnosis, folder.path))
             store_diagnosis(diagnosis, folder)
             pool.cluster = None  # What follows measures speed, and writes files that are wanted here.
             remote.close()
-            is_done = command == "crossref" or options.scope.culprit_only or experiments.findings.interrupted
+            is_brief = options.scope.culprit_only and not environments
+            is_done = command == "crossref" or is_brief or experiments.findings.interrupted
             goes_on, told = diagnosis.verdict is Verdict.FAULT and not is_done, len(diagnosis.notes)
             if goes_on:
-                diagnosis = follow_up(experiments, found, diagnosis, folder, options.reduce_seconds)
+                others = Others(environments, launcher, options.limits.timeout or FIRST_TIMEOUT, options.allow_writes)
+                diagnosis = follow_up(experiments, found, diagnosis, folder, options.reduce_seconds, others)
         if goes_on:
             console.print(sequel_text(diagnosis, folder.path, diagnosis.notes[told:]))
             seconds, starts = round(time.monotonic() - started, 1), 0 if saved else launcher.starts
@@ -169,12 +175,14 @@ def put_back(launcher: Launcher, files: UsersFiles) -> None:
         click.echo(printable(note), err=True)
 
 
-def _remarks(launcher: Launcher, first: Outcome | None, diagnosis: Diagnosis) -> Iterator[str | None]:
+def _remarks(launcher: Launcher, first: Outcome | None, diagnosis: Diagnosis, options: Options) -> Iterator[str | None]:
     """Yields notes on how the probes differed from a run that the user would have started."""
     yield launcher.host.note
     yield launcher.host.caveat if diagnosis.verdict is Verdict.FAILS_WITHOUT_COMPILE else None
     if diagnosis.verdict is Verdict.HEALTHY and first and RECOMPILE_LIMIT in first.fallbacks:
         yield f"{RECOMPILE_LIMIT}, so some calls ran eagerly. `torchblame slow` says why, and what that costs."
+    if options.against and diagnosis.verdict is not Verdict.FAULT:
+        yield "--against was not used: it runs the repro of a proven fault, and there is none."
     yield bisector.note_for(launcher.workload, first.footprint.imported if first else ())
 
 

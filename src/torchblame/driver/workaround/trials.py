@@ -45,7 +45,8 @@ def verified_cures(experiments: Experiments, found: Explanation, torch: str) -> 
                 yield structs.replace(_measured(experiments, capture, change), tried_on="the held call"), True
         return
     chosen = False
-    for change in candidates(found, experiments.findings.ladder, torch):
+    ladder = () if first.front_ends else experiments.findings.ladder  # Only torch.compile can be made to stop early.
+    for change in candidates(found, ladder, torch):
         experiments.progress.question(f"Does it help to {change.description}?")
         answer = None
         if capture and captured:
@@ -65,7 +66,7 @@ def verified_cures(experiments: Experiments, found: Explanation, torch: str) -> 
 def workaround_file(cure: Cure, diagnosis: Diagnosis) -> str:
     culprit = diagnosis.culprits[0]
     sentences = (
-        f"A workaround for a fault in torch.compile: {titled(culprit.kind, culprit.name)}.",
+        f"A workaround for a fault in {diagnosis.front_end.value}: {titled(culprit.kind, culprit.name)}.",
         f"What it does: {cure.description}.",
         "Copy it next to your program, and import it at the top.",
         f"It was verified on {cure.tried_on}, with torch {diagnosis.torch}.",

@@ -130,6 +130,11 @@ class NotCompared(Enum):
     UNREADABLE = "with a result whose numbers cannot be read"
     NO_SLOPE = "that finite differences cannot check"
     CAPTURING = "during the capture of a CUDA graph, whose replays cannot be checked either"
+    UNREHEARSABLE = "whose original module could not be run on copies"
+    ORIGINAL_CHANGED = "made after the original module or the weights had changed"
+    OTHER_AUTOCAST = "made under another autocast than the export was"
+    HIDDEN_STATE = "that depend on state inside the package"
+    EXPORTED = "of an exported program"
 
 
 BY_CHOICE = frozenset({NotCompared.NOT_SELECTED, NotCompared.AFTER_FAULT})
@@ -148,6 +153,8 @@ class Check(Enum):
     """The gradients under those numbers."""
     REPLAYS = "replays"
     """That its CUDA graph gives what its kernels give. Only a graph that draws random numbers needs this apart."""
+    EXPORT = "export"
+    """That an exported program gives what its original module gives."""
 
 
 _FURTHER = (Check.DRAWS, Check.SLOPES, Check.REPLAYS)
@@ -161,6 +168,7 @@ _SUBJECTS = {
     Check.DRAWS: "the compiler's own random numbers in {}",
     Check.SLOPES: "the gradients of {} under the compiler's own random numbers",
     Check.REPLAYS: "the CUDA graphs of {}",
+    Check.EXPORT: "the effects of exporting {}",
 }
 
 
@@ -176,6 +184,8 @@ class Omission(Struct, frozen=True):
     """The numbers of the first and the last of those calls."""
     made: int = 0
     """In how many other calls of the function the check was made."""
+    has_other_results: bool = False
+    """Whether the function's results were compared with those of its graph, as a package's are."""
 
     @property
     def key(self) -> tuple[str, Check, NotCompared]:
@@ -184,7 +194,8 @@ class Omission(Struct, frozen=True):
     @property
     def forbids_healthy(self) -> bool:
         """Whether a check broke down, or some result or gradient of the function was never compared at all."""
-        return self.reason is NotCompared.FAILED or (not self.made and self.check not in _FURTHER)
+        is_further = self.check in _FURTHER or (self.check is Check.EXPORT and self.has_other_results)
+        return self.reason is NotCompared.FAILED or not (self.made or is_further)
 
     def __add__(self, other: "Omission") -> "Omission":
         first, last = min(self.first, other.first), max(self.last, other.last)
@@ -200,7 +211,7 @@ class Omission(Struct, frozen=True):
             return fault.aspect is (DifferenceKind.DISTRIBUTION if self.check is Check.DRAWS else DifferenceKind.SLOPE)
         if self.reason is NotCompared.RANDOM and fault.aspect is DifferenceKind.DISTRIBUTION:
             return False  # A distribution is checked whether or not eager can repeat the numbers.
-        is_needed = self.check in (Check.RESULTS, Check.REPLAYS) or fault.value.role is ValueRole.GRADIENT
+        is_needed = self.check in (Check.RESULTS, Check.REPLAYS, Check.EXPORT) or fault.value.role is ValueRole.GRADIENT
         return is_needed and self.first <= fault.call <= self.last
 
     def __str__(self) -> str:

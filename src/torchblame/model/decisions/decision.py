@@ -33,6 +33,8 @@ class Decision(Struct, frozen=True, omit_defaults=True):
     """What the user can change in their program."""
     choices: tuple[str, ...] = ()
     """If autotuning made it, all that it could choose from. Each ends the id of a decision of its own."""
+    is_broken: bool = False
+    """For one of export's: whether a call was seen to break it, or an error to come from it."""
 
 
 def titled(kind: Kind, name: str) -> str:

@@ -15,6 +15,7 @@ class Stage(str, Enum):
     FAKE_TENSOR = "fake_tensor"
     INDUCTOR = "inductor"
     COMPILED_AUTOGRAD = "compiled_autograd"
+    EXPORT = "export"
 
 
 class Kind(str, Enum):
@@ -31,6 +32,15 @@ class Kind(str, Enum):
     SHAPE = "shape"
     DUCK_SIZING = "duck_sizing"
     FAKE_KERNEL = "fake_kernel"
+    EXPORT = "export"
+    EXPORT_OPTION = "export_option"
+    SPECIALIZATION = "specialization"
+    EXPORT_GUARD = "export_guard"
+    BRANCH = "branch"
+    INPUT_LAYOUT = "input_layout"
+    BAKED_STATE = "baked_state"
+    ASSERTION = "assertion"
+    EXPORT_STEP = "export_step"
     GRAPH = "graph"
     OP = "op"
     LIMIT = "limit"
@@ -56,6 +66,8 @@ class Kind(str, Enum):
     BUFFER_REUSE = "buffer_reuse"
     FALLBACK = "fallback"
     CUDAGRAPHS = "cudagraphs"
+    PACKAGE = "package"
+    PACKAGED_TENSOR = "packaged_tensor"
 
     @classmethod
     def _missing_(cls, value: object) -> "Kind | None":
@@ -102,6 +114,8 @@ class Trait(Flag):
     """Its detail is a change of configuration, which is all the workaround that it needs."""
     SELF_SUFFICIENT = auto()
     """No other decision is looked for as a condition of its failure."""
+    ASSUMED = auto()
+    """It is something that export assumed of the inputs. Switching it off changes only the calls that break it."""
 
 
 class Lines(Enum):
@@ -186,6 +200,16 @@ _FORM = Trait.ONE_OF_SEVERAL | Trait.SHAPES_LOOPS | Trait.NAMESAKES
 _IN_ANOTHER_FORM = "the kernel fails in this form; the same ops pass in the other, with only {these}{alike} changed"
 _WITH_ANOTHER = "the kernel fails with this choice; it passes when autotuning is left only those that are right"
 _CONFIGURATION = Trait.CONFIGURES | Trait.SAME_IN_ANY_GRAPH
+_EXPORTS = Trait.SELF_SUFFICIENT | Trait.SAME_IN_ANY_GRAPH
+_ANEW = "a call breaks this{alike}, and fails; it passes when the program is exported anew for that call's inputs"
+
+
+def _of_export(phrase: str, proof: str, traits: Trait = Trait.NONE, *, can_switch_off: bool = True) -> KindRow:
+    where = ", in the export of {graph}"
+    return KindRow(
+        phrase, Stage.EXPORT, traits=_EXPORTS | traits, where=where, proof=proof, can_switch_off=can_switch_off
+    )
+
 
 # In the order in which the compiler makes them.
 KINDS = {
@@ -216,6 +240,25 @@ KINDS = {
         "fake kernel or schema of {}",
         traits=Trait.SAME_IN_ANY_GRAPH | Trait.BREAKS_GRAPHS | Trait.SELF_SUFFICIENT,
         proof="fails as it is; passes when the graph leaves out only {these}",
+    ),
+    Kind.EXPORT: _of_export("exporting {}", "fails exported; passes with the original module", can_switch_off=False),
+    Kind.EXPORT_OPTION: _of_export("{}", _CHANGED),
+    Kind.SPECIALIZATION: _of_export("specialization: {}", _ANEW, Trait.ASSUMED),
+    Kind.EXPORT_GUARD: _of_export("guard: {}", _ANEW, Trait.ASSUMED),
+    Kind.BRANCH: _of_export("branch that was baked in: {}", _ANEW, Trait.ASSUMED),
+    Kind.INPUT_LAYOUT: _of_export(
+        "assumed layout: {}",
+        "a call breaks this{alike}, and fails; the same program passes on a copy with the example's strides",
+        Trait.ASSUMED,
+    ),
+    Kind.BAKED_STATE: _of_export(
+        "constants that were baked in from {}",
+        "fails as it was exported; passes when it is exported again, on the same example, before each call",
+        can_switch_off=False,
+    ),
+    Kind.ASSERTION: _of_export("runtime assertion: {}", "fails as it is; passes with only {these}{alike} taken out"),
+    Kind.EXPORT_STEP: _of_export(
+        "{}", "fails after this step; passes with the program as it was before", can_switch_off=False
     ),
     Kind.GRAPH: KindRow("graph of {}", traits=Trait.WHOLE_GRAPH | Trait.ENCLOSES, where=""),
     Kind.OP: KindRow(
@@ -290,6 +333,25 @@ KINDS = {
         proof="fails when the result is used as it comes; the same kernels pass with a copy of {these}{alike}",
     ),
     Kind.CUDAGRAPHS: KindRow("{}", Stage.INDUCTOR, "CUDA graphs", Lines.NARROWED),
+    Kind.PACKAGE: KindRow(
+        "{}",
+        Stage.INDUCTOR,
+        "packaging",
+        Lines.DEFINED_ELSEWHERE,
+        traits=Trait.SAME_IN_ANY_GRAPH,
+        where=", of {graph}",
+        proof="fails as a package; the same graph passes under ordinary Inductor",
+        can_switch_off=False,
+    ),
+    Kind.PACKAGED_TENSOR: KindRow(
+        "keeping {} inside the package",
+        Stage.INDUCTOR,
+        "tensors in a package",
+        traits=_EXPORTS,
+        where=", of {graph}",
+        proof="fails with only {these} inside the package; passes when the package gets {these}{alike} as an input",
+        can_switch_off=False,
+    ),
 }
 
 

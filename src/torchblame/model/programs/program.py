@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from torchblame.model.front_ends import FrontEnd
 from torchblame.model.source import Source
 
 
@@ -99,6 +100,8 @@ class Program(Struct, frozen=True, omit_defaults=True):
     """The devices whose random state is stored, each under `random:DEVICE`."""
     helper_sources: dict[str, dict[int, tuple[Source, ...]]] = {}
     """For each helper by its name, the user's lines that its own stand for. Those count from 0."""
+    front_end: FrontEnd = FrontEnd.COMPILE
+    """The way into the compiler that the job took. A replay always takes torch.compile."""
 
     @property
     def launches(self) -> bool:

@@ -156,7 +156,7 @@ def memory_order(form: TensorForm) -> list[int]:
 
 
 def in_docstring(text: str) -> str:
-    return re.sub(r"[^\w .,:;()<>'=-]", "", text)
+    return re.sub(r"[^\w .,:;()\[\]<>'=!/%*+-]", "", text)
 
 
 def _write_setup(script: Script, program: Program) -> None:

@@ -12,9 +12,10 @@ from torchblame.model.checks.mismatch import Coverage, Mismatch
 from torchblame.model.decisions.decision import Decision
 from torchblame.model.decisions.plan import FatalCall
 from torchblame.model.failure import Failure
+from torchblame.model.front_ends import FrontEnd
 from torchblame.model.programs.program import Sample
 from torchblame.model.protocol.held import HeldCall
-from torchblame.model.protocol.outcome import Flow, Shortage
+from torchblame.model.protocol.outcome import Flow, Foreign, Shortage
 
 
 class Event(Struct, frozen=True, tag=True):
@@ -28,9 +29,24 @@ class Ranked(Event, frozen=True):
 
 
 class Hooked(Event, frozen=True):
-    """The script called torch.compile."""
+    """The script called torch.compile, or came to another way into the compiler."""
 
     torch: str
+
+
+class Entered(Event, frozen=True):
+    front_end: FrontEnd
+
+
+class Loaded(Event, frozen=True):
+    foreign: Foreign
+
+
+class Doubt(Event, frozen=True):
+    """Why this run may fail through export's doing or its stand-in's, although the plan does without export."""
+
+    reason: str
+    advice: str
 
 
 class Met(Event, frozen=True):

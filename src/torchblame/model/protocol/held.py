@@ -20,6 +20,8 @@ class HeldCall(Struct, frozen=True, omit_defaults=True):
     input_bytes: int = 0
     has_frame: bool = False
     """Whether Dynamo can trace the function again. It can while it is compiling it."""
+    has_export: bool = False
+    """Whether it is of an exported program, which can be made again from its module."""
     is_symbolic: bool = False
     has_backward: bool = False
     """Whether it has a backward pass that the job had not yet come to."""
@@ -34,6 +36,7 @@ class HeldCall(Struct, frozen=True, omit_defaults=True):
 
     def __str__(self) -> str:
         name = f"call {self.call} of {self.function}" if self.has_graph else f"the tracing of {self.function}"
+        name = f"the export of {self.function}" if self.has_export and not self.has_graph else name
         return f"{name} ({self.which})" if self.which else name
 
 
@@ -44,6 +47,8 @@ class HeldPart(str, Enum):
     """Compiles the graph again, and calls it on copies."""
     FRAME = "frame"
     """Traces and compiles the function again, and runs nothing. With no compiler in the plan, it runs the function."""
+    EXPORT = "export"
+    """Exports the module again, takes the same further steps, and calls the result on copies."""
     REST = "rest"
     """Puts the plan into force in the job, which then goes on."""
 

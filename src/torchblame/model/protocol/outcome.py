@@ -12,6 +12,7 @@ from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import FatalCall
 from torchblame.model.failure import Failure
 from torchblame.model.files.changes import FileChange
+from torchblame.model.front_ends import FrontEnd
 from torchblame.model.programs.capture import Capture
 from torchblame.model.programs.program import Sample
 from torchblame.model.protocol.held import HeldCall
@@ -61,6 +62,13 @@ class Shortage(str, Enum):
     DISK = "disk"
 
 
+class Foreign(Struct, frozen=True):
+    """Something compiled or exported that a run only loaded."""
+
+    what: str
+    source: tuple[Source, ...] = ()
+
+
 class Outcome(Struct, frozen=True, omit_defaults=True):
     failure: Failure | None = None
     void: str | None = None
@@ -75,6 +83,11 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     """The ids of those that it came to and that were off."""
     last_decision: str | None = None
     called_compile: bool = False
+    front_ends: tuple[FrontEnd, ...] = ()
+    """Those that it used besides torch.compile."""
+    loaded: tuple[Foreign, ...] = ()
+    doubts: tuple[tuple[str, str], ...] = ()
+    """Why a failure without export may yet not be the script's own, each with what to try."""
     backends: tuple[str, ...] = ()
     devices: tuple[str, ...] = ()
     gpus: int = 0

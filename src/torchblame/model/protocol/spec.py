@@ -81,6 +81,9 @@ def environment_for(spec: ProbeSpec, folder: Path) -> dict[str, str]:
     path.write_bytes(msgspec.json.encode(spec))
     environment = plain_environment(spec.places, as_it_is=spec.plan.caches is Caches.USER)
     search_path = os.pathsep.join(filter(None, [BOOT_FOLDER, environment.get("PYTHONPATH")]))
+    if not (spec.observing and spec.observing.experiments):
+        # vLLM keeps whole compiled models under keys that know nothing of a plan.
+        environment |= {"VLLM_DISABLE_COMPILE_CACHE": "1", "VLLM_CACHE_ROOT": os.path.join(spec.places.graphs, "vllm")}
     return environment | {SPEC_VARIABLE: str(path), "PYTHONPATH": search_path}
 
 

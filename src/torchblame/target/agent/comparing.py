@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -26,8 +27,10 @@ from torchblame.target.compare.evidence import Evidence
 from torchblame.target.decisions.switchboard import Backend
 from torchblame.target.failures import describe, raised_in_backward
 from torchblame.target.frontends import callables
+from torchblame.target.frontends.export import attempts
 from torchblame.target.hosts.held.holder import Holder
 from torchblame.target.origins import Graph
+from torchblame.target.patching import assigned
 
 _REPORT_EVERY = 2.0
 
@@ -47,6 +50,7 @@ class Comparing:
             lifetime.enter_context(callables.wrapping_functions(sampled))
         if options.whole_callable:
             lifetime.enter_context(callables.wrapping(self._checker.callable))
+        lifetime.enter_context(assigned(attempts, make=self._make))
         at_exit(self._at_exit)
 
     def adapt(self, backend: Backend, graph: Graph) -> Backend:
@@ -60,6 +64,16 @@ class Comparing:
         else:
             checked = self._checker.backend(backend, graph.name, graph if is_kept else None)
         return self._stop_after.adapt(followed_by(checked, self._after_call), graph)
+
+    def _make(self, attempt: attempts.Attempt, action: Callable[[], Any]) -> Any:
+        try:
+            result = self._checker.exported(attempt, action) if attempt.is_call else action()
+        except Exception as error:
+            if self._holder:
+                self._holder.export_raised(error)
+            raise
+        self._after_call()
+        return result
 
     def _saving_first(self, backend: Backend) -> Backend:
         """Returns a backend whose code captures the call that the plan names, just before it makes it."""

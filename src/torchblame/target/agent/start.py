@@ -1,4 +1,4 @@
-"""Runs inside the script's process: waits for the first torch.compile, and then puts the plan into force."""
+"""Runs inside the script's process: waits for its first use of the compiler, and then puts the plan into force."""
 
 import atexit
 import functools
@@ -22,7 +22,7 @@ from torchblame.target.agent.reporting import Emit
 from torchblame.target.agent.steering import Steering
 from torchblame.target.capture import disguise
 from torchblame.target.failures import describe
-from torchblame.target.frontends import torch_compile
+from torchblame.target.frontends import doors, torch_compile
 from torchblame.target.patching import UnavailableError
 
 _SLOW_TO_IMPORT = ("torch._dynamo", "torch._inductor.lowering")
@@ -76,6 +76,7 @@ def enter() -> None:
 
     for entry_point in torch_compile.ENTRY_POINTS:
         when_imported(entry_point.partition(":")[0], functools.partial(_arm, entry_point, install, emit))
+    doors.open_all(_for_life, install)
     if spec.prelude:
         try:
             runpy.run_path(spec.prelude)

@@ -97,6 +97,7 @@ def transcribe(
         helpers=tuple(transcriber.helpers),
         generators=tuple(states),
         helper_sources=transcriber.helper_sources,
+        front_end=graph.front_end,
     )
     return Transcript(program, stored, speller.from_script, left_behind)
 

@@ -7,12 +7,14 @@ from msgspec import structs
 
 from torchblame.model.checks.comparison import Checking, Difference, Tally
 from torchblame.target.compare.evidence import Evidence
+from torchblame.target.compare.exported import Exports
 from torchblame.target.compare.graph import compile_checked
 from torchblame.target.compare.ledger import Ledger
 from torchblame.target.compare.original.check import Originals
 from torchblame.target.compare.original.tape import taped
 from torchblame.target.compare.whole import check_whole
 from torchblame.target.decisions.switchboard import Backend
+from torchblame.target.frontends.export.attempts import Attempt
 from torchblame.target.origins import Graph
 
 
@@ -26,6 +28,7 @@ class EagerChecker:
 
         self._ledger = Ledger(options, found)
         self._originals: Originals = Originals(self._ledger)
+        self._exports = Exports(self._ledger)
 
     @property
     def tally(self) -> Tally:
@@ -61,6 +64,10 @@ class EagerChecker:
     def sampled(self, original: Any, compiled: Callable[..., Any], name: str, *, same_draws: bool = False) -> Any:
         """Returns a function that calls `compiled`, and compares some calls with a harmless rehearsal of `original`."""
         return self._originals.wrap(original, compiled, name, same_draws=same_draws)
+
+    def exported(self, attempt: Attempt, action: Callable[[], Any]) -> Any:
+        """Makes a call of an exported program, and compares it with a harmless rehearsal of the original module."""
+        return self._exports.compared(attempt, action)
 
     def callable(self, original: Callable[..., Any], compiled: Callable[..., Any], name: str) -> Callable[..., Any]:
         """Returns a function that calls `compiled`, and compares it with `original` run on copies."""

@@ -76,7 +76,12 @@ class Ledger:
                 hindered=tuple(dict.fromkeys(each.function for each in omissions if each.check is Check.RESULTS)),
                 unsupported=tuple(self._unsupported),
                 omissions=tuple(
-                    structs.replace(each, made=self._made[each.function, each.check]) for each in omissions
+                    structs.replace(
+                        each,
+                        made=self._made[each.function, each.check],
+                        has_other_results=bool(self._made[each.function, Check.RESULTS]) and each.check is Check.EXPORT,
+                    )
+                    for each in omissions
                 ),
                 error=self._error,
             )

@@ -8,6 +8,7 @@ import functools
 import glob
 import os
 import shutil
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -21,6 +22,7 @@ from torchblame.model.protocol.events import Note, Refused
 from torchblame.model.protocol.places import CACHE_VARIABLE, Places
 from torchblame.target.decisions.settings import current, forced
 from torchblame.target.decisions.switchboard import Switchboard
+from torchblame.target.frontends.doors import Door, hooked
 from torchblame.target.patching import Patch, UnavailableError, patches, resolve, wrapped
 
 _GRAPH_CACHES = (
@@ -30,6 +32,7 @@ _GRAPH_CACHES = (
 """The module, the class and the folder of each."""
 _TIMINGS, _WINNERS = ("cache/*", "??/*.kernel_perf"), "??/*.best_config"
 """The files that hold the times of templates and of fused epilogues, and each kernel's launch configuration."""
+_STANDALONE = "torch._inductor.standalone_compile"
 _IN_THE_KEYS = Setting("functorch.enable_remote_autograd_cache", False)
 """A setting that is in torch's cache keys: even turning its None into False would hide the user's entries."""
 # These would write outside the output folder.
@@ -54,6 +57,9 @@ def hook(board: Switchboard, places: Places) -> Iterator[None]:
             stack.enter_context(
                 _borrowing_timings(theirs if as_it_is else Path(places.first_kernels), places, as_it_is)
             )
+        for door in (Door.COMPILE_FX, Door.STANDALONE, Door.LOAD_ARTIFACT) if board.scratch else ():
+            with suppress(UnavailableError):
+                stack.enter_context(hooked(door, functools.partial(_wherever_it_has_gone, places)))
         for setting in _SHARED_STORES:
             with suppress(UnavailableError):
                 if setting != _IN_THE_KEYS or current(setting) or not as_it_is:
@@ -72,18 +78,26 @@ def hook(board: Switchboard, places: Places) -> Iterator[None]:
         yield
 
 
+def _wherever_it_has_gone(places: Places, compile_it: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Compiles into the probe's folder, although a framework has since pointed the caches at one of its own."""
+    if os.environ.get(CACHE_VARIABLE) == places.kernels:
+        return compile_it(*args, **kwargs)
+    with _compiling_into(places.kernels), _compiling_into(os.path.join(places.kernels, "triton"), "TRITON_CACHE_DIR"):
+        return compile_it(*args, **kwargs)
+
+
 @contextmanager
-def _compiling_into(folder: str) -> Iterator[None]:
+def _compiling_into(folder: str, variable: str = CACHE_VARIABLE) -> Iterator[None]:
     """Sets the cache folder. Only that variable is put back afterwards, since the job may have set others meanwhile."""
-    before = os.environ.get(CACHE_VARIABLE)
-    os.environ[CACHE_VARIABLE] = folder
+    before = os.environ.get(variable)
+    os.environ[variable] = folder
     try:
         yield
     finally:
         if before is None:
-            os.environ.pop(CACHE_VARIABLE, None)
+            os.environ.pop(variable, None)
         else:
-            os.environ[CACHE_VARIABLE] = before
+            os.environ[variable] = before
 
 
 @patches
@@ -112,7 +126,8 @@ def borrowing_kernels(source: Path, *, links: bool) -> Patch:
 
     def get_path(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         key, folder, _ = found = original(*args, **kwargs)
-        for built in (source / Path(folder).name).glob(f"{glob.escape(key)}*.so"):
+        is_by_key = Path(folder).name == key[1:3]  # AOTInductor has a folder for each model, and writes over its files.
+        for built in (source / Path(folder).name).glob(f"{glob.escape(key)}*.so") if is_by_key else ():
             if links or not built.is_symlink():
                 with suppress(OSError):
                     os.makedirs(folder, exist_ok=True)
@@ -149,10 +164,16 @@ def _borrowing_timings(source: Path, places: Places, with_winners: bool) -> Iter
 def _relocated(cache: str, ours: Path, source: Path | None) -> Iterator[Patch]:
     def folder_for_key(original: Callable[..., str], *args: Any) -> str:
         folder = original(*args)
-        if source and not os.path.exists(folder):
+        if source and not os.path.exists(folder) and not _is_packing():
             with suppress(OSError):
                 shutil.copytree(source / Path(folder).relative_to(ours), folder)
         return folder
 
-    yield wrapped(f"{cache}._get_tmp_dir", lambda original, *args: str(ours))
+    yield wrapped(f"{cache}._get_tmp_dir", lambda original, *args: original(*args) if _is_packing() else str(ours))
     yield wrapped(f"{cache}._get_tmp_dir_for_key", folder_for_key)
+
+
+def _is_packing() -> bool:
+    """Whether an artifact of `standalone_compile` is being saved or loaded. Its folder is laid out as a cache."""
+    calls = ((frame.f_code.co_name, frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
+    return any(name in ("save", "load", "_load_impl") and module == _STANDALONE for name, module in calls)

@@ -1,6 +1,6 @@
 """Puts a plan into force in this process."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -26,10 +26,12 @@ from torchblame.target.decisions.inductor import (
     vectorization,
 )
 from torchblame.target.decisions.limits import outputs
+from torchblame.target.decisions.stores import Stores
 from torchblame.target.decisions.switchboard import Adapt, Switchboard
 from torchblame.target.decisions.triton import forms, launches, templates, user_kernels, winners
 from torchblame.target.errors import unbacked
-from torchblame.target.frontends import torch_compile
+from torchblame.target.frontends import aot_compile, inductor, torch_compile
+from torchblame.target.frontends.export import hooks as export
 from torchblame.target.patching import Patch, UnavailableError
 
 DECISION_HOOKS: dict[str, Callable[[Switchboard], Patch]] = {
@@ -58,6 +60,11 @@ DECISION_HOOKS: dict[str, Callable[[Switchboard], Patch]] = {
     "results of fallbacks": fallbacks.hook,
     "reading the buffers between kernels": kernels.hook,
 }
+_FRONT_ENDS: dict[str, Callable[[Switchboard], Patch]] = {
+    "export": export.hook,
+    "aot_compile": aot_compile.hook,
+    "graphs that are handed to Inductor": inductor.hook,
+}
 
 
 @contextmanager
@@ -66,6 +73,8 @@ def in_force(
 ) -> Iterator[Switchboard]:
     board = Switchboard(plan, emit, adapt)
     board.winners, board.may_tune = Path(places.first_kernels, "winners"), False
+    board.scratch = None if plan.is_undisturbed else Path(places.graphs, "stored")
+    board.stores = Stores(Path(places.first_kernels, "stored.jsonl"), is_probe=not plan.is_undisturbed)
     emit(Hooked(str(torch.__version__)))
     with ExitStack() as stack:
         try:
@@ -74,6 +83,8 @@ def in_force(
                 stack.enter_context(essential(board))
         except UnavailableError as error:
             emit(Void(f"torchblame cannot steer this torch: {error}"))
+        stack.enter_context(other_front_ends(board))
+        stack.enter_context(board.stores.hiding())
         tuning = [winners.recording(winners.Winners(board.winners))] if plan.is_undisturbed else []
         for observer in (unbacked.noting_lines(), outputs.hook(board), discovery.hook(board), *tuning):
             try:
@@ -85,10 +96,18 @@ def in_force(
         yield board
 
 
+def deciding(board: Switchboard) -> Patch:
+    return _as_far_as_they_fit(DECISION_HOOKS, board)
+
+
+def other_front_ends(board: Switchboard) -> Patch:
+    return _as_far_as_they_fit(_FRONT_ENDS, board)
+
+
 @contextmanager
-def deciding(board: Switchboard) -> Iterator[None]:
+def _as_far_as_they_fit(hooks: Mapping[str, Callable[[Switchboard], Patch]], board: Switchboard) -> Iterator[None]:
     with ExitStack() as stack:
-        for name, hook in DECISION_HOOKS.items():
+        for name, hook in hooks.items():
             try:
                 stack.enter_context(hook(board))
             except UnavailableError as error:

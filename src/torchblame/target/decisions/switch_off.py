@@ -9,16 +9,17 @@ from contextlib import ExitStack
 
 import torch
 
-from torchblame.model.decisions.decision import graph_in, lasting_id
-from torchblame.model.decisions.kinds import Kind
+from torchblame.model.decisions.decision import graph_in, kind_of, lasting_id
+from torchblame.model.decisions.kinds import Kind, Stage
 from torchblame.model.decisions.plan import Plan
 from torchblame.model.errors import WorkaroundWarning
 from torchblame.model.protocol.events import Event, Met, Refused, Unavailable
 from torchblame.target.decisions import settings
 from torchblame.target.decisions.dynamo import graphs
-from torchblame.target.decisions.hooks import deciding
+from torchblame.target.decisions.hooks import deciding, other_front_ends
 from torchblame.target.decisions.switchboard import Switchboard
-from torchblame.target.frontends import torch_compile
+from torchblame.target.frontends import doors, torch_compile
+from torchblame.target.frontends.handed import is_split
 from torchblame.target.patching import UnavailableError, resolve
 
 _ENTRY_POINTS = (*torch_compile.ENTRY_POINTS, "torch._dynamo.convert_frame:_compile")
@@ -53,10 +54,12 @@ def switch_off(ids: Sequence[str], verified_with: str | None) -> None:
     @functools.cache
     def install() -> None:
         board = Switchboard(plan, listen)
-        for hook in (settings.hook, torch_compile.hook, graphs.hook, deciding):
+        board.follows_programs = is_split(board) or any(kind_of(id).row.stage is Stage.EXPORT for id in plan.off)
+        for hook in (settings.hook, torch_compile.hook, graphs.hook, other_front_ends, deciding):
             _for_life.enter_context(hook(board))
         atexit.register(warn_of_unmatched)
 
+    doors.open_all(_for_life, install)
     try:
         for entry_point in _ENTRY_POINTS:
             _for_life.enter_context(torch_compile.before_first_call(entry_point, install))

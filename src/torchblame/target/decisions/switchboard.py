@@ -11,6 +11,7 @@ from torchblame.model.decisions.decision import Decision, choice_id, decision_id
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Plan
 from torchblame.model.protocol.events import CompileError, Compiling, Event, Met, Refused, Withdrawn
+from torchblame.target.decisions.stores import Stores
 from torchblame.target.failures import describe, is_control_flow, shortages
 from torchblame.target.origins import Graph, ops_of
 from torchblame.target.patching import Patch, assigned, resolve
@@ -20,9 +21,21 @@ Adapt = Callable[[Backend, Graph], Backend]
 """Is given a graph and its backend, and returns the backend to use."""
 
 
-def inside_higher_order_op() -> bool:
-    """Whether torch.cond or flex_attention is tracing its arguments, which it does in an eager program too."""
-    return bool(getattr(resolve("torch._higher_order_ops.utils"), "_in_hop_compile", bool)())
+class _Borrowing(threading.local):
+    now = False
+
+
+_borrowing = _Borrowing()
+
+
+def borrowing_dynamo() -> Patch:
+    """Marks a block in which Dynamo only traces for another front end."""
+    return assigned(_borrowing, now=True)
+
+
+def is_dynamo_borrowed() -> bool:
+    """Whether it traces for another front end, or for torch.cond or flex_attention, as in an eager program too."""
+    return _borrowing.now or bool(getattr(resolve("torch._higher_order_ops.utils"), "_in_hop_compile", bool)())
 
 
 class _Position(threading.local):
@@ -38,13 +51,19 @@ class Switchboard:
         self.emit = emit
         self._off, self._on = frozenset(plan.off), frozenset(plan.on)
         self._touched = {*plan.closed, *map(kind_of, plan.off)}
-        self._reported: dict[str, Decision | None] = {}
+        self._reported: dict[str, Decision] = {}
+        self._refused: set[str] = set()
         self.names: Counter[str] = Counter()
         self._position = _Position()
         self.winners: Path | None = None
         """In a probe, the folder of the launch configurations that won in the first run."""
         self.may_tune = True
         """Whether a kernel that has no such winner is timed. A probe leaves nothing to chance."""
+        self.scratch: Path | None = None
+        """In a probe that compiles otherwise than the job would, a folder for what must not be stored for good."""
+        self.stores = Stores()
+        self.follows_programs = True
+        """Whether exported programs are followed through files and into their calls. That keeps their modules alive."""
 
     @property
     def graph(self) -> Graph | None:
@@ -53,8 +72,8 @@ class Switchboard:
 
     @property
     def steering(self) -> bool:
-        """Whether the plan applies now. It does not while a higher-order op traces its arguments."""
-        return not inside_higher_order_op()
+        """Whether the plan applies now. It does not while Dynamo is borrowed."""
+        return not is_dynamo_borrowed()
 
     @property
     def direction(self) -> str | None:
@@ -117,8 +136,8 @@ class Switchboard:
         if not refused and (kind not in self.plan.closed or not self._on.isdisjoint(ids)):
             return True
         for i in refused or ids[:1]:
-            if i not in self._reported:
-                self._reported[i] = None
+            if i not in self._refused:
+                self._refused.add(i)
                 self.emit(Refused(i))
         return False
 
@@ -132,7 +151,7 @@ class Switchboard:
         self.emit(Withdrawn(decision.id))
 
     def has_met(self, id: str) -> bool:
-        return self._reported.get(id) is not None
+        return id in self._reported
 
     def leaves_on(self, decision: Decision, *other_ids: str) -> bool:
         by_whole_name = decision_id(decision.kind, "*", decision.name)  # A stored workaround may have this form.

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchblame.target.decisions.switchboard import inside_higher_order_op
+from torchblame.target.decisions.switchboard import is_dynamo_borrowed
 from torchblame.target.patching import Patch, resolve, wrapped
 
 Wrap = Callable[[Any, Callable[..., Any], str], Callable[..., Any]]
@@ -20,7 +20,7 @@ def wrapping(wrap: Wrap) -> Patch:
     compiling, busy = resolve("torch._dynamo.eval_frame:OptimizeContext"), threading.local()
 
     def apply(original: Callable[..., Any], context: Any, target: Any) -> Any:
-        is_torchs = isinstance(target, (type, torch.fx.GraphModule)) or inside_higher_order_op()
+        is_torchs = isinstance(target, (type, torch.fx.GraphModule)) or is_dynamo_borrowed()
         if not isinstance(context, compiling) or is_torchs or getattr(busy, "now", False):
             return original(context, target)
         busy.now = True  # For a module, torch comes back here with one of its methods.
@@ -42,7 +42,7 @@ def wrapping_functions(wrap: Wrap) -> Patch:
 
     def apply(original: Callable[..., Any], context: Any, target: Any) -> Any:
         compiled = original(context, target)
-        is_theirs = isinstance(context, compiling) and not (context.export or inside_higher_order_op())
+        is_theirs = isinstance(context, compiling) and not (context.export or is_dynamo_borrowed())
         if not (is_theirs and isinstance(compiled, FunctionType)):
             return compiled
         named = called_by(compiled._torchdynamo_orig_callable)  # type: ignore[attr-defined]

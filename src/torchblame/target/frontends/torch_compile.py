@@ -1,5 +1,6 @@
 """The call of torch.compile itself, and Dynamo's work on each frame."""
 
+import functools
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from torchblame.model.decisions.plan import Rung
 from torchblame.model.protocol.events import RECOMPILE_LIMIT, FellBack
 from torchblame.model.source import PACKAGE
 from torchblame.target.decisions.switchboard import Switchboard
+from torchblame.target.frontends.doors import Door
 from torchblame.target.patching import Patch, patches, replaced, resolve, wrapped
 
 _OPTIMIZE = "torch._dynamo.eval_frame:_optimize"
@@ -53,7 +55,7 @@ def hook(board: Switchboard) -> Iterator[Patch]:
     def optimize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # torch's ready-made off switches also stop the tracing that torch.cond and flex_attention depend on.
         if board.plan.rung is Rung.NONE and board.steering:
-            return _uncompiled
+            return _ahead_of_time if kwargs.get("nopython") and _can_aot_compile() else _uncompiled
         if board.steering and any(map(board.touches, kinds_with(Trait.BREAKS_GRAPHS))):
             kwargs["nopython"] = False  # These switches work by breaking the graph.
         return original(*args, **kwargs)
@@ -90,3 +92,22 @@ def _uncompiled(target: Any) -> Any:
     if isinstance(target, resolve("torch.nn:Module")):
         return resolve("torch.compiler:disable")(target)
     return target
+
+
+def _can_aot_compile() -> bool:
+    return bool(getattr(resolve("torch._dynamo.config"), "enable_aot_compile", False))
+
+
+def _ahead_of_time(target: Any) -> Any:
+    """Stands in for torch.compile where the script may go on to call `aot_compile`."""
+    made = _uncompiled(target)
+    if made is not target:
+        vars(made)["_aot_compile"] = lambda inputs: None
+        return made
+
+    @functools.wraps(target)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return target(*args, **kwargs)
+
+    vars(function)["aot_compile"] = lambda inputs: resolve(Door.AOT_COMPILE.value)(target, inputs, None, None)
+    return function

@@ -2,19 +2,21 @@
 
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from types import CodeType
 from typing import Any
 
 import torch
 
 from torchblame.model.decisions.plan import Plan
-from torchblame.model.source import live_frames, pick_sources
+from torchblame.model.source import Source, live_frames, pick_sources
 from torchblame.model.trace import Interruption, OpKind, Trace
 from torchblame.target.decisions.dynamo import graphs
 from torchblame.target.decisions.dynamo.naming import definition, function_name
 from torchblame.target.decisions.dynamo.traits import readable, source_name
 from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.failures import is_control_flow
+from torchblame.target.origins import Graph
 from torchblame.target.patching import wrapped
 from torchblame.target.trace import fx
 from torchblame.target.trace.recorder import Hooks, RecordedGraph, Recorder
@@ -35,7 +37,7 @@ def hooks(recorder: Recorder) -> Hooks:
         with recorder.within(subject):
             if subject:
                 with recorder.guard("Dynamo's graph"):
-                    _record_graph(recorder, subject, output, gm)
+                    _record_graph(recorder, subject, graphs.backend_name(output), definition(output.root_tx.f_code), gm)
             return compile_it()
 
     def call_user_compiler(original: Callable[..., Any], output: Any, gm: Any, *args: Any, **kwargs: Any) -> Any:
@@ -45,6 +47,13 @@ def hooks(recorder: Recorder) -> Hooks:
         """Records a DDP bucket as a graph of its own, since DDP names the nodes of each anew."""
         output = recorder.subject.output() if recorder.subject else None
         return recorded(output, gm, lambda: original(splitter, gm, *args, **kwargs))
+
+    def working_on(original: Callable[..., Any], graph: Graph, gm: Any, work: Callable[[], Any]) -> Any:
+        subject = RecordedGraph(replace(graph, anchors={}, op_sources=dict(graph.op_sources)), output=lambda: None)
+        with recorder.within(subject):
+            with recorder.guard("the graph"):
+                _record_graph(recorder, subject, graph.front_end.value, graph.definition, gm)
+            return original(graph, gm, work)
 
     def record_break(code: CodeType, reason: str, error: Any) -> None:
         with recorder.guard("a graph break"):
@@ -78,16 +87,16 @@ def hooks(recorder: Recorder) -> Hooks:
     compiler = "torch._dynamo.output_graph:OutputGraph._call_user_compiler"
     logger = "torch._dynamo.symbolic_convert:InstructionTranslatorBase.log_graph_break"
     yield "graphs", wrapped(compiler, call_user_compiler, takes=("self", "gm"))
+    yield "the graphs of other front ends", wrapped("torchblame.target.frontends.handed:working_on", working_on)
     yield "DDP's buckets", wrapped("torch._dynamo.backends.distributed:SubmodCompiler.compile_submod", compile_bucket)
     yield "graph breaks", wrapped(logger, log_graph_break, takes=("self", "code_options", "reason", "exc"))
     yield "skipped frames", wrapped(f"{_CONVERT}:_compile", compile_frame, takes=("code",))
     yield "recompiles", wrapped(f"{_CONVERT}:get_and_maybe_log_recompilation_reasons", recompile_reasons)
 
 
-def _record_graph(recorder: Recorder, subject: RecordedGraph, output: Any, gm: Any) -> None:
+def _record_graph(recorder: Recorder, subject: RecordedGraph, backend: str, where: tuple[Source, ...], gm: Any) -> None:
     graph = subject.origins
-    backend = graphs.backend_name(output)
-    recorder.of_graph(function=graph.name, source=definition(output.root_tx.f_code), backend=backend)
+    recorder.of_graph(function=graph.name, source=where, backend=backend)
     for node in gm.graph.nodes:
         if node.name in graph.op_sources:
             graph.op_sources[node.name] = fx.with_torchs_line(node, graph.op_sources[node.name])

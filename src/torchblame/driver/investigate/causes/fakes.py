@@ -38,7 +38,11 @@ def lying_fake(experiments: Experiments, run: FailingRun) -> Cause | None:
 def wants_survey(experiments: Experiments) -> bool:
     scope = experiments.scope
     is_wanted = scope.includes(Kind.FAKE_KERNEL) or scope.includes(Kind.TRITON_KERNEL)
-    return is_wanted and scope.stage in (None, Stage.FAKE_TENSOR) and not experiments.only_traces
+    return (
+        is_wanted
+        and scope.stage in (None, Stage.FAKE_TENSOR)
+        and not (experiments.only_traces or experiments.exports_again)
+    )
 
 
 def survey(experiments: Experiments) -> list[Outcome]:

@@ -9,6 +9,7 @@ from torchblame.driver.investigate.findings import Findings
 from torchblame.driver.investigate.verdicts import entry_sentence
 from torchblame.model.decisions.kinds import Kind, Stage
 from torchblame.model.decisions.plan import Rung
+from torchblame.model.front_ends import NO_BACKEND
 from torchblame.model.protocol.outcome import Outcome
 
 
@@ -77,9 +78,16 @@ def _descend(experiments: Experiments, top: FailingRun) -> tuple[list[FailingRun
 
 def stage_of(run: FailingRun) -> Stage | None:
     """Returns the last stage that the run goes through, or None for a custom backend, which is no stage of torch's."""
+    is_exported = run.decisions(Kind.EXPORT) and not run.decisions(Kind.FUNCTION)
+    if is_exported and (run.plan.rung is Rung.DYNAMO or not _has_backend(run.outcome)):
+        return Stage.EXPORT
     if run.plan.rung is Rung.FULL:
         return None if has_custom_backend(run.outcome) else Stage.INDUCTOR
     return Stage(run.plan.rung.value)  # A lower rung is named after its last stage.
+
+
+def _has_backend(outcome: Outcome) -> bool:
+    return bool(set(outcome.backends) - {NO_BACKEND})
 
 
 def has_custom_backend(outcome: Outcome) -> bool:
@@ -92,7 +100,7 @@ def uses_inductor(outcome: Outcome) -> bool:
 
 def _rungs_below(outcome: Outcome) -> list[Rung]:
     """Returns the rungs that the script's own backend goes through, highest first."""
-    if outcome.failure and outcome.failure.compiling and not outcome.backends:
+    if not _has_backend(outcome) and (outcome.backends or (outcome.failure and outcome.failure.compiling)):
         return [Rung.DYNAMO]
     if not has_custom_backend(outcome) or uses_inductor(outcome):
         return [Rung.DECOMPOSITION, Rung.AOT_AUTOGRAD, Rung.DYNAMO]

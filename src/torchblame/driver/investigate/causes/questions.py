@@ -5,6 +5,7 @@ from torchblame.driver.investigate.causes import (
     autograd,
     caches,
     dynamo,
+    exports,
     fakes,
     forms,
     graphs,
@@ -20,6 +21,12 @@ from torchblame.driver.investigate.explanation import Cause
 from torchblame.driver.investigate.loop import Question
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Rung
+
+IN_EXPORT: tuple[Question[Cause], ...] = (
+    Question(exports.kept_assertion, Kind.ASSERTION),
+    Question(exports.guilty_decomposition, Kind.DECOMPOSITION),
+    Question(exports.guilty_step),
+)
 
 IN_DYNAMO: tuple[Question[Cause], ...] = (
     Question(limits.named_by_the_error, Kind.LIMIT),
@@ -56,7 +63,7 @@ IN_BACKEND: tuple[Question[Cause], ...] = (
 )
 
 BY_STAGE: tuple[Question[Cause], ...] = (
-    Question(ladder.failing_at(Rung.DYNAMO), then=IN_DYNAMO),
+    Question(ladder.failing_at(Rung.DYNAMO), then=(*IN_EXPORT, *IN_DYNAMO)),
     Question(ladder.failing_at(Rung.AOT_AUTOGRAD), then=IN_BACKEND),
     Question(ladder.failing_at(Rung.DECOMPOSITION), then=IN_BACKEND),
     Question(ladder.failing_at(Rung.FULL), then=IN_BACKEND),
@@ -64,6 +71,8 @@ BY_STAGE: tuple[Question[Cause], ...] = (
 
 CAUSES: tuple[Question[Cause], ...] = (
     Question(caches.needing_caches, then=(Question(caches.guilty_cache, Kind.CACHE),), settles=True),
+    Question(exports.refused_export, Kind.EXPORT),
+    Question(exports.broken_assumption),
     Question(fakes.lying_fake),
     Question(
         autograd.needing_compiled_autograd,

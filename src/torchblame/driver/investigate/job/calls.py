@@ -75,6 +75,7 @@ def _reproduce(call: OneCall) -> FailingRun:
     experiments, plan = call.experiments, call.plan
     experiments.progress.question(f"Does {call.replay.call} fail in the same way when it is made again?")
     tapped = plan.watching(Watch.KERNELS) if call.failure.ending is Ending.WRONG else device.placing(plan, call.failure)
+    tapped = plan if experiments.exports_again else tapped
     if call.is_small and not experiments.only_traces:
         experiments.run_ahead(tapped, [_lower(call), *(SURVEY if wants_survey(experiments) else ())])
     outcome = experiments.run([tapped])[0]
@@ -121,12 +122,19 @@ def _require_sound(call: OneCall) -> None:
     """Raises if the graph passes on no rung, since the replay or the program may then be at fault."""
     experiments = call.experiments
     if experiments.only_traces or experiments.run([_lower(call)])[0].passed:
+        if experiments.exports_again:
+            experiments.record_rung(Rung.NONE, experiments.run([_lower(call)])[0])
         return
+    if experiments.exports_again:
+        plain = experiments.run([_lower(call)])[0]
+        raise InconclusiveError(f"{call} fails with the original module too ({plain.void or plain.failure})")
     if not (traced := experiments.run([call.plan.at(Rung.DYNAMO)])[0]).passed:
         raise InconclusiveError(f"{call} fails with no backend too ({traced.void or traced.failure})")
 
 
 def _lower(call: OneCall) -> Plan:
+    if call.experiments.exports_again:
+        return call.plan.at(Rung.NONE)
     return call.plan.at(Rung.DECOMPOSITION if call.is_small else Rung.DYNAMO)
 
 

@@ -143,7 +143,8 @@ class _CuredJob:
         assert outcome.held is not None
         experiments, scope, causes = self._experiments, self._experiments.scope, list(self.found.causes)
         off = self.found.with_each(Cause.with_namesakes).ids if scope.go_on else self.found.ids
-        part = HeldPart.GRAPH if outcome.held.has_graph else HeldPart.FRAME
+        whole = HeldPart.EXPORT if outcome.held.has_export else HeldPart.FRAME
+        part = HeldPart.GRAPH if outcome.held.has_graph else whole
         call = held.as_call(experiments, outcome.held, part, off)
         aside = experiments.aside(Findings(outcome), replace(scope, confirm=False))
         try:

@@ -1,4 +1,4 @@
-"""The search in the job that is held at its failing call: on the graph, or on the frame if Dynamo itself raised."""
+"""The search in the job that is held at its failing call: on the graph, or else on the frame or the exported module."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -46,9 +46,11 @@ def search(experiments: Experiments, outcome: Outcome, off: tuple[str, ...] = ()
         try:
             return _in_graph(experiments, outcome, held, off)
         except InconclusiveError as stop:
-            if isinstance(stop, OtherStageError) or not held.has_frame:
+            if isinstance(stop, OtherStageError) or not (held.has_frame or held.has_export):
                 raise
             experiments.forget_the_call(stop)
+    if held.has_export:
+        return calls.search(as_call(experiments, held, HeldPart.EXPORT, off), in_fresh=True)
     return _in_frame(experiments, outcome, held, off)
 
 

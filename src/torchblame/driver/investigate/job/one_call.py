@@ -53,7 +53,8 @@ def _in_held_call(experiments: Experiments, first: Outcome) -> Conclusion:
             found = held.search(experiments, first)
             if isinstance(found, Diagnosis):
                 return found
-            return in_the_job(experiments, first, replace(found, capture=capture))
+            is_of_export = found.on_the_call is not None and found.on_the_call.exports_again
+            return in_the_job(experiments, first, found if is_of_export else replace(found, capture=capture))
         except NotHeldError:
             if first.capture or (again := experiments.hold_anew(COMPARED)).held is None:
                 raise

@@ -8,6 +8,7 @@ from torchblame.driver.investigate.experiments import Experiments, InconclusiveE
 from torchblame.driver.investigate.explanation import Cause
 from torchblame.driver.investigate.failing_run import FailingRun
 from torchblame.driver.investigate.findings import Findings
+from torchblame.driver.investigate.job.elsewhere import why_unexamined
 from torchblame.driver.search.answer import Answer
 from torchblame.model.decisions.decision import Decision
 from torchblame.model.decisions.kinds import Kind, Stage
@@ -63,6 +64,13 @@ def own_fault(experiments: Experiments, run: FailingRun) -> Diagnosis | None:
     if plain.failure.ending is Ending.TIMEOUT:
         raise InconclusiveError(
             f"even without the compiler the script has {plain.failure}", "Run again with a larger --timeout."
+        )
+    if unexamined := why_unexamined(plain, f"fails ({plain.failure})"):
+        raise unexamined
+    if first.front_ends and not plain.failure.same_as(failure):
+        raise InconclusiveError(
+            f"without {first.front_ends[-1].value} the script fails in another way ({plain.failure})",
+            "It may need the real compiled object there, as when it looks at its graph. Leave that part out.",
         )
     if not plain.failure.same_as(failure):
         # Only if a compiled start still fails as the first did is this the script's doing, and not the rerun's.

@@ -6,12 +6,14 @@ from torchblame.driver.investigate import proof, verdicts
 from torchblame.driver.investigate.causes import settings
 from torchblame.driver.investigate.experiments import Experiments, InconclusiveError
 from torchblame.driver.investigate.failing_run import FailingRun
+from torchblame.driver.investigate.job.elsewhere import loaded_text, why_unexamined
 from torchblame.driver.search.answer import Answer
 from torchblame.model.checks.comparison import Tally
 from torchblame.model.decisions.plan import Plan, Rung, Watch
 from torchblame.model.decisions.settings import statements
 from torchblame.model.diagnosis import Diagnosis
 from torchblame.model.failure import Ending
+from torchblame.model.front_ends import FrontEnd
 from torchblame.model.protocol.outcome import Outcome
 
 
@@ -30,7 +32,10 @@ def without_failure(experiments: Experiments, first: Outcome) -> Diagnosis:
             f"the script passes, but {tally.first_undecided}",
             "If a difference of that size does no harm, allow it with --rtol or --atol.",
         )
-    return verdicts.healthy(tally, whole_callable=experiments.scope.whole_callable)
+    diagnosis = verdicts.healthy(tally, whole_callable=experiments.scope.whole_callable)
+    if first.front_ends and FrontEnd.AOT_COMPILE not in first.front_ends and not tally.originals:
+        diagnosis = structs.replace(diagnosis, notes=())  # They are about Dynamo.
+    return structs.replace(diagnosis, summary=diagnosis.summary + (f"; {loaded_text(first)}" if first.loaded else ""))
 
 
 def nothing_to_chase(experiments: Experiments, first: Outcome) -> InconclusiveError:
@@ -38,6 +43,8 @@ def nothing_to_chase(experiments: Experiments, first: Outcome) -> InconclusiveEr
         last_words = [f"Its output ends with: {line}" for line in first.output.strip().splitlines()[-1:]]
         return InconclusiveError(f"the first run proved nothing: {first.void}", *last_words)
     if not first.backends:
+        if unexamined := why_unexamined(first, "passes"):
+            return unexamined
         did = (
             "calls torch.compile, but no graph was ever compiled"
             if first.called_compile

@@ -18,11 +18,11 @@ from msgspec.structs import replace
 
 from torchblame.driver.report.html.explorer import packed
 from torchblame.driver.report.html.focus import guilty_passes
-from torchblame.driver.report.html.listings import listings_of, tokenised
+from torchblame.driver.report.html.listings import listings_of, tokenised, tokenised_diff
 from torchblame.driver.report.html.plot import plot_of
 from torchblame.driver.report.html.proof import RecordedProbe, decisions_in, of_the_search, plan_words, probe_rows
 from torchblame.driver.report.html.times import times_of
-from torchblame.driver.report.text import MOST_LINES, RUNGS, counted, phrase_of, rows
+from torchblame.driver.report.text import MOST_LINES, counted, ladder_of, phrase_of, rows
 from torchblame.driver.report.tracetext import file_name, tallied, trace_summary
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.diagnosis import Culprit, Diagnosis
@@ -89,6 +89,7 @@ def _rendered(trace: Trace | None, culprits: Sequence[Culprit], **facts: Any) ->
         lstrip_blocks=True,
     )
     environment.filters |= {"place": _place, "tallied": tallied, "python": lambda code: tokenised(code.rstrip("\n"))}
+    environment.filters["diff"] = tokenised_diff
     text = environment.get_template("report.html").render(
         trace=trace,
         data=explorable and packed(explorable, culprits),
@@ -118,7 +119,7 @@ def _of_findings(findings: PageFacts, trace: Trace | None) -> dict[str, Any]:
         "facts": [row for row in facts if row[0] not in (*_PROOF_ROWS, *_OTHER_ROWS)],
         "captions": dict(_captions(diagnosis)),
         "reruns": [row for row in facts if row[0] in _PROOF_ROWS],
-        "ladder": [(RUNGS[step.rung], step) for step in diagnosis.ladder],
+        "ladder": ladder_of(diagnosis),
         "probes": probe_rows(of_the_search(findings.probes), diagnosis),
         "plot": plot_of([kernel for kernel in diagnosis.kernels if not kernel.faulted]),
         "plan": plan_words(trace.plan, decisions_in(findings.probes)) if trace and trace.plan else None,

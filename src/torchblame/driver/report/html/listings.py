@@ -15,6 +15,7 @@ from torchblame.model.source import Source
 
 SMALLEST_GAP = 4
 _STYLES = ((Comment, "c"), (Keyword, "k"), (String, "s"), (Number, "n"), (Name.Function, "f"), (Name.Class, "f"))
+_CHANGES = {"+": "added", "-": "removed", "@": "c"}
 
 Tokens = list[tuple[str, str]]
 """The style and the text of each piece of one line."""
@@ -40,6 +41,10 @@ def tokenised(code: str) -> list[Tokens]:
             elif piece:
                 lines[-1].append((style, piece))
     return lines
+
+
+def tokenised_diff(diff: str) -> list[Tokens]:
+    return [[(_CHANGES.get(line[:1], ""), line)] for line in diff.splitlines()]
 
 
 def listings_of(sources: Iterable[Source], context: int) -> list[SourceListing]:

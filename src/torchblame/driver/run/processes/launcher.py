@@ -3,12 +3,13 @@
 import hashlib
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from torchblame.driver.run.processes.reaper import reaping
 from torchblame.driver.run.processes.running import Listener, Running
 from torchblame.driver.run.processes.standby import Gate, Standby
 from torchblame.driver.run.processes.stdin import RepeatedStdin
-from torchblame.driver.run.processes.supervision import Child, Limit, spawn
+from torchblame.driver.run.processes.supervision import Child, Exit, Limit, Supervision, spawn
 from torchblame.driver.run.processes.warm import WarmParent
 from torchblame.model.checks.comparison import Checking
 from torchblame.model.checks.options import CheckOptions
@@ -38,7 +39,14 @@ from torchblame.model.protocol.mail import Probe
 from torchblame.model.protocol.outcome import Outcome
 from torchblame.model.protocol.places import Places
 from torchblame.model.protocol.probing import Request, StoppedError, Variant
-from torchblame.model.protocol.spec import EVENTS, ProbeSpec, environment_for, places_for, users_cache
+from torchblame.model.protocol.spec import (
+    EVENTS,
+    ProbeSpec,
+    environment_for,
+    places_for,
+    plain_environment,
+    users_cache,
+)
 from torchblame.model.workload import Form, Workload
 
 
@@ -171,6 +179,21 @@ class Launcher:
         more["deadline"] = time.time() + min(max(limit - 2, 0.8 * limit), threading.TIMEOUT_MAX)
         more["hold"] = str(self.scratch) if hold else None
         return self._run(request, lambda _: limit, self.cancelled, variables, listener, **more)
+
+    def run_unwatched(self, argv: Sequence[str], name: str, variables: Mapping[str, str], limit: float) -> Exit:
+        """Runs a command with no agent in it. It works, and keeps its compile caches, in the named scratch folder."""
+        (folder := self.scratch / name).mkdir(exist_ok=True)
+        environment = plain_environment(places_for(Plan(), folder, folder)) | self._mark
+        environment |= {"TRITON_CACHE_DIR": str(folder / "triton"), **variables}
+        with ExitStack() as stack:
+            reading, writing = os.pipe()
+            stack.callback(os.close, reading)
+            with open(writing, "wb"):
+                child = spawn(argv, environment, str(folder), subprocess.DEVNULL, writing)
+            supervision = stack.enter_context(closing(Supervision(child, reading, lambda _: None, measure=False)))
+            end = supervision.wait(lambda _: limit, self.cancelled, lambda: False)
+        assert end is not None
+        return end
 
     def probe_held(self, request: Request, subject: HeldProbe, limit: float, *, fork: bool = False) -> Outcome:
         job = next((job for job in self.held if job.holds(subject.id)), None)

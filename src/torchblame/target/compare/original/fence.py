@@ -22,7 +22,7 @@ from torchblame.target.compare.original.variables import Variables
 from torchblame.target.patching import assigned
 
 T = TypeVar("T")
-_ASKS = ("is_compiling", "is_dynamo_compiling")
+_ASKS = ("is_compiling", "is_dynamo_compiling", "is_exporting")
 
 
 class UnrehearsableError(Exception):

@@ -31,6 +31,8 @@ class _TracingState(threading.local):
     """Whether AOTAutograd is tracing. The pattern matcher traces with the same table, and makes no decisions."""
     graph: Any = None
     enclosing: tuple[tuple[Any, Decision], ...] = ()
+    left_whole: Any = None
+    """The op whose C++ kernel is running in place of its Python one."""
 
 
 @contextmanager
@@ -72,9 +74,14 @@ def hook(board: Switchboard) -> Iterator[None]:
         # Fake tensors run these kernels too, only to work out shapes.
         if board.graph is None or not any(isinstance(x, FunctionalTensor) for x in tree_leaves((args, kwargs))):
             return kernel(*args, **kwargs)
-        return apply(
-            op, lambda: kernel(*args, **kwargs), lambda: op._op_dk(key, *args, **kwargs), is_python_kernel=True
-        )
+        if tracing.left_whole is op:  # Export asks again, below autograd.
+            return NotImplemented
+
+        def leave() -> Any:
+            with assigned(tracing, left_whole=op):
+                return op._op_dk(key, *args, **kwargs)
+
+        return apply(op, lambda: kernel(*args, **kwargs), leave, is_python_kernel=True)
 
     def make_fallback(original: Callable[..., Any], op: Any, *args: Any, **kwargs: Any) -> Any:
         # Inductor refuses to fall back for an op that it expected never to see.

@@ -14,6 +14,7 @@ import torch
 from torchblame.model.decisions.decision import Decision, decision_id
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Rung, Watch
+from torchblame.model.front_ends import FrontEnd
 from torchblame.model.protocol.events import GraphSeen
 from torchblame.model.source import Owner, live_frames, owner, pick_sources
 from torchblame.target.capture import disguise
@@ -61,9 +62,20 @@ class _Planned:
 
 
 def compile_as_planned(
-    board: Switchboard, graph: Graph, gm: Any, example_inputs: list[Any], fakes: list[Any] | None = None
+    board: Switchboard,
+    graph: Graph,
+    gm: Any,
+    example_inputs: list[Any],
+    fakes: list[Any] | None = None,
+    *,
+    own: Backend | None = None,
+    is_checked: bool = True,
 ) -> Any:
-    """Sends the graph to the backend of the plan's rung. If there are `fakes`, that gets them as its inputs."""
+    """Sends the graph to the backend of the plan's rung. If there are `fakes`, that gets them as its inputs.
+
+    `own` takes the place of the graph's backend on the top rung.
+    """
+    adapt = board.adapt if is_checked else lambda backend, graph: backend
     (theirs, kwargs), rung = graph.backend, board.plan.rung
     name, options, function = _describe(theirs)
     places = {x.device for x in example_inputs if isinstance(x, torch.Tensor)}
@@ -76,9 +88,9 @@ def compile_as_planned(
         # A run is no cure unless it is seen to get as far as the wrong call, so calls must still be counted.
         eager = backend_for(Rung.DYNAMO, {})
         counts = Watch.EAGER in board.plan.watch or board.plan.until
-        return (board.adapt(eager, graph) if counts else eager)(gm, example_inputs)
-    chosen = functools.partial(theirs, **kwargs) if rung is Rung.FULL else backend_for(rung, options)
-    if rung is not Rung.DYNAMO:
+        return (adapt(eager, graph) if counts else eager)(gm, example_inputs)
+    chosen = (own or functools.partial(theirs, **kwargs)) if rung is Rung.FULL else backend_for(rung, options)
+    if rung is not Rung.DYNAMO and graph.front_end is FrontEnd.COMPILE:
         chosen = tangents.watching(board, graph, outputs.splitting(board, graph, chosen))
 
     def planned(gm: Any, example_inputs: list[Any]) -> Any:
@@ -87,7 +99,7 @@ def compile_as_planned(
 
     graph.unusual_inputs = unusual_inputs(gm, example_inputs)
     graph.keywords = _keywords(theirs, name, options, function)
-    return board.adapt(planned, graph)(gm, example_inputs)
+    return adapt(planned, graph)(gm, example_inputs)
 
 
 def backend_name(output: Any) -> str:

@@ -16,6 +16,7 @@ from torchblame.debug_log import swallowing
 from torchblame.model.checks.comparison import Difference, DifferenceKind
 from torchblame.model.decisions.plan import FatalCall, Rung
 from torchblame.model.failure import Ending, Failure
+from torchblame.model.front_ends import FrontEnd
 from torchblame.model.protocol.events import Faulted, Holding, Noticed, Raised, WentOn
 from torchblame.model.protocol.held import HeldCall, HeldPart
 from torchblame.model.protocol.mail import Mailbox, Probe
@@ -31,8 +32,10 @@ from torchblame.target.compare.subject import leaves_of
 from torchblame.target.decisions.dynamo.naming import function_name
 from torchblame.target.decisions.switchboard import Backend, Switchboard
 from torchblame.target.failures import describe, is_ours, shortages
+from torchblame.target.frontends.export import attempts
 from torchblame.target.hosts.held import raising, serving
 from torchblame.target.hosts.held.catching import Fate, fate_of
+from torchblame.target.hosts.held.exporting import probe_export
 from torchblame.target.hosts.held.probing import HeldGraph, probe_graph, run_frame, trace_frame, try_backward
 from torchblame.target.hosts.held.raising import FailedFrame
 from torchblame.target.hosts.held.recompiling import KeptGraph
@@ -108,13 +111,24 @@ class Holder:
                     self._slots[graph.id] = slot
             return lambda *args: self._call(slot, args)
 
-        return compile_graph
+        def compile_without_a_frame(gm: Any, example_inputs: list[Any]) -> Any:
+            try:
+                return compile_graph(gm, example_inputs)
+            except Exception as error:
+                raised, self._backend_error = self._backend_error, None
+                self._raised(error, raised[1] if raised and raised[1].kept.mode else None, None)
+                raise
+
+        return compile_graph if graph.front_end is FrontEnd.COMPILE else compile_without_a_frame
+
+    def export_raised(self, error: Exception) -> None:
+        self._raised(error, None, None)
 
     def wrong_result(self, difference: Difference) -> bool:
         """Holds the job. Returns whether it goes on."""
         evidence = self._checker.evidence
         if evidence is None or (held := self._held_graph(evidence)) is None:
-            return False
+            return bool(attempts.under_way.attempt) and self._hold(Failure.of(difference), None, None)
         is_twins = held.kept.has_twin and difference.aspect not in (DifferenceKind.DISTRIBUTION, DifferenceKind.SLOPE)
         return self._hold(Failure.of(difference), replace(held, draws_like_eager=is_twins), None)
 
@@ -194,15 +208,20 @@ class Holder:
             self._emit(event)
         needs_history = raising.is_captured_backward() or raising.is_about_earlier_compiles(error)
         needs_history |= failure.limit is not None and not failure.compiling  # It lies in how the results are used.
-        if is_expected or needs_history or not (graph or frame):
+        if is_expected or needs_history or not (graph or frame or attempts.under_way.attempt):
             return False
         if graph:
             self._save(graph.evidence, failure)
         return self._hold(failure, graph, frame)
 
     def _hold(self, failure: Failure, graph: HeldGraph | None, frame: FailedFrame | None) -> bool:
+        attempt = attempts.under_way.attempt
+        graph = None if attempt and attempt.breaks_assumptions else graph
+
         def run(probe: Probe, emit: Emit) -> None:
-            if frame and probe.subject.part is HeldPart.FRAME and probe.spec.plan.rung is Rung.NONE:
+            if attempt and probe.subject.part is HeldPart.EXPORT:
+                probe_export(attempt, probe.spec, emit)
+            elif frame and probe.subject.part is HeldPart.FRAME and probe.spec.plan.rung is Rung.NONE:
                 self._has_run_the_frame = True
                 run_frame(frame, probe, emit)
             elif frame and probe.subject.part is HeldPart.FRAME:
@@ -244,6 +263,8 @@ class Holder:
     def _described(self, failure: Failure, graph: HeldGraph | None, frame: FailedFrame | None) -> HeldCall:
         name = function_name(frame.code) if frame else ""
         call = HeldCall(uuid.uuid4().hex[:12], name, failure, has_frame=bool(frame), can_fork=serving.can_fork())
+        if attempt := attempts.under_way.attempt:
+            call = structs.replace(call, function=attempt.recipe.name, has_export=True, can_go_on=False)
         if graph is None:
             return call
         kept, evidence = graph.kept, graph.evidence
@@ -257,6 +278,6 @@ class Holder:
             input_bytes=kept.input_bytes,
             is_symbolic=kept.is_symbolic,
             has_backward=evidence.incoming == {} and kept.has_backward,
-            can_go_on=is_redone or failure.ending is Ending.WRONG,
+            can_go_on=kept.graph.front_end is FrontEnd.COMPILE and (is_redone or failure.ending is Ending.WRONG),
             is_redone=is_redone,
         )

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torchblame.debug_log import swallowed
-from torchblame.target.decisions.switchboard import inside_higher_order_op
+from torchblame.target.decisions.switchboard import is_dynamo_borrowed
 from torchblame.target.patching import Patch, resolve, wrapped
 
 _COMPILE = "torch._dynamo.convert_frame:_compile"
@@ -86,7 +86,7 @@ def in_dynamo(is_cured: Callable[[Exception, FailedFrame], bool]) -> Patch:
             return original(*args, **kwargs)
         except Exception as error:
             frame = FailedFrame(dict(inspect.signature(original).bind(*args, **kwargs).arguments))
-            is_programs = not frame.arguments["export"] and not inside_higher_order_op()
+            is_programs = not frame.arguments["export"] and not is_dynamo_borrowed()
             if not (is_programs and frame.escapes(error) and is_cured(error, frame)):
                 raise
         return frame.compile(one_graph=False)

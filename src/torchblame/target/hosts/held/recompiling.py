@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torchblame.target.compare.reference.graphs import concrete, copy_graph, input_names
+from torchblame.target.compare.reference.graphs import concrete, copy_graph, input_names, with_made_up_tensors
 from torchblame.target.decisions.dynamo.graphs import compile_as_planned
 from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.origins import Graph
@@ -35,7 +36,16 @@ class KeptGraph:
     """Whether it was compiled a second time for the comparison, so as to draw eager's random numbers."""
 
     def note_inputs(self, example_inputs: list[Any]) -> None:
-        """Keeps fakes of the inputs. Dynamo must still be compiling, since only it knows which sizes are symbolic."""
+        """Keeps fakes of the inputs. Dynamo must still be compiling, since only it knows which sizes are symbolic.
+
+        A graph that is not Dynamo's gets static sizes.
+        """
+        if not self.graph.front_end.uses_dynamo:
+            shapes = resolve("torch.fx.experimental.symbolic_shapes:ShapeEnv")()
+            self.mode = torch._subclasses.FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
+            real = with_made_up_tensors(list(example_inputs))
+            self.examples = tree_map_only(torch.Tensor, partial(self.mode.from_tensor, static_shapes=True), real)
+            return
         self.mode = torch._guards.TracingContext.get().fake_mode
 
         def fake(tensor: Any) -> Any:
@@ -70,16 +80,19 @@ class KeptGraph:
         named = zip(input_names(self.gm), self.examples, strict=False)
         return {name: concrete(list(x.shape)) for name, x in named if isinstance(x, torch.Tensor)}
 
-    def compile(self, board: Switchboard, args: Sequence[Any], *, whole: bool = True) -> Any:
+    def compile(self, board: Switchboard, args: Sequence[Any], *, whole: bool = True, **options: Any) -> Any:
         """Compiles the graph under the board's plan, for a call with these arguments.
 
         Without `whole`, the board's adapter splits the graph and gives the backend the inputs of each part.
         """
+        if not self.graph.front_end.uses_dynamo:
+            self.note_inputs(list(args))
         if self.mode.shape_env:  # A compile that raised may have left these, and the next would take them for its own.
             self.mode.shape_env.pending_fresh_unbacked_symbols.clear()
         graph = replace(self.graph, anchors={}, traces={}, outer_node=torch._C._current_autograd_node())
         with torch._guards.tracing(torch._guards.TracingContext(self.mode)), board.within(graph), board.compiling():
-            return compile_as_planned(board, graph, copy_graph(self.gm), list(args), self.examples if whole else None)
+            fakes = self.examples if whole else None
+            return compile_as_planned(board, graph, copy_graph(self.gm), list(args), fakes, **options)
 
     @contextmanager
     def settings(self) -> Iterator[None]:

@@ -1,0 +1,1 @@
+"""Internal. Runs a fault's repro under other torches."""
