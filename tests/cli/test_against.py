@@ -88,7 +88,7 @@ def test_the_captured_call_is_run_where_there_is_no_repro(tmp_path):
     mended = environment(tmp_path / "mended", change=changed("{}"))
     (work := tmp_path / "work").mkdir()
     write(work / "job.py", SCRIPT)
-    result = torchblame("run", "--culprit-only", "--against", mended.parents[1], "job.py", cwd=work)
+    result = torchblame("run", "--culprit-only", "--no-confirm", "--against", mended.parents[1], "job.py", cwd=work)
     assert "the captured call passes there" in result.stdout
     assert diagnosis_in(work)["starts"] == 1
 

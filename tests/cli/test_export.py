@@ -181,7 +181,7 @@ def test_a_module_that_fails_by_itself_is_not_exports_fault(tmp_path):
 
 @slow
 def test_state_that_the_stand_in_shares_is_not_held_against_the_script(tmp_path):
-    ending = "served = export(net, (x,)).module()\nnet.calls = 5\ncheck(served, x)"
+    ending = "served = export(net, (x,)).module()\ntorch.testing.assert_close([net(x), net(x)][-1], served(x))"
     diagnosis, text = diagnose(tmp_path, "self.calls += 1\nx = x * self.calls", ending, "--culprit-only")
     assert diagnosis["verdict"] == "inconclusive", text
     assert "copy.deepcopy" in text

@@ -20,12 +20,8 @@ OPENING = """
     lowering.lowerings[aten.erf.default] = lowering.lowerings[aten.cos.default]
 
     class Net(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("scale", torch.ones(8))
-
         def forward(self, x):
-            x = x.sin() * self.scale
+            x = x.sin() * getattr(self, "scale", 1)
             return (x.erf(),)  # guilty
 
     net, x = Net(), torch.linspace(-1, 1, 8)
@@ -39,6 +35,7 @@ WAYS = {
             served = torch.compiler.load_compiled_function(file, f_globals=globals())
     """,
     "package": """
+        net.register_buffer("scale", torch.ones(8))
         program = torch.export.export(net, (x,))
         served = torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package(program))
     """,
@@ -119,7 +116,7 @@ def test_no_probe_writes_a_frameworks_cache_or_is_answered_from_it(tmp_path, mon
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     assert diagnose(work, FRAMEWORK, "--culprit-only", "--confirm")["replay"]["confirmed"]
-    assert len(list((tmp_path / "cache").rglob("*.main.so"))) == 2, "one kernel for each piece, from the first run"
+    assert sorted(each.name for each in (tmp_path / "cache").rglob("*") if each.is_file()) == ["submod_0", "submod_1"]
     check = textwrap.dedent(OPENING) + textwrap.dedent(FRAMEWORK) + "\nassert served(x)[0].allclose(x.sin().cos())"
     subprocess.run([sys.executable, "-c", check], cwd=work, check=True)
 

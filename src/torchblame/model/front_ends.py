@@ -24,5 +24,8 @@ class FrontEnd(str, Enum):
 
 HINT = "where"
 """Ends the id of a decision that only says where in a module an export goes wrong."""
+DRAFT = "draft"
+"""Ends the id of the switch to `draft_export`. That lists what stops an export, but is no cure: it bakes data in."""
+ORIGINAL_RAISES = "The original module raises on these inputs too."
 NO_BACKEND = "export"
 """Stands for the backend of an exported program that is called as it is."""

@@ -13,7 +13,7 @@ from torchblame.model.decisions.decision import Decision
 from torchblame.model.decisions.kinds import Kind, Stage, Trait
 from torchblame.model.decisions.plan import Rung, Watch
 from torchblame.model.failure import Ending
-from torchblame.model.front_ends import HINT
+from torchblame.model.front_ends import DRAFT, HINT
 from torchblame.model.source import distinct
 
 
@@ -37,6 +37,8 @@ def refused_export(experiments: Experiments, run: FailingRun) -> Cause | None:
         outcome = experiments.run([plan := run.plan.without([way.id]).watching(Watch.EAGER)])[0]
         for note in outcome.notes:
             experiments.note(note)
+        if way.id.endswith(f"/{DRAFT}"):
+            continue
         if run.judge(plan, outcome) is Answer.PASSES:
             return Cause((way,), Stage.EXPORT, run, (plan,), is_foretold=True, raised_in=blamed)
         if outcome.failure and outcome.failure.ending is Ending.WRONG:

@@ -15,6 +15,7 @@ from torchblame.model.decisions.kinds import Kind, Stage
 from torchblame.model.decisions.plan import AS_IT_IS, STORED_ENTRIES, UNCOMPILED, Caches, Plan, Rung, Watch
 from torchblame.model.diagnosis import Diagnosis
 from torchblame.model.failure import Ending, Failure
+from torchblame.model.front_ends import ORIGINAL_RAISES
 from torchblame.model.protocol.outcome import Outcome
 
 BASELINE = Plan()
@@ -67,7 +68,7 @@ def own_fault(experiments: Experiments, run: FailingRun) -> Diagnosis | None:
         )
     if unexamined := why_unexamined(plain, f"fails ({plain.failure})"):
         raise unexamined
-    if first.front_ends and not plain.failure.same_as(failure):
+    if first.front_ends and ORIGINAL_RAISES not in plain.notes and not plain.failure.same_as(failure):
         raise InconclusiveError(
             f"without {first.front_ends[-1].value} the script fails in another way ({plain.failure})",
             "It may need the real compiled object there, as when it looks at its graph. Leave that part out.",

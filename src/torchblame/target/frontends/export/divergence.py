@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torchblame.debug_log import swallowed
 from torchblame.model.source import Source
 from torchblame.target.compare.copies.snapshots import is_plain
 from torchblame.target.errors.details import lines_of
-from torchblame.target.frontends.export.sites import Site, definition_of, site_in
+from torchblame.target.frontends.export.sites import Divergence, Site, definition_of, site_in
 from torchblame.target.frontends.export.state import tensors_of
 from torchblame.target.origins import op_name
 
@@ -24,17 +24,6 @@ _TRAITS: dict[str, Callable[[Any], object]] = {
     "is not contiguous": lambda tensor: not tensor.is_contiguous(),
     "has a storage offset": lambda tensor: tensor.storage_offset(),
 }
-
-
-@dataclass(frozen=True)
-class Divergence:
-    ops: tuple[str, ...]
-    site: Site
-    what: str = ""
-    """What differs, if it is not the result of the expression at the site."""
-
-    def __str__(self) -> str:
-        return self.what or self.site.expression or self.ops[0]
 
 
 def first(

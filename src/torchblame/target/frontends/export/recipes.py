@@ -14,7 +14,7 @@ from torchblame.model.decisions.kinds import Kind
 from torchblame.model.front_ends import HINT
 from torchblame.model.source import Frame, Source, live_frames, pick_sources
 from torchblame.target.decisions.dynamo.naming import function_id, function_name
-from torchblame.target.frontends.export.divergence import Divergence
+from torchblame.target.frontends.export.sites import Divergence
 from torchblame.target.patching import assigned
 
 Step = Callable[[Any], Any]
@@ -105,15 +105,13 @@ def hooks_of(module: Any) -> tuple[int, ...]:
     return (*module._forward_pre_hooks, *module._forward_hooks)
 
 
-def outline_of(module: Any) -> list[object]:
-    """Returns the plain attributes of a module and those in it, such as `training`, and which modules there are."""
+def plain_attributes(module: Any) -> dict[tuple[Any, str], object]:
+    """Returns those of a module and of the modules in it, such as `training`, by their owner and name."""
     plain = (bool, int, float, str, type(None))
-    return [
-        (
-            name,
-            type(each),
-            hooks_of(each),
-            {key: repr(value) for key, value in vars(each).items() if type(value) in plain},
-        )
-        for name, each in module.named_modules()
-    ]
+    return {(each, name): x for each in module.modules() for name, x in vars(each).items() if type(x) in plain}
+
+
+def outline_of(module: Any) -> list[object]:
+    """Returns which modules there are, with their hooks and their plain attributes."""
+    modules = [(name, type(each), hooks_of(each)) for name, each in module.named_modules()]
+    return [*modules, {(id(owner), name): repr(value) for (owner, name), value in plain_attributes(module).items()}]

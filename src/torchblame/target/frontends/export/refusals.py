@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from torchblame.model.decisions.decision import Decision
 from torchblame.model.decisions.kinds import Kind
+from torchblame.model.front_ends import DRAFT
 from torchblame.model.protocol.events import Note
 from torchblame.model.source import distinct, pick_sources
 from torchblame.target.decisions.switchboard import Switchboard
@@ -90,7 +91,7 @@ def other_ways(recipe: Recipe) -> Iterator[tuple[Decision, dict[str, Any] | None
         yield way("dims", "the declared Dims", "Dim.AUTO for each, which may fix a size"), {"dynamic_shapes": free}
     mode = "strict tracing" if is_strict else "non-strict tracing"
     yield way("strictness", mode, f"strict={not is_strict}"), {"strict": not is_strict}
-    yield way("draft", "tracing without data", "draft_export, which assumes what holds for the example"), None
+    yield way(DRAFT, "tracing without data", "draft_export, which assumes what holds for the example"), None
 
 
 def _is_binding(dim: Any) -> bool:

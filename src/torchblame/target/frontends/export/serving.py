@@ -1,7 +1,8 @@
 """A call of an exported module or of a package, as the plan wants it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -12,12 +13,20 @@ from torchblame.debug_log import swallowing
 from torchblame.model.checks.comparison import NotCompared
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Rung, Watch
-from torchblame.model.protocol.events import Doubt
+from torchblame.model.front_ends import ORIGINAL_RAISES
+from torchblame.model.protocol.events import Doubt, Note
 from torchblame.target.compare.reference.graphs import is_dry_run
 from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.frontends.export import attempts, divergence
 from torchblame.target.frontends.export.programs import Lineage
-from torchblame.target.frontends.export.recipes import autocast_now, follow, hooks_of, outline_of, replaying
+from torchblame.target.frontends.export.recipes import (
+    autocast_now,
+    follow,
+    hooks_of,
+    outline_of,
+    plain_attributes,
+    replaying,
+)
 from torchblame.target.frontends.export.state import copies_of, marks_of, tensors_of, written_by
 from torchblame.target.frontends.handed import layout_of
 
@@ -31,6 +40,7 @@ class Served:
         self._is_anew, self._calls = replaying.is_anew, 0
         self._anew: dict[object, Call] = {}
         self._has_diverged = False
+        self._attributes: dict[tuple[Any, str], object] = {}
         self.loader: Any = None
         self.has_other_constants = False
         self.written_state, self._written_inputs = (set(), set()) if lineage.is_off else written_by(program)
@@ -56,14 +66,34 @@ class Served:
 
     def _original(self, /, *args: Any, **kwargs: Any) -> Any:
         module, stored = self._lineage.recipe.module, self._lineage.stored
-        before = outline_of(module), marks_of(dict(module.named_buffers()))
+        before = marks_of(dict(module.named_buffers()))
         try:
-            return torch.func.functional_call(module, self._own, args, kwargs) if stored else module(*args, **kwargs)
+            with self._own_attributes(module):
+                return (
+                    torch.func.functional_call(module, self._own, args, kwargs) if stored else module(*args, **kwargs)
+                )
+        except Exception:
+            self._board.emit(Note(ORIGINAL_RAISES))
+            raise
         finally:
-            if before != (outline_of(module), marks_of(dict(module.named_buffers()))):
+            if self._attributes or before != marks_of(dict(module.named_buffers())):
                 name = self._lineage.recipe.name
                 reason = f"{name} changes its own state, and may also be what the script compares with"
                 self._board.emit(Doubt(reason, "Export a `copy.deepcopy` of the module, and compare with the module."))
+
+    @contextmanager
+    def _own_attributes(self, module: Any) -> Iterator[None]:
+        """Keeps what these calls do to plain attributes, such as a counter, from the script's own calls of it."""
+        theirs = plain_attributes(module)
+        for (owner, name), value in self._attributes.items():
+            vars(owner)[name] = value
+        try:
+            yield
+        finally:
+            for (owner, name), value in plain_attributes(module).items():
+                if (owner, name) in self._attributes or repr(theirs.get((owner, name), value)) != repr(value):
+                    self._attributes[owner, name] = value
+                    vars(owner)[name] = theirs.get((owner, name), value)
 
     def _makeup_now(self) -> object:
         """Returns what tells whether the script has given the program's module other tensors, or hooks."""
@@ -114,8 +144,8 @@ class Served:
     def _looking_for_divergence(self, leaves: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recipe = self._lineage.recipe
         if self._has_diverged:
-            return recipe.module(*args, **kwargs)
-        result, found = divergence.first(self._module, recipe.module, leaves, lambda: recipe.module(*args, **kwargs))
+            return self._original(*args, **kwargs)
+        result, found = divergence.first(self._module, recipe.module, leaves, lambda: self._original(*args, **kwargs))
         if found:
             self._has_diverged = True
             self._board.meet(recipe.hint(found, "this is the first that differs from the original"))

@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from torchblame.target.failures import describe
-from torchblame.target.frontends.export.divergence import Divergence
 from torchblame.target.frontends.export.recipes import Recipe, follow
-from torchblame.target.frontends.export.sites import site_in
+from torchblame.target.frontends.export.sites import Divergence, site_in
+from torchblame.target.patching import resolve
 
 _PATIENCE = 120.0
 
@@ -44,10 +44,14 @@ class _Cut(TorchFunctionMode):
         @functools.wraps(forward)
         def shortened(*args: Any, **kwargs: Any) -> Any:
             self.calls, self.results = [], []
+            modules = resolve("torch.fx.experimental.proxy_tensor:get_proxy_mode")().tracer.module_stack
+            depth = len(modules)
             try:
                 with self:
                     return forward(*args, **kwargs)
             except _Enough:
+                while len(modules) > depth:  # The tracer leaves a module only when that returns.
+                    modules.popitem()
                 return tuple(self.results)
 
         return shortened

@@ -24,6 +24,19 @@ class Site:
     """What was being evaluated there. Python 3.10 does not say."""
 
 
+@dataclass(frozen=True)
+class Divergence:
+    """Where a program and its original part ways."""
+
+    ops: tuple[str, ...]
+    site: Site
+    what: str = ""
+    """What differs, if it is not the result of the expression at the site."""
+
+    def __str__(self) -> str:
+        return self.what or self.site.expression or self.ops[0]
+
+
 def site_in(stack: Iterable[tuple[FrameType, int]] | None = None) -> Site:
     """Returns the innermost place outside torch in these frames, which go from the inside out, or in the live ones."""
     frames = list(traceback.walk_stack(sys._getframe()) if stack is None else stack)
