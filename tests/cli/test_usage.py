@@ -107,3 +107,11 @@ def test_a_compiler_that_builds_nothing_is_not_taken_for_a_bad_lowering(tmp_path
     result = torchblame("run", "script.py", cwd=tmp_path, env=os.environ | {"CXX": str(tmp_path / "c++")})
     assert (result.returncode, "cannot build even the simplest kernel" in result.stdout) == (4, True), result.stdout
     assert "environment variable CXX" in result.stdout
+
+
+@pytest.mark.parametrize("command", ["run", "slow", "trace", "crossref"])
+def test_torch_is_not_imported_before_the_script_has_set_its_environment(tmp_path, command):
+    script = "import sys\nwith open('seen', 'a') as file:\n    print('torch' in sys.modules, file=file)\n"
+    (tmp_path / "job.py").write_text(script)
+    torchblame(command, "job.py", cwd=tmp_path)
+    assert (tmp_path / "seen").read_text().split()[0] == "False"

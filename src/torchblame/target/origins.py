@@ -9,7 +9,6 @@ from typing import Any
 
 from torchblame.model.front_ends import FrontEnd
 from torchblame.model.source import Frame, Source, distinct, pick_sources
-from torchblame.target.higher_order.launches import is_launch, kernel_of, name_of
 
 MOST_OPS, MOST_LINES = 12, 12
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
@@ -72,7 +71,8 @@ class Graph:
         if known := self.op_sources.get(self.anchor(meta) or ""):
             return known
         frames = frames_in(meta.get("stack_trace") or "")
-        return pick_sources((*frames, *self.call_stack), _module_path(meta)) if frames else ()
+        is_placed = frames or meta.get("nn_module_stack")  # Dynamo leaves out the frames of torch's own modules.
+        return pick_sources((*frames, *self.call_stack), _module_path(meta)) if is_placed else ()
 
     def sources_of(self, nodes: Iterable[Any]) -> tuple[Source, ...]:
         """Returns the lines of several nodes: the innermost line of each, then the lines that called those."""
@@ -143,6 +143,9 @@ def ops_of(nodes: Iterable[Any]) -> tuple[str, ...]:
 
 
 def _kernel_in(node: Any) -> str | None:
+    # This module is loaded before the script runs, and torch must not be until the script has set its environment.
+    from torchblame.target.higher_order.launches import is_launch, kernel_of, name_of
+
     return name_of(kernel_of(node)) if is_launch(node) else None
 
 
