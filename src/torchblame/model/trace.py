@@ -159,12 +159,17 @@ class Interruption(Struct, frozen=True, omit_defaults=True):
     function: str
     reason: str
     source: tuple[Source, ...] = ()
+    is_torchs: bool = False
+    """Whether it lies in torch's own Python, such as an optimizer's. Its first source line is then torch's."""
 
     @property
     def headline(self) -> str:
         """The line of the reason that tells breaks apart. Dynamo's first line only says what it did about one."""
         _, found, explanation = self.reason.partition("Explanation:")
-        return (explanation if found else self.reason).strip().partition("\n")[0]
+        line = (explanation if found else self.reason).strip().partition("\n")[0]
+        if self.is_torchs:
+            return "torch's own code breaks the graph here" + ("" if "User-inserted" in line else f": {line}")
+        return line
 
 
 class Trace(Struct, frozen=True, kw_only=True):

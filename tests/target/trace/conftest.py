@@ -58,7 +58,9 @@ def opened(browser):
         page = context.new_page()
         page.on("console", lambda message: trouble.append(message.text))
         page.on("pageerror", trouble.append)
-        page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request.url))
+        page.on(
+            "request", lambda request: request.url.partition("#")[0] == path.as_uri() or trouble.append(request.url)
+        )
         page.goto(path.as_uri())
         page.wait_for_selector("[aria-busy]", state="detached")
         return page

@@ -35,7 +35,7 @@ def fault(causes: Sequence[Cause], cure: Plan) -> Diagnosis:
     summary = f"{_symptom(first.witness.failure)}, {_PLACES[first.stage]}"
     statement = _statement(first)
     if len(causes) > 1:
-        statement = "each fails with the others of its kind off; the script passes with only these off"
+        statement = "fails with any one of these left on; passes when only these are switched off"
         if _look_like_one_bug(causes):
             summary += f", from any of {len(causes)} decisions on one line"
         elif _may_be_one_bug(causes):
@@ -257,7 +257,8 @@ def _statement(cause: Cause) -> str:
         how = "changed" if way.kind.has(Trait.CONFIGURES) else "switched off"
         return f"fails with an error that comes from this; passes with one thing {how}: {switch}"
     these = "this" if len(cause.decisions) == 1 else "these"
-    return cause.proof or cause.kind.row.proof.format(these=these, alike=alike)
+    are, kind = "is" if these == "this" and not alike else "are", cause.kind.row.noun or cause.kind.value
+    return cause.proof or cause.kind.row.proof.format(these=these, alike=alike, are=are, kind=kind.replace("_", " "))
 
 
 def _culprits(cause: Cause, number: int) -> Iterator[Culprit]:

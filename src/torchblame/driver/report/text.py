@@ -18,10 +18,10 @@ from torchblame.model.failure import Ending, Failure
 from torchblame.model.files.changes import summary
 from torchblame.model.front_ends import FrontEnd
 from torchblame.model.results import DIAGNOSIS, FAILING_PLAN, ISSUE, PASSING_PLAN, REPORT, REPRO, WORKAROUND
-from torchblame.model.source import Source
+from torchblame.model.source import Owner, Source, owner
 from torchblame.model.workload import Form
 
-MOST_LINES, MOST_OPS, MOST_PLACES, LONGEST_FAILURE = 3, 6, 4, 240
+MOST_LINES, MOST_OPS, MOST_PLACES, LONGEST_FAILURE, LONGEST_CALL = 3, 6, 4, 240, 160
 
 COLOURS = {
     Verdict.FAULT: "bold red",
@@ -35,21 +35,31 @@ RUNGS = {
     Rung.AOT_AUTOGRAD: "AOTAutograd",
     Rung.DECOMPOSITION: "decompositions",
     Rung.INDUCTOR: "Inductor",
-    Rung.FULL: "as written",
+    Rung.FULL: "fully compiled",
 }
 _EXPORTED = {Rung.NONE: "the original module", Rung.DYNAMO: "exported"}
 _OTHER_RUNGS = {FrontEnd.EXPORT: _EXPORTED, FrontEnd.PACKAGE: _EXPORTED, FrontEnd.INDUCTOR: {Rung.DYNAMO: "the graph"}}
+_STOPPING = {
+    "no compiler": "without the compiler",
+    "the original module": "with the original module",
+    "exported": "as an exported graph",
+    "the graph": "when the graph runs eagerly",
+    "decompositions": "if compiling stops after the decompositions",
+    "fully compiled": "when fully compiled",
+}
 _ROLES = {Role.CAUSE: "with", Role.CONDITION: "needs", Role.SYMPTOM: "shows in"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 LabelledRow = tuple[str, str]
 
 
-def diagnosis_text(diagnosis: Diagnosis, out: Path) -> Text:
+def diagnosis_text(diagnosis: Diagnosis, out: Path, next_step: str = "") -> Text:
+    """Leads with what went wrong, where, and what to do. The evidence comes after a gap."""
     text = Text().append(diagnosis.verdict.value.replace("_", " "), COLOURS.get(diagnosis.verdict, "bold green"))
     cost = counted(diagnosis.probes, "probe") + (f", {diagnosis.seconds:.0f} s" if diagnosis.workload else "")
     text.append(f": {printable(diagnosis.summary)}", "bold").append(f"  ({cost})\n", "dim")
-    return text.append(labelled(rows(diagnosis, out)))
+    answer = [*answer_rows(diagnosis), *([("next", next_step)] if next_step else [])]
+    return text.append(labelled(answer)).append("\n" if answer else "").append(labelled(evidence_rows(diagnosis, out)))
 
 
 def sequel_text(diagnosis: Diagnosis, out: Path, notes: Sequence[str]) -> Text:
@@ -98,6 +108,15 @@ def decisions_text(decisions: Sequence[Decision]) -> Text:
 
 
 def rows(diagnosis: Diagnosis, out: Path) -> Iterator[LabelledRow]:
+    yield from answer_rows(diagnosis)
+    yield from evidence_rows(diagnosis, out)
+
+
+def answer_rows(diagnosis: Diagnosis) -> Iterator[LabelledRow]:
+    if failure := diagnosis.failure:
+        yield "failure", str(failure)[: None if failure.ending is Ending.WRONG else LONGEST_FAILURE]
+        if not diagnosis.culprits:
+            yield from (("at", line_text(source)) for source in failure.source)
     several = len({culprit.fault for culprit in diagnosis.culprits}) > 1
     previous = None
     shown: set[str] = set()
@@ -112,11 +131,14 @@ def rows(diagnosis: Diagnosis, out: Path) -> Iterator[LabelledRow]:
                 shown.add(mismatch.site)
                 yield from _mismatch_rows(mismatch, with_source=mismatch.source[:1] != culprit.source[:1])
         previous = culprit
+    yield from (("or set", cure.description) for cure in diagnosis.cures if not cure.code)
+    yield from (("learned", fact) for fact in diagnosis.learned)
+    yield from (("try", advice) for advice in diagnosis.advice)
+
+
+def evidence_rows(diagnosis: Diagnosis, out: Path) -> Iterator[LabelledRow]:
     if failure := diagnosis.failure:
-        yield "failure", str(failure)[: None if failure.ending is Ending.WRONG else LONGEST_FAILURE]
         yield from error_rows(failure)
-        if not diagnosis.culprits:
-            yield from (("at", line_text(source)) for source in failure.source)
     for lead in diagnosis.leads:
         fact = (
             "writes to what the compiler takes for read-only"
@@ -126,7 +148,7 @@ def rows(diagnosis: Diagnosis, out: Path) -> Iterator[LabelledRow]:
         yield "lead", f"{lead.op} {fact}, but was not shown to cause a failure"
         yield from _mismatch_rows(lead, with_source=True)
     if len(diagnosis.ladder) > 1:
-        yield "stages", ", ".join(f"{name} {'passes' if s.passes else 'fails'}" for name, s in ladder_of(diagnosis))
+        yield "stages", _stages_text(diagnosis)
     if kernel := first_wrong(diagnosis.kernels):
         yield "kernel", f"{kernel.kernel} {kernel.finding}"
     yield from _proof_rows(diagnosis, out)
@@ -134,9 +156,6 @@ def rows(diagnosis: Diagnosis, out: Path) -> Iterator[LabelledRow]:
     if diagnosis.starts or diagnosis.changes:
         times = {0: "not started again", 1: "started once"}.get(diagnosis.starts, f"started {diagnosis.starts} times")
         yield "job", f"{times}; it {summary(diagnosis.changes) or 'changed no file'}"
-    yield from (("or set", cure.description) for cure in diagnosis.cures if not cure.code)
-    yield from (("learned", fact) for fact in diagnosis.learned)
-    yield from (("try", advice) for advice in diagnosis.advice)
     yield from (("note", note) for note in diagnosis.notes)
     if diagnosis.coverage and diagnosis.command == "crossref":
         yield "checked", str(diagnosis.coverage)
@@ -151,10 +170,25 @@ def ladder_of(diagnosis: Diagnosis) -> list[tuple[str, RungResult]]:
     return [(names[step.rung], step) for step in diagnosis.ladder]
 
 
+def _stages_text(diagnosis: Diagnosis) -> str:
+    """Names the last stage after which it works, and the first after which it fails."""
+    steps = [(_STOPPING.get(name, f"if compiling stops after {name}"), step) for name, step in ladder_of(diagnosis)]
+    works, fails = ([words for words, step in steps if step.passes is passes] for passes in (True, False))
+    return "it " + ", and ".join([*(f"works {each}" for each in works[-1:]), *(f"fails {each}" for each in fails[:1])])
+
+
+def abridged(call: str) -> str:
+    """Shortens a list of arguments, of which a foreach op may have hundreds."""
+    if len(call) <= LONGEST_CALL:
+        return call
+    start, _, _ = call[:LONGEST_CALL].rpartition(", ")
+    return f"{start or call[:LONGEST_CALL]}, ... ({DIAGNOSIS} has the rest)"
+
+
 def error_rows(failure: Failure) -> Iterator[LabelledRow]:
     """Yields what a compile error says beyond its first line."""
     if failure.call:
-        yield "in op", failure.call
+        yield "in op", abridged(failure.call)
     if failure.raised_at and not failure.limit:
         yield "raised at", failure.raised_at
     for size in failure.data_dependent:
@@ -165,7 +199,7 @@ def error_rows(failure: Failure) -> Iterator[LabelledRow]:
 def _proof_rows(diagnosis: Diagnosis, out: Path) -> Iterator[LabelledRow]:
     replay = diagnosis.replay
     if diagnosis.proof:
-        yield "proof", diagnosis.proof.statement
+        yield "proof", re.sub(r"^(?=fails)", "it ", diagnosis.proof.statement)
         if replay and diagnosis.command != "replay":
             yield "proof", _how_proven(replay)
     if diagnosis.proof and diagnosis.workload and diagnosis.workload.form is not Form.CALL:
@@ -187,7 +221,7 @@ def _how_proven(replay: Replay) -> str:
         return f"{where}; a fresh start passes with the culprit off"
     if replay.unfinished:
         return f"{where}; a fresh start with the culprit off had {replay.unfinished}"
-    return f"{where}; not confirmed in a fresh start, which --resume --confirm makes"
+    return f"{where}; not confirmed in a fresh start (add --resume --confirm for that)"
 
 
 def _tally_rows(diagnosis: Diagnosis) -> Iterator[LabelledRow]:
@@ -219,22 +253,26 @@ def _culprit_rows(culprit: Culprit, label: str, *, repeats: bool) -> Iterator[La
             yield "ops", ", ".join(ops)
         yield from (("source", line_text(source)) for source in culprit.source[:MOST_LINES])
     yield from (("change", advice) for advice in culprit.advice)
-    places = list(dict.fromkeys(map(_place_text, culprit.elsewhere)))
+    places = list(dict.fromkeys(_place_text(each, culprit) for each in culprit.elsewhere))
     yield from (("also off", text) for text in places[:MOST_PLACES])
     if len(places) > MOST_PLACES:
         yield "also off", f"and {len(places) - MOST_PLACES} more, which are in {DIAGNOSIS}"
 
 
-def _place_text(where: Place) -> str:
+def _place_text(where: Place, culprit: Culprit) -> str:
     graph = " ".join(filter(None, ["in the", where.direction, "graph", where.graph and f"of {where.graph}"]))
+    if where.source and [_place(where.source[0])] == [_place(each) for each in culprit.source[:1]]:
+        return ", ".join(["the same line", *(f"in {each.module}" for each in where.source[:1] if each.module), graph])
     return ", ".join([*map(line_text, where.source[:1]), graph])
 
 
 def _mismatch_rows(mismatch: Mismatch, *, with_source: bool) -> Iterator[LabelledRow]:
     if with_source:
         yield from (("called at", line_text(source)) for source in mismatch.source)
-    yield from (("lie", str(lie)) for lie in mismatch.lies)
-    yield "inputs", mismatch.inputs
+    yield from (("lie", str(lie)) for lie in mismatch.lies[:MOST_PLACES])
+    if more := len(mismatch.lies[MOST_PLACES:]):
+        yield "lie", f"and {more} more, which are in {DIAGNOSIS}"
+    yield "inputs", abridged(mismatch.inputs)
     if mismatch.custom:
         places = (("declared", mismatch.definition), ("fake", mismatch.fake_kernel))
         yield from ((label, line_text(where)) for label, where in places if where)
@@ -246,7 +284,14 @@ def line_text(source: Source) -> str:
 
 
 def _place(source: Source) -> str:
-    return f"{short(Path(source.file))}:{source.line}"
+    return f"{file_name(source.file)}:{source.line}"
+
+
+def file_name(file: str) -> str:
+    """Returns a short name for a file: its path inside its library, or from the working directory."""
+    if owner(file) in (Owner.LIBRARY, Owner.TORCH):
+        return file.rpartition("-packages/")[2]
+    return short(Path(file))
 
 
 def short(path: Path) -> str:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from rich.text import Text
 
-from torchblame.driver.report.text import LONGEST_FAILURE, LabelledRow, counted, labelled, short
+from torchblame.driver.report.text import LONGEST_FAILURE, LabelledRow, counted, file_name, labelled, short
 from torchblame.model.results import GRAPHS, REPORT, TRACE
-from torchblame.model.source import Owner, Source, owner
+from torchblame.model.source import Source
 from torchblame.model.trace import Interruption, Trace, TracedGraph
 
 MOST_LISTED = 8
@@ -25,13 +25,6 @@ def trace_text(trace: Trace, out: Path) -> Text:
     text = Text().append("traced", "bold green" if trace.graphs and not trace.failure else "bold yellow")
     text.append(f": {trace_summary(trace)}\n", "bold")
     return text.append(labelled(_rows(trace, out)))
-
-
-def file_name(file: str) -> str:
-    """Returns a short name for a file: its path inside its library, or from the working directory."""
-    if owner(file) in (Owner.LIBRARY, Owner.TORCH):
-        return file.rpartition("-packages/")[2]
-    return short(Path(file))
 
 
 def tallied(interruptions: Iterable[Interruption]) -> list[tuple[Interruption, int]]:

@@ -18,6 +18,7 @@ from rich.console import Console
 from torchblame.driver.against.environments import environment_of
 from torchblame.driver.against.trying import Others
 from torchblame.driver.investigate.experiments import Experiments
+from torchblame.driver.investigate.explanation import Explanation
 from torchblame.driver.investigate.job.crossref import cross_check
 from torchblame.driver.investigate.job.questions import cause_in, find_cause, investigate
 from torchblame.driver.investigate.job.replays import QUICK, is_affordable
@@ -34,6 +35,7 @@ from torchblame.driver.run.processes.launcher import Hosting, Launcher, launchin
 from torchblame.driver.session.earlier import make_way, tell_where
 from torchblame.driver.session.follow_up import follow_up
 from torchblame.driver.session.results import Tracing, store_diagnosis, write_report
+from torchblame.driver.workaround.candidates import candidates
 from torchblame.model.checks.options import CheckOptions
 from torchblame.model.diagnosis import Diagnosis, Verdict
 from torchblame.model.errors import UsageError
@@ -124,7 +126,7 @@ def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
                 notes=(*diagnosis.notes, *filter(None, _remarks(launcher, first, diagnosis, options))),
             )
             with progress.paused():
-                console.print(diagnosis_text(diagnosis, folder.path))
+                console.print(diagnosis_text(diagnosis, folder.path, _next_step(command, diagnosis, found, options)))
             store_diagnosis(diagnosis, folder)
             pool.cluster = None  # What follows measures speed, and writes files that are wanted here.
             remote.close()
@@ -142,6 +144,17 @@ def diagnose(command: str, workload: Workload, options: Options) -> Diagnosis:
         tracing = "the search was cut short" if was_cut_short else _tracing(launcher, pool, first, diagnosis, options)
         write_report(diagnosis, folder, folder.journal, console, tracing)
     return diagnosis
+
+
+def _next_step(command: str, diagnosis: Diagnosis, found: Explanation | None, options: Options) -> str:
+    if found is None or command != "run" or diagnosis.is_only_limits:
+        return ""
+    if not options.scope.culprit_only:
+        return "wait while a workaround and a repro are looked for. Ctrl-C keeps this answer"
+    edit = next(iter(candidates(found, (), diagnosis.torch or "")), None)
+    untried = f"{edit.description} (not tried yet). " if edit else ""
+    how = "Pass culprit_only=False" if options.hosting else "Run again with --resume and without --culprit-only"
+    return f"{untried}{how} for {'a verified workaround and ' if edit else ''}a repro"
 
 
 def _begin(command: str, folder: Folder, header: journal.Header, options: Options) -> journal.Journal:

@@ -19,7 +19,7 @@ from torchblame.driver.run.folder import Folder
 from torchblame.driver.run.processes.launcher import Launcher
 from torchblame.driver.run.tracing import traced
 from torchblame.model.decisions import plan as plan_files
-from torchblame.model.decisions.plan import Plan
+from torchblame.model.decisions.plan import Plan, Rung
 from torchblame.model.diagnosis import Diagnosis, Verdict
 from torchblame.model.errors import UsageError
 from torchblame.model.results import DIAGNOSIS, FAILING_PLAN, PASSING_PLAN, REPORT, REPRO, TRACE, WORKAROUND
@@ -92,10 +92,10 @@ def _nothing_to_trace(diagnosis: Diagnosis, probes: list[RecordedProbe]) -> str:
 
 
 def _trace_failure(diagnosis: Diagnosis, tracing: Tracing) -> Trace:
-    """Traces the failing plan: on the capture if there is one, since the script may take hours to go wrong."""
+    """Traces the compile as written: on the capture if there is one, since the script may take hours to go wrong."""
     assert diagnosis.workload is not None
     click.echo("Tracing one more run for the report. Ctrl-C ends it early.", err=True)
-    plan = diagnosis.proof.failing if diagnosis.proof else Plan()
+    plan = replace(diagnosis.proof.failing, rung=Rung.FULL, off=(), closed=(), on=()) if diagnosis.proof else Plan()
     captured = Path(diagnosis.replay.folder) if diagnosis.replay and diagnosis.replay.folder else None
     if diagnosis.command == "replay":
         captured = Path(diagnosis.workload.target).absolute()

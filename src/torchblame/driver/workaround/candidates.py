@@ -1,4 +1,4 @@
-"""Changes that may cure the failure, from the narrowest to the widest. None has been tried yet."""
+"""Changes that may cure the failure, from the plainest on. None has been tried yet."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -17,6 +17,7 @@ _BACKENDS = {
     Rung.DYNAMO: ("eager", "only trace, and compile nothing"),
 }
 _BLUNT = {setting.name for setting in SETTINGS if setting.is_blunt}
+_WIDTH = 110
 _OUR_IMPORT = "import torchblame"
 _OVERLOAD = re.compile(r"\w+\.\w+\.\w+")
 
@@ -49,12 +50,15 @@ def candidates(found: Explanation, ladder: Sequence[RungResult], torch: str) -> 
     blunt = [flip for flip in flips if any(setting.name in _BLUNT for setting in flip)]
     plain = [_in_plain_torch(cause) for cause in causes]
     is_only_settings = all(cause.kind.has(Trait.CONFIGURES) for cause in causes)
+    switches = [] if is_only_settings else list(switching_off(causes, torch))
+    is_short = all(map(_by_name, causes))
     edits = [
         *([joined([change for change in plain if change])] if all(plain) else []),
         *(_assigning(flip) for flip in flips if flip not in blunt),
-        *(switching_off(causes, torch) if not is_only_settings else ()),
+        *(switches if is_short else ()),
         *(_meeting_needs(causes[0], found.curing_settings, torch) if len(causes) == 1 else ()),
         *map(_assigning, blunt),
+        *switches,
         *(_forcing(causes, torch) if is_only_settings else ()),
         *_stopping_early(ladder),
     ]
@@ -105,7 +109,15 @@ def switching_off(causes: Sequence[Cause], torch: str) -> Iterator[Edit]:
         verb = "leave to eager autograd" if all(cause.kind is Kind.LIMIT for cause in causes) else "switch off"
         is_kernels = all(cause.kind is Kind.TRITON_KERNEL for cause in causes)
         description = f"do as eager does with {names}" if is_kernels else f"{verb} only {names}"
-        yield call_of_switch_off(description, [id for cause in causes for id in cause.lasting_ids], torch)
+        ids = [id for cause in causes for id in _by_name(cause) or cause.lasting_ids]
+        yield call_of_switch_off(description, ids, torch)
+
+
+def _by_name(cause: Cause) -> list[str]:
+    """Returns ids that name no graph and no line, for a fault that shows wherever its op or its rewrite does."""
+    has_name = all(each.kind.has(Trait.NAMED_AFTER_OP | Trait.FEEDS) for each in cause.decisions)
+    is_covered = len(cause.namesakes) == len(cause.decisions) and not cause.also_off
+    return cause.namesakes if has_name and is_covered else []
 
 
 def _forcing(causes: Sequence[Cause], torch: str) -> Iterator[Edit]:
@@ -134,7 +146,9 @@ def _phrase(decision: Decision) -> str:
 
 def call_of_switch_off(description: str, ids: Sequence[str], torch: str) -> Edit:
     arguments = [*map(repr, dict.fromkeys(ids)), f"torch={torch!r}"]
-    return Edit(description, (_OUR_IMPORT,), ("torchblame.switch_off(", *(f"    {a}," for a in arguments), ")"))
+    line = f"torchblame.switch_off({', '.join(arguments)})"
+    lines = (line,) if len(line) <= _WIDTH else ("torchblame.switch_off(", *(f"    {a}," for a in arguments), ")")
+    return Edit(description, (_OUR_IMPORT,), lines)
 
 
 def _stopping_early(ladder: Sequence[RungResult]) -> Iterator[Edit]:

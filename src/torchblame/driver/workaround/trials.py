@@ -93,7 +93,7 @@ def _measured(experiments: Experiments, capture: Capture | None, change: Edit) -
     if (before := _seconds(experiments, capture.program, "")) is None:
         return structs.replace(cure, unmeasured="speed not measured, as the call does not run without it")
     if before < SHORTEST_CALL:
-        return structs.replace(cure, unmeasured="too short to measure")
+        return structs.replace(cure, unmeasured="speed not measured, as the call takes under 0.2 ms")
     if (after := _seconds(experiments, capture.program, change.code)) is None:
         return structs.replace(cure, unmeasured="speed not measured, as the call cannot be repeated")
     return structs.replace(cure, speed=round(before / after, 2))

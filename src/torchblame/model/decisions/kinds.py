@@ -19,7 +19,7 @@ class Stage(str, Enum):
 
 
 class Kind(str, Enum):
-    """The kinds of decision. docs/decisions.md says what switching each one off means."""
+    """The kinds of decision. docs/reference/kinds.md says what switching each one off means."""
 
     CACHE = "cache"
     SETTING = "setting"
@@ -159,9 +159,11 @@ class KindRow:
     """Whether, for a failure in Dynamo, its line is that of the first statement which must be traced."""
     traits: Trait = Trait.NONE
     where: str = ", in the {direction}graph of {graph}"
-    proof: str = "fails with only {these} on among its kind; passes with only {these}{alike} off"
+    proof: str = "fails with every other {kind} switched off; passes when only {these}{alike} {are} switched off"
     plain_torch: Recipe | str | None = None
     """A workaround without torchblame: a recipe, or a setting as `--try` takes it."""
+    noun: str = ""
+    """What one is called, if the kind's name will not do."""
     can_switch_off: bool = True
     """False if `torchblame.switch_off` would be no less than not compiling."""
 
@@ -219,7 +221,12 @@ KINDS = {
     ),
     Kind.COMPILED_AUTOGRAD: KindRow("compiled autograd's {}", proof="fails with this on; passes with only this off"),
     Kind.HOOK: KindRow(where="", can_switch_off=False),
-    Kind.FUNCTION: KindRow("tracing the function {}", traits=Trait.ENCLOSES | Trait.BREAKS_GRAPHS, where=""),
+    Kind.FUNCTION: KindRow(
+        "tracing the function {}",
+        traits=Trait.ENCLOSES | Trait.BREAKS_GRAPHS,
+        where="",
+        proof="fails when Dynamo traces {these}; passes with only {these}{alike} run eagerly",
+    ),
     Kind.STATEMENT: KindRow(
         "tracing {}",
         traits=Trait.BREAKS_GRAPHS,
@@ -233,9 +240,14 @@ KINDS = {
         proof="fails when the compiled code is reused; passes when the function is traced anew at every call",
     ),
     Kind.SHAPE: KindRow(
-        lines=Lines.DEFINED_ELSEWHERE, located_by_statement=True, traits=Trait.ANY_ONE_FAILS | Trait.RECOMPILES
+        lines=Lines.DEFINED_ELSEWHERE,
+        located_by_statement=True,
+        traits=Trait.ANY_ONE_FAILS | Trait.RECOMPILES,
+        noun="dynamic size",
     ),
-    Kind.DUCK_SIZING: KindRow(traits=Trait.ANY_ONE_FAILS, plain_torch="fx.use_duck_shape=False"),
+    Kind.DUCK_SIZING: KindRow(
+        traits=Trait.ANY_ONE_FAILS, plain_torch="fx.use_duck_shape=False", noun="sharing of a size"
+    ),
     Kind.FAKE_KERNEL: KindRow(
         "fake kernel or schema of {}",
         traits=Trait.SAME_IN_ANY_GRAPH | Trait.BREAKS_GRAPHS | Trait.SELF_SUFFICIENT,
@@ -282,10 +294,16 @@ KINDS = {
     ),
     Kind.PARTITIONER: KindRow("partitioner {}", Stage.AOT_AUTOGRAD, "partitioner", Lines.NARROWED, traits=_REWRITE),
     Kind.CSE: KindRow(
-        "{}", Stage.AOT_AUTOGRAD, "cse", Lines.NARROWED, traits=_REWRITE, plain_torch="functorch.cse=False"
+        "{}",
+        Stage.AOT_AUTOGRAD,
+        "cse",
+        Lines.NARROWED,
+        traits=_REWRITE,
+        plain_torch="functorch.cse=False",
+        noun="graph's CSE",
     ),
     Kind.DIRECTION: KindRow(
-        "Inductor on the {}", Stage.INDUCTOR, traits=Trait.WHOLE_GRAPH, where=", in the graph of {graph}"
+        "Inductor on the {}", Stage.INDUCTOR, traits=Trait.WHOLE_GRAPH, where=", in the graph of {graph}", noun="graph"
     ),
     Kind.PASS: KindRow("pass {}", Stage.INDUCTOR, "rewrites", Lines.NARROWED, traits=_REWRITE, plain_torch=_SKIP_PASS),
     Kind.PATTERN: KindRow("pattern {}", Stage.INDUCTOR, "rewrites", traits=_REWRITE),
@@ -302,9 +320,13 @@ KINDS = {
         traits=_FORM,
         proof=_WITH_ANOTHER,
     ),
-    Kind.VECTORIZATION: KindRow("{}", Stage.INDUCTOR, "vectorization", Lines.OF_LOOP, traits=Trait.SHAPES_LOOPS),
+    Kind.VECTORIZATION: KindRow(
+        "{}", Stage.INDUCTOR, "vectorization", Lines.OF_LOOP, traits=Trait.SHAPES_LOOPS, noun="loop's vectorization"
+    ),
     Kind.FUSION: KindRow("{}", Stage.INDUCTOR, "fusions", traits=Trait.SHAPES_LOOPS),
-    Kind.INPLACE: KindRow("{}", Stage.INDUCTOR, "in-place reuse", Lines.OF_LOOP, traits=Trait.SHAPES_LOOPS),
+    Kind.INPLACE: KindRow(
+        "{}", Stage.INDUCTOR, "in-place reuse", Lines.OF_LOOP, traits=Trait.SHAPES_LOOPS, noun="in-place write"
+    ),
     Kind.REDUCTION: KindRow("{}", Stage.INDUCTOR, None, Lines.OF_LOOP, traits=_FORM, proof=_IN_ANOTHER_FORM),
     Kind.TILING: KindRow("{}", Stage.INDUCTOR, None, Lines.OF_LOOP, traits=_FORM, proof=_IN_ANOTHER_FORM),
     Kind.INDEXING: KindRow("{}", Stage.INDUCTOR, None, Lines.OF_LOOP, traits=_FORM, proof=_IN_ANOTHER_FORM),
@@ -332,7 +354,7 @@ KINDS = {
         traits=Trait.NAMESAKES | Trait.NAMED_AFTER_OP | Trait.PLACES_DATA,
         proof="fails when the result is used as it comes; the same kernels pass with a copy of {these}{alike}",
     ),
-    Kind.CUDAGRAPHS: KindRow("{}", Stage.INDUCTOR, "CUDA graphs", Lines.NARROWED),
+    Kind.CUDAGRAPHS: KindRow("{}", Stage.INDUCTOR, "CUDA graphs", Lines.NARROWED, noun="CUDA graph"),
     Kind.PACKAGE: KindRow(
         "{}",
         Stage.INDUCTOR,

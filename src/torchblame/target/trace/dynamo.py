@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchblame.model.decisions.plan import Plan
-from torchblame.model.source import Source, live_frames, pick_sources
+from torchblame.model.source import Owner, Source, live_frames, owner, pick_sources, source_at
 from torchblame.model.trace import Interruption, OpKind, Trace
 from torchblame.target.decisions.dynamo import graphs
 from torchblame.target.decisions.dynamo.naming import definition, function_name
@@ -23,6 +23,7 @@ from torchblame.target.trace.recorder import Hooks, RecordedGraph, Recorder
 
 LONGEST_REASON = 2000
 _CONVERT = "torch._dynamo.convert_frame"
+_PASSING_ON = ("external_utils.py", "modules/module.py", "_contextlib.py")
 
 
 def hooks(recorder: Recorder) -> Hooks:
@@ -60,7 +61,9 @@ def hooks(recorder: Recorder) -> Hooks:
             if not getattr(error, "logged", False):
                 traced = [(frame.filename, frame.lineno) for frame in getattr(error, "real_stack", None) or ()]
                 source = pick_sources([*reversed(traced), *live_frames()])
-                found = Interruption(function_name(code), str(reason).strip()[:LONGEST_REASON], source)
+                torchs = tuple(source_at(*frame) for frame in traced[-1:] if _is_torchs_own(frame[0]))
+                text = str(reason).strip()[:LONGEST_REASON]
+                found = Interruption(function_name(code), text, (*torchs, *source), bool(torchs))
                 recorder.send(Trace(breaks=(found,)))
 
     def log_graph_break(original: Callable[..., Any], tracer: Any, code_options: Any, reason: str, exc: Any) -> Any:
@@ -92,6 +95,11 @@ def hooks(recorder: Recorder) -> Hooks:
     yield "graph breaks", wrapped(logger, log_graph_break, takes=("self", "code_options", "reason", "exc"))
     yield "skipped frames", wrapped(f"{_CONVERT}:_compile", compile_frame, takes=("code",))
     yield "recompiles", wrapped(f"{_CONVERT}:get_and_maybe_log_recompilation_reasons", recompile_reasons)
+
+
+def _is_torchs_own(file: str) -> bool:
+    """Dynamo's own stand-ins for Python's builtins, and a module's `__call__`, only pass on what the user wrote."""
+    return owner(file) is Owner.TORCH and not file.endswith(_PASSING_ON) and "polyfills" not in file
 
 
 def _record_graph(recorder: Recorder, subject: RecordedGraph, backend: str, where: tuple[Source, ...], gm: Any) -> None:

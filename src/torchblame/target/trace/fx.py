@@ -1,15 +1,16 @@
 """Copies FX graphs into plain data. It only reads: asking a symbolic size for its value would add a guard."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from torchblame.model.source import Owner, Source, owner, source_at
+from torchblame.model.source import Frame, Owner, Source, owner, source_at
 from torchblame.model.trace import FxGraph, Op, OpKind
 from torchblame.target.origins import frames_in, op_name
 from torchblame.target.patching import resolve
+from torchblame.target.trace.dtypes import retyped
 from torchblame.target.trace.recorder import RecordedGraph
 
 MOST_LISTED, LONGEST_ARGUMENT = 12, 80
@@ -23,6 +24,8 @@ class NodeSnapshot(NamedTuple):
     target: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    value: Any
+    """Its fake tensor, which a pass may have left out of date."""
 
     @property
     def op(self) -> str:
@@ -45,6 +48,7 @@ class GraphSnapshot:
     def __init__(self, graph: Any) -> None:
         nodes = list(graph.nodes)
         self._columns = nodes, [n.target for n in nodes], [n.args for n in nodes], [n.kwargs for n in nodes]
+        self._values = [n.meta.get("val", n.meta.get("example_value")) for n in nodes]
 
     def is_same(self, other: "GraphSnapshot") -> bool:
         pairs = zip(self._columns, other._columns, strict=True)
@@ -52,14 +56,19 @@ class GraphSnapshot:
 
     @property
     def states(self) -> list[NodeSnapshot]:
-        return list(map(NodeSnapshot, *self._columns))
+        return list(map(NodeSnapshot, *self._columns, self._values))
 
 
 def whole(subject: RecordedGraph, gm: Any, *, readable: bool = False) -> FxGraph:
-    return copied(subject, GraphSnapshot(gm.graph).states, gm.print_readable(print_output=False) if readable else "")
+    states = GraphSnapshot(gm.graph).states
+    dtypes = retyped(states) if subject.has_stale_dtypes else {}
+    return copied(subject, states, dtypes, gm.print_readable(print_output=False) if readable else "")
 
 
-def copied(subject: RecordedGraph, states: Iterable[NodeSnapshot], readable: str = "") -> FxGraph:
+def copied(
+    subject: RecordedGraph, states: Iterable[NodeSnapshot], dtypes: Mapping[Any, Any], readable: str = ""
+) -> FxGraph:
+    """`dtypes` has those of the nodes whose fake tensors are out of date."""
     places: dict[tuple[Source, ...], int] = {}
     ops = []
     for state in states:
@@ -73,17 +82,24 @@ def copied(subject: RecordedGraph, states: Iterable[NodeSnapshot], readable: str
             if sources := subject.origins.op_sources.get(origin or "") or subject.origins.sources(node.meta):
                 place = places.setdefault(sources, len(places))
         inputs = tuple(dict.fromkeys(read.name for read in state.inputs))
-        value = _value(node.meta.get("val", node.meta.get("example_value")))
+        value = tensor_type(dtypes[node], state.value.shape) if node in dtypes else _value(state.value)
         ops.append(Op(node.name, target, kind, state.arguments, inputs, value, place, origin))
     return FxGraph(tuple(ops), tuple(places), readable)
 
 
 def with_torchs_line(node: Any, sources: tuple[Source, ...]) -> tuple[Source, ...]:
     """Puts torch's own line first for an op with no other, as in an optimizer, whose ops all share one `step()`."""
-    frames = frames_in(node.meta.get("stack_trace") or "")
+    frames = frames_in(node.meta.get("stack_trace") or "") or _forward_of(node)
     if not frames or any(owner(file) is not Owner.TORCH for file, _ in frames):
         return sources
     return (source_at(*frames[0], sources[0].module if sources else None), *sources[-1:])
+
+
+def _forward_of(node: Any) -> tuple[Frame, ...]:
+    """Returns the last line of the `forward` of the innermost module that the node is in."""
+    kinds = [kind for _, kind in (node.meta.get("nn_module_stack") or {}).values()]
+    code = getattr(getattr(kinds[-1], "forward", None), "__code__", None) if kinds else None
+    return ((code.co_filename, max(line or 0 for *_, line in code.co_lines())),) if code else ()
 
 
 def tensor_type(dtype: Any, sizes: Iterable[Any]) -> str:

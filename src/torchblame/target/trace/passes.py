@@ -5,10 +5,13 @@ from collections.abc import Callable
 from difflib import SequenceMatcher
 from typing import Any
 
+import torch
+
 from torchblame.model.trace import Pass
 from torchblame.target.decisions.inductor.passes import OBSERVER, PHASES, observed_name, own_name
 from torchblame.target.origins import op_name
 from torchblame.target.patching import wrapped
+from torchblame.target.trace.dtypes import retyped
 from torchblame.target.trace.fx import GraphSnapshot, NodeSnapshot, copied
 from torchblame.target.trace.recorder import Hooks, RecordedGraph, Recorder
 
@@ -79,6 +82,10 @@ def _change(subject: RecordedGraph, before: list[NodeSnapshot], after: list[Node
         touched = set(old).difference(*(list(old)[start : start + size] for start, _, size in kept))
     if not touched:
         return {}
+    earlier = retyped(before) if subject.has_stale_dtypes else {}
+    suspects = {name for name in touched & new.keys() if name not in old or _may_retype(old[name], new[name])}
+    later = retyped(after, None if subject.has_stale_dtypes else suspects)
+    subject.has_stale_dtypes |= bool(later)
     near = set(touched)
     for state in (*before, *after):
         inputs = {node.name for node in state.inputs}
@@ -88,9 +95,19 @@ def _change(subject: RecordedGraph, before: list[NodeSnapshot], after: list[Node
             near.add(state.node.name)
     return {
         "touched": tuple(name for name in {**old, **new} if name in touched),
-        "before": copied(subject, (state for state in before if state.node.name in near)),
-        "after": copied(subject, (state for state in after if state.node.name in near)),
+        "before": copied(subject, (state for state in before if state.node.name in near), earlier),
+        "after": copied(subject, (state for state in after if state.node.name in near), later),
     }
+
+
+def _may_retype(old: NodeSnapshot, new: NodeSnapshot) -> bool:
+    def dtypes(state: NodeSnapshot) -> list[Any]:
+        given = [
+            each.meta.get("val") if hasattr(each, "meta") else each for each in (*state.args, *state.kwargs.values())
+        ]
+        return [each if isinstance(each, torch.dtype) else getattr(each, "dtype", type(each)) for each in given]
+
+    return old.target is not new.target or dtypes(old) != dtypes(new)
 
 
 def _differ(old: NodeSnapshot, new: NodeSnapshot) -> bool:

@@ -29,6 +29,8 @@ class RecordedGraph:
     """For each input of AOTAutograd's graphs, what the user's code calls it and whether it is a parameter."""
     awaited: tuple[str, str | None] | None = None
     """The forward and backward parts that AOTAutograd has just made, until Inductor takes them up."""
+    has_stale_dtypes: bool = False
+    """Whether a pass has changed a dtype, and left the fake tensors as they were."""
     _parts: Counter[str] = field(default_factory=Counter)
 
     def new_part(self, direction: str) -> str:

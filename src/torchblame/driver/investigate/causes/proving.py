@@ -84,7 +84,7 @@ def _causes(experiments: Experiments, top: FailingRun) -> list[Cause]:
             _tell(experiments, shared)
             return [shared]
         enough = "The script passes with that off." if remaining is None else "With that off, the script still fails."
-        experiments.learn(f"Suspect: {cause}, which fails with the others of its kind off. {enough}")
+        experiments.learn(f"Suspect: {cause}, which fails even with all others like it switched off. {enough}")
         _tell(experiments, cause)
     return causes
 

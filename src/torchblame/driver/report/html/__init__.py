@@ -16,14 +16,14 @@ from typing import Any
 import jinja2
 from msgspec.structs import replace
 
-from torchblame.driver.report.html.explorer import packed
+from torchblame.driver.report.html.explorer import packed, sources_in
 from torchblame.driver.report.html.focus import guilty_passes
 from torchblame.driver.report.html.listings import listings_of, tokenised, tokenised_diff
 from torchblame.driver.report.html.plot import plot_of
 from torchblame.driver.report.html.proof import RecordedProbe, decisions_in, of_the_search, plan_words, probe_rows
 from torchblame.driver.report.html.times import times_of
-from torchblame.driver.report.text import MOST_LINES, counted, ladder_of, phrase_of, rows
-from torchblame.driver.report.tracetext import file_name, tallied, trace_summary
+from torchblame.driver.report.text import MOST_LINES, counted, file_name, ladder_of, phrase_of, rows
+from torchblame.driver.report.tracetext import tallied, trace_summary
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.diagnosis import Culprit, Diagnosis
 from torchblame.model.results import REPRO, WORKAROUND
@@ -33,7 +33,7 @@ from torchblame.model.trace import Trace
 from torchblame.model.workload import Form
 
 _SCRIPTS: tuple[str, ...] = ("dom", "colours", "links", "list", "layout", "folds", "overview", "viewport", "schedule")
-_SCRIPTS += ("details", "passes", "explorer", "page")
+_SCRIPTS += ("details", "passes", "address", "search", "explorer", "page")
 _PROOF_ROWS = ("fails", "passes")
 # The page has sections of its own for these.
 _OTHER_ROWS = ("source", "stages", "proof", "details", "or set")
@@ -93,6 +93,7 @@ def _rendered(trace: Trace | None, culprits: Sequence[Culprit], **facts: Any) ->
     text = environment.get_template("report.html").render(
         trace=trace,
         data=explorable and packed(explorable, culprits),
+        explorable={(each.file, each.line) for each in sources_in(explorable)} if explorable else set(),
         passes=guilty_passes(culprits, explorable) if explorable else [],
         style="".join(_asset(f"static/{name}.css") for name in ("page", "explorer", "times")),
         scripts=scripts,
@@ -107,9 +108,12 @@ def _of_findings(findings: PageFacts, trace: Trace | None) -> dict[str, Any]:
     diagnosis = findings.diagnosis
     sentence = diagnosis.summary[:1].upper() + diagnosis.summary[1:]
     blamed = [source for culprit in diagnosis.culprits for source in culprit.source[:MOST_LINES]]
+    blamed += [
+        place for each in diagnosis.mismatches for place in (each.fake_kernel, each.definition) if place and each.custom
+    ]
     for culprit in diagnosis.culprits[:1]:
         sentence += f": {phrase_of(culprit)}" + "".join(f", at {_place(source)}" for source in culprit.source[:1])
-    facts = sorted(rows(diagnosis, findings.out), key=lambda row: row[0] not in ("failure", "at"))
+    facts = list(rows(diagnosis, findings.out))
     return {
         "verdict": diagnosis.verdict.value,
         "sentence": f"{sentence}.",

@@ -23,7 +23,7 @@ def packed(trace: Trace, culprits: Sequence[Culprit]) -> str:
     data = {
         "graphs": [_graph(graph, code) for graph in trace.graphs],
         "code": list(code),
-        "files": listings_of(_sources(trace), context=2),
+        "files": listings_of(sources_in(trace), context=2),
         "blamed": blamed[:1],
         "focus": focus_on(culprits, trace),
     }
@@ -58,7 +58,7 @@ def _bare(fx: FxGraph | None) -> FxGraph | None:
     return fx and replace(fx, readable="")
 
 
-def _sources(trace: Trace) -> Iterator[Source]:
+def sources_in(trace: Trace) -> Iterator[Source]:
     """Yields the source lines of all ops, innermost first, so that the model's files come before the script."""
     every = [
         fx

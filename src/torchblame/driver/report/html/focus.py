@@ -35,15 +35,30 @@ def focus_on(culprits: Sequence[Culprit], trace: Trace) -> Focus | None:
 
 
 def _find(culprit: Culprit, trace: Trace) -> Focus | None:
-    """Finds the latest stage that has the culprit's ops on its lines, or else the latest that has its lines."""
+    """Finds the stage that has most of the culprit's ops on its lines, or else one that has its lines.
+
+    Among equals the latest wins. So what a pattern or a decomposition took away is shown where it was still there.
+    """
     for by_op in (True, False):
+        found: list[tuple[int, Focus]] = []
         for number, graph in _graphs(culprit, trace):
             parts = sorted(enumerate(graph.parts), key=lambda p: not p[1].name.startswith(culprit.direction or ""))
             stages = [(i, name, getattr(part, name)) for i, part in parts for name in ("post_grad", "aot")]
-            for part, stage, fx in (*stages, (0 if parts else None, "dynamo", graph.dynamo)):
-                if fx and (ops := _guilty(culprit, fx, fx.ops, by_op=by_op)):
-                    return Focus(number, part, stage, ops)
+            first = parts[0][0] if parts else None
+            for part, stage, fx in (*stages, (first, "joint", graph.joint), (first, "dynamo", graph.dynamo)):
+                if fx and (ops := _guilty(culprit, fx, _alive(fx), by_op=by_op)):
+                    targets = {op.target for op in fx.ops if op.name in ops}
+                    is_rewrite = by_op and culprit.kind in (Kind.PATTERN, Kind.PASS)
+                    found.append((len(targets) if is_rewrite else 1, Focus(number, part, stage, ops)))
+        if found:
+            return max(found, key=lambda each: each[0])[1]
     return None
+
+
+def _alive(fx: FxGraph) -> list[Op]:
+    """Leaves out the ops that read nothing and that nothing reads, as a pass may leave them behind."""
+    read = {name for op in fx.ops for name in op.inputs}
+    return [op for op in fx.ops if op.inputs or op.name in read or not read]
 
 
 def guilty_passes(culprits: Sequence[Culprit], trace: Trace) -> list[tuple[int, int]]:

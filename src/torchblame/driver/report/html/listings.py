@@ -10,7 +10,7 @@ from msgspec import Struct
 from pygments.lexers.python import PythonLexer
 from pygments.token import Comment, Keyword, Name, Number, String, is_token_subtype
 
-from torchblame.driver.report.tracetext import file_name
+from torchblame.driver.report.text import file_name
 from torchblame.model.source import Source
 
 SMALLEST_GAP = 4

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from torchblame.driver.report.text import LONGEST_FAILURE, RUNGS
 from torchblame.model.decisions.decision import Decision
 from torchblame.model.decisions.plan import Caches, Plan, Rung, Watch
+from torchblame.model.decisions.remedies import RemedyKind, remedies_in
+from torchblame.model.decisions.settings import settings_in
 from torchblame.model.diagnosis import Diagnosis
 from torchblame.model.failure import Failure
 from torchblame.model.protocol.outcome import Outcome
@@ -13,6 +15,11 @@ from torchblame.model.protocol.probing import Request
 
 MOST_NAMED = 2
 _WATCHES = {Watch.EAGER: "against eager", Watch.STRICT: "against float64", Watch.FAKES: "checking fake kernels"}
+_REMEDIES = {
+    RemedyKind.CONFORM: "its result is copied into the promised layout",
+    RemedyKind.SPLIT: "it runs eagerly",
+    RemedyKind.BREAK: "the graph breaks there",
+}
 RecordedProbe = tuple[Request, Outcome]
 
 
@@ -76,7 +83,7 @@ def plan_words(plan: Plan, known: dict[str, Decision]) -> str:
     def named(ids: Sequence[str]) -> str:
         if len(ids) > MOST_NAMED:
             return f"{len(ids)} decisions"
-        return " and ".join(known[id].name if id in known else id for id in ids)
+        return " and ".join(known[id].name if id in known else _id_words(id) for id in ids)
 
     clauses = [] if plan.rung is Rung.FULL else [("up to " if plan.rung is not Rung.NONE else "") + RUNGS[plan.rung]]
     if plan.closed:
@@ -89,6 +96,16 @@ def plan_words(plan: Plan, known: dict[str, Decision]) -> str:
         clauses.append(f"with noise of {plan.jitter:.0e} added")
     caches = {Caches.USER: ["with your caches"], Caches.EMPTY: ["with empty caches"]}.get(plan.caches, [])
     return "; ".join([*(clauses or [RUNGS[Rung.FULL]]), *caches])
+
+
+def _id_words(id: str) -> str:
+    """Returns words for a switch that no probe met as a decision: a setting, a remedy, or all of one name."""
+    if settings := settings_in((id,)):
+        return f"the setting {settings[0].name}"
+    if remedies := [remedy for how in RemedyKind for remedy in remedies_in((id,), how)]:
+        return f"trust in the fake kernel of {remedies[0].op} ({_REMEDIES[remedies[0].how]})"
+    kind, _, rest = id.partition(":")
+    return f"{_words(kind)} {rest.rpartition('/')[2]}"
 
 
 def _words(name: str) -> str:

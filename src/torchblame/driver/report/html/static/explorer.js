@@ -17,18 +17,44 @@ class Explorer {
     this.#listen();
     this.#showSource();
     offer(byId("part"), this.units.map((unit, index) => [index, this.#title(unit)]));
-    this.#open(this.#firstUnit());
+    this.#restore();
+    this.isStarted = true;
+  }
+
+  #restore() {
+    this.#open(this.units[address.get("graph")] ?? this.#firstUnit());
+    const shows = (menu) => [...byId(menu).options].some((option) => option.value === address.get(menu));
+    for (const menu of ["stage", "fusion"].filter(shows)) {
+      byId(menu).value = address.get(menu);
+      byId(menu).dispatchEvent(new Event("change"));
+    }
+    byId("search").value = address.get("search") ?? "";
+    if (address.get("search")) this.#search();
+    const [line, file] = (address.get("line") ?? "").split("-"), { links } = this.unit;
+    const key = lineKey({ file: this.data.files[file]?.file, line });
+    if (this.source.rows.has(key)) this.#chooseLine(key);
+    else if (this.ops.rows.has(address.get("op"))) this.ops.choose(address.get("op"));
+    else if (links.kernels[address.get("kernel")]) this.#chooseKernel(Number(address.get("kernel")));
+    else if (this.#shown?.nodes[address.get("node")]) this.schedule.goTo(Number(address.get("node")));
+  }
+
+  // A line is written as its number and the index of its file, so that the address holds no path.
+  #remember({ line, op, kernel, node }) {
+    if (!this.isStarted) return;
+    const place = line && this.data.files.findIndex(({ file }) => line.slice(line.indexOf(":") + 1) === file);
+    const menus = { graph: byId("part").value, stage: byId("stage").value, fusion: byId("fusion").value };
+    address.set({ at: "explorer", ...menus, search: byId("search").value, line: line && `${parseInt(line)}-${place}`, op, kernel, node });
   }
 
   #listen() {
-    const keepingSelection = (show) => () => { show(); this.#select(this.selection, {}); };
+    const keepingSelection = (show) => () => { show(); this.#select(this.selection, { line: this.chosen.line, kernel: this.chosen.kernel }); };
     byId("part").addEventListener("change", () => this.#open(this.units[byId("part").value]));
     byId("stage").addEventListener("change", keepingSelection(() => this.#showOps()));
     byId("fusion").addEventListener("change", keepingSelection(() => this.#showSchedule()));
     byId("module").addEventListener("click", () => refill(byId("details"), html("h3", {}, "output_code.py"), colouredCode(this.unit.part.code)));
     for (const link of document.querySelectorAll("[data-line]")) link.addEventListener("click", () => this.#chooseLine(link.dataset.line));
     byId("search").addEventListener("input", () => this.#search());
-    byId("search").addEventListener("keydown", (event) => event.key === "Enter" && this.#showMatch(this.match + (event.shiftKey ? -1 : 1)));
+    byId("search").addEventListener("keydown", (event) => event.key === "Enter" && this.#nextMatch(event.shiftKey ? -1 : 1));
     addEventListener("keydown", (event) => {
       if (event.key !== "/" || event.target === byId("search")) return;
       event.preventDefault();
@@ -56,7 +82,9 @@ class Explorer {
   #open(unit) {
     const { graph, part, links } = (this.unit = unit), { focus } = this.data;
     this.guilty = this.#isFocus(unit) ? links.ofOps(focus.stage, focus.ops) : NOTHING;
-    this.guiltyLeaves = links.leavesFor(this.guilty.ops.post_grad ?? new Set());
+    // Of what a rewrite matched, an op on another line that is still there was only read.
+    const onLine = focus?.stage !== "post_grad" && this.data.blamed[0] && links.ofLine(lineKey(this.data.blamed[0])).ops.post_grad;
+    this.guiltyLeaves = links.leavesFor(new Set([...(this.guilty.ops.post_grad ?? [])].filter((name) => !onLine || onLine.has(name))));
     byId("part").value = this.units.indexOf(unit);
     byId("stopped").hidden = !graph.failure;
     byId("stopped").textContent = `The compile stopped here: ${graph.failure}`;
@@ -69,8 +97,10 @@ class Explorer {
     this.#showSchedule();
     refill(byId("pass-list"), passList(graph));
     const typical = this.schedule.typicalLeaves();
-    if (this.#isFocus(unit)) this.#select(links.ofOps(focus.stage, focus.ops, this.guiltyLeaves), {});
-    else if (typical.length) this.#select(links.ofLeaves(typical), {});
+    if (this.#isFocus(unit)) {
+      const guilty = links.ofOps(focus.stage, focus.ops, this.guiltyLeaves.size ? this.guiltyLeaves : undefined);
+      this.#select({ ...guilty, lines: new Set([...this.data.blamed.map(lineKey), ...guilty.lines]) }, {});
+    } else if (typical.length) this.#select(links.ofLeaves(typical), {});
     else {
       this.#select(NOTHING, {});
       this.source.scrollTo(links.lines);
@@ -123,6 +153,7 @@ class Explorer {
     this.schedule.show(this.#shown?.picture, this.guiltyLeaves, whyNot);
     byId("search").value = byId("matches").textContent = "";
     this.matches = [];
+    this.elsewhere = undefined;
   }
 
   #chooseLine(key) {
@@ -137,6 +168,7 @@ class Explorer {
 
   #select(selection, chosen) {
     const { lines, ops, leaves, kernels } = (this.selection = selection), { links, part } = this.unit;
+    this.#remember((this.chosen = chosen));
     const litOps = ops[byId("stage").value] ?? new Set();
     this.source.light(lines, chosen.line);
     this.ops.light(litOps, chosen.op);
@@ -150,23 +182,27 @@ class Explorer {
     byId("details").scrollTo(0, 0);
   }
 
-  // A node answers to its name and kind, and to the buffers, ops, modules, lines and kernels of its leaves.
   #search() {
-    const query = byId("search").value.trim().toLowerCase(), { links } = this.unit, fx = links.stages.post_grad;
-    const hit = (...texts) => texts.some((text) => text?.toLowerCase().includes(query));
-    const ops = new Set((fx?.ops ?? []).filter((op) => hit(op.name, op.target) || sourcesOf(fx, op).slice(0, 1)
-      .some((source) => hit(source.module, `${baseName(source.file)}:${source.line}`))).map((op) => op.name));
-    const launched = new Set(links.kernels.filter((kernel) => kernel.name.toLowerCase() === query).flatMap((kernel) => kernel.nodes));
-    const isMatch = (leaf) => launched.has(leaf.name) || leaf.ops?.some((name) => ops.has(name))
-      || hit(leaf.name, ...(leaf.writes ?? []).map((buffer) => buffer.name));
-    const nodes = query ? this.#shown?.nodes ?? [] : [];
-    this.matches = nodes.flatMap((node, index) => {
-      const box = this.#shown.picture.boxes[index];
-      return hit(box.title, ...box.reads) || leavesOf(node).some(isMatch) ? [index] : [];
-    });
+    const query = byId("search").value.trim().toLowerCase(), { links } = this.unit;
+    this.matches = query ? nodesMatching(links, this.#shown, query) : [];
     this.schedule.mark(this.matches);
-    byId("matches").textContent = query && "no match";
-    this.#showMatch(0);
+    this.elsewhere = undefined;
+    byId("matches").textContent = "";
+    this.#remember(this.chosen);
+    if (this.matches.length || !query) return this.#showMatch(0);
+    const [found] = opsMatching(links, query);
+    if (found) this.#select(links.ofOps(...found), {});
+    else this.elsewhere = this.units.find((unit) => opsMatching(unit.links, query).length);
+    const other = this.elsewhere && `Enter: in ${this.#title(this.elsewhere)}`;
+    byId("matches").textContent = found ? "in no kernel" : other ?? "no match";
+  }
+
+  #nextMatch(step) {
+    if (!this.elsewhere) return this.#showMatch(this.match + step);
+    const query = byId("search").value;
+    this.#open(this.elsewhere);
+    byId("search").value = query;
+    this.#search();
   }
 
   #showMatch(position) {

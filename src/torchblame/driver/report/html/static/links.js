@@ -6,6 +6,12 @@ const lineKey = (source) => `${source.line}:${source.file}`;
 const sourcesOf = (fx, op) => (op.place === undefined ? [] : fx.places[op.place]);
 const leavesOf = (node) => (node.members ? node.members.flatMap(leavesOf) : [node]);
 
+// A pass may leave behind an op that reads nothing, and that nothing reads.
+function isLeftOver(fx, op) {
+  fx.read ??= new Set(fx.ops.flatMap((each) => each.inputs ?? []));
+  return !op.inputs && fx.read.size > 0 && !fx.read.has(op.name);
+}
+
 class Links {
   // `part` is missing for a graph that never reached AOTAutograd.
   constructor(graph, part) {
@@ -31,7 +37,7 @@ class Links {
     const own = (this.stages[stage]?.ops ?? []).filter((op) => chosen.has(op.name));
     const origins = new Set(own.map((op) => op.origin).filter(Boolean));
     const orphans = new Set(own.filter((op) => !op.origin).map((op) => op.name));
-    const ops = this.#opsWhere((fx, op) => origins.has(op.origin) || orphans.has(op.name));
+    const ops = this.#opsWhere((fx, op) => (origins.has(op.origin) || orphans.has(op.name)) && !isLeftOver(fx, op));
     ops[stage] = chosen;
     const lines = own.flatMap((op) => sourcesOf(this.stages[stage], op).slice(0, 1)).map(lineKey);
     return { ...this.#completed(ops, leaves), lines: new Set(lines) };

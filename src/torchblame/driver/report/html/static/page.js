@@ -3,8 +3,9 @@
 byId("theme").addEventListener("click", () => {
   const { dataset } = document.documentElement;
   const isDark = dataset.theme ? dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-  dataset.theme = isDark ? "light" : "dark";
+  address.set({ theme: (dataset.theme = isDark ? "light" : "dark") });
 });
+if (["light", "dark"].includes(address.get("theme"))) document.documentElement.dataset.theme = address.get("theme");
 
 for (const copy of document.querySelectorAll("[data-copy]")) {
   copy.addEventListener("click", async () => {
@@ -38,8 +39,12 @@ async function start() {
     byId("status").textContent = `The explorer could not start: ${error.message}`;
     throw error;
   } finally {
+    byId(address.get("at"))?.scrollIntoView();
     byId("explorer").removeAttribute("aria-busy");
   }
 }
 
 if (byId("data")) start();
+else byId(address.get("at"))?.scrollIntoView();
+// An address that is pasted over this one differs only after the `#`, so the browser would not load it.
+addEventListener("hashchange", () => location.reload());

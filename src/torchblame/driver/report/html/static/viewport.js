@@ -18,6 +18,7 @@ class Viewport {
     this.canvas.addEventListener("keydown", (event) => this.#key(event));
     this.canvas.addEventListener("wheel", (event) => this.#wheel(event), { passive: false });
     this.canvas.addEventListener("pointerdown", (event) => this.#drag(event, pick));
+    for (const name of ["touchstart", "touchmove", "touchend"]) this.canvas.addEventListener(name, (event) => this.#pinch(event), { passive: false });
   }
 
   show(drawing) {
@@ -96,11 +97,25 @@ class Viewport {
     this.zoom(Math.exp(-Math.max(-50, Math.min(50, event.deltaY)) / 250), event.clientX - left, event.clientY - top);
   }
 
+  // Two fingers move and zoom the drawing. One that goes up or down is left to scroll the page.
+  #pinch(event) {
+    const before = this.fingers, [one, other] = event.touches, { left, top } = this.canvas.getBoundingClientRect();
+    this.fingers = other && {
+      x: (one.clientX + other.clientX) / 2 - left, y: (one.clientY + other.clientY) / 2 - top,
+      span: Math.hypot(one.clientX - other.clientX, one.clientY - other.clientY) || 1,
+    };
+    if (this.fingers && event.cancelable) event.preventDefault();
+    if (!before || !this.fingers) return;
+    this.#move(this.fingers.x - before.x, this.fingers.y - before.y);
+    this.zoom(this.fingers.span / before.span, this.fingers.x, this.fingers.y);
+  }
+
   #drag(start, pick) {
-    if (start.button) return;
+    if (start.button || !start.isPrimary) return;
     const ended = new AbortController(), { signal } = ended;
     let last = start, travelled = 0;
     addEventListener("pointermove", (event) => {
+      if (this.fingers) return ended.abort();
       const x = event.clientX - last.clientX, y = event.clientY - last.clientY;
       travelled += Math.hypot(x, y);
       last = event;
