@@ -29,6 +29,7 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/mkdocs build --site-dir $(VENV)/site
 
 test-hooks: $(VENV)/.ready
 	$(PYTEST) -m hooks

@@ -53,7 +53,7 @@ timeout_option = click.option(
     type=click.FloatRange(0, min_open=True),
     callback=_timeout,
     metavar="SECONDS",
-    help="End a probe that takes longer, and count it as a hang. [default: 1800]",
+    help="End a probe that takes longer, and count it as a hang. [default: 1800, or ten times the first run]",
 )
 
 
@@ -73,11 +73,11 @@ scope_options = _together(
     click.option(
         "--stage", type=_stages, metavar="STAGE", help=f"Search only this stage: {', '.join(_stages.choices)}."
     ),
-    click.option("--only", type=kinds, multiple=True, metavar="KIND", help=f"Search only: {', '.join(kinds.choices)}."),
+    click.option("--only", type=kinds, multiple=True, metavar="KIND", help="Search only this kind of decision."),
     click.option("--try", "tries", multiple=True, metavar="NAMESPACE.NAME=VALUE", help="Also try this setting."),
 )
 search_options = _together(
-    click.option("--culprit-only", is_flag=True, help="Stop once the culprit is proven."),
+    click.option("--culprit-only", is_flag=True, help="Stop once the culprit is proven: no workaround or repro."),
     click.option(
         "--reduce-seconds",
         type=size,
@@ -118,7 +118,7 @@ probing_options = _together(
     repeat_option,
     click.option("--jobs", type=count, metavar="N", help="Probes to run at once. [default: by cores and memory]"),
     click.option("--budget", type=minutes, metavar="MINUTES", help="Stop after this long, with what is known."),
-    click.option("--resume", is_flag=True, help="Go on from the journal in the output folder."),
+    click.option("--resume", is_flag=True, help="Go on with the last search, if the job and torch are unchanged."),
     click.option(
         "--allow-writes", is_flag=True, help="Start the script again even if its files cannot be put back afterwards."
     ),

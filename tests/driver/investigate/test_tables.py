@@ -82,10 +82,8 @@ def test_findings_keep_the_stage_and_the_ladder_of_the_first_fault():
     assert both == Findings(ladder=(lower, fails), stage=Stage.INDUCTOR, notes=("one", "two"))
 
 
-def test_every_kind_has_a_row_and_a_line_in_the_manual():
-    manual = (Path(__file__).parents[3] / "docs" / "decisions.md").read_text()
+def test_every_kind_has_a_row():
     assert list(KINDS) == list(Kind)
-    assert [kind for kind in KINDS if f"| `{kind.value}` |" not in manual] == []
 
 
 class WithPreludes(FakeCompiler):

@@ -1,0 +1,38 @@
+site_name: torchblame
+strict: true
+exclude_docs: "*.py"
+theme: readthedocs
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - index.md
+  - tutorial.md
+  - How-to:
+      - how-to/wrong-numbers.md
+      - how-to/errors.md
+      - how-to/slow.md
+      - how-to/export.md
+      - how-to/custom-ops.md
+      - how-to/shapes.md
+      - how-to/workaround.md
+      - how-to/another-torch.md
+      - how-to/trace.md
+      - how-to/real-jobs.md
+      - how-to/your-files.md
+      - how-to/gpu.md
+      - how-to/torchrun.md
+      - how-to/more-workers.md
+      - how-to/pytest.md
+      - how-to/python.md
+      - how-to/by-hand.md
+      - troubleshooting.md
+  - Reference:
+      - reference/commands.md
+      - reference/kinds.md
+      - reference/formats.md
+      - reference/glossary.md
+  - explanation.md
+  - results.md
