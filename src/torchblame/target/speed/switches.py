@@ -58,7 +58,7 @@ class Examination:
         suspects = [each for each in kernels if each.seconds >= _LEAST_SHARE * total and _is_slow(each)]
         for suspect in suspects[:_MOST_KERNELS]:
             trials = list(self._trials(suspect, decisions, as_it_is, total))
-            best = max(trials, key=lambda each: (each.gain.low > _LEAST_GAIN, each.gain.value), default=None)
+            best = best_of(trials)
             if best and best.gain.low > _LEAST_GAIN:
                 if best.off not in [each.off for each in times.slow] and self._agrees_with_eager(best.off):
                     times.slow.append(best)
@@ -142,6 +142,13 @@ class Examination:
         checker = EagerChecker(Checking(), lambda difference: None)
         self._compiled(off, adapt=lambda backend, graph: checker.backend(backend, graph.name))
         return checker.tally.compared > 0 and not (checker.tally.fault or checker.tally.undecided)
+
+
+def best_of(trials: Sequence[SlowDecision]) -> SlowDecision | None:
+    """Returns the first that gains, unless another gains clearly more. They come with the likeliest cause first."""
+    if not (gaining := [each for each in trials if each.gain.low > _LEAST_GAIN]):
+        return max(trials, key=lambda each: each.gain.value, default=None)
+    return next(each for each in gaining if all(each.gain.high >= other.gain.low for other in gaining))
 
 
 def _is_slow(kernels: Kernels) -> bool:
