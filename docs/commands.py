@@ -33,6 +33,8 @@ call that disagrees with eager. Status 125, SIGKILL, SIGTERM and SIGHUP count ne
 | | wrong usage | 2 |
 | `fails_without_compile` | the script fails on its own | 3 |
 | `inconclusive` | [see why](../troubleshooting.md) | 4 |
+
+`trace` exits with 0 if a graph was recorded, even if the script failed, and with 4 if none was.
 """
 
 

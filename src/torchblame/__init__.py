@@ -19,7 +19,7 @@ from torchblame.model.diagnosis import Culprit, Verdict
 from torchblame.model.errors import WorkaroundWarning
 from torchblame.model.source import Source
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Aspect",

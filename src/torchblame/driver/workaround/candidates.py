@@ -50,15 +50,13 @@ def candidates(found: Explanation, ladder: Sequence[RungResult], torch: str) -> 
     blunt = [flip for flip in flips if any(setting.name in _BLUNT for setting in flip)]
     plain = [_in_plain_torch(cause) for cause in causes]
     is_only_settings = all(cause.kind.has(Trait.CONFIGURES) for cause in causes)
-    switches = [] if is_only_settings else list(switching_off(causes, torch))
-    is_short = all(map(_by_name, causes))
     edits = [
         *([joined([change for change in plain if change])] if all(plain) else []),
         *(_assigning(flip) for flip in flips if flip not in blunt),
-        *(switches if is_short else ()),
+        *_switching_off_by_name(causes, torch),
         *(_meeting_needs(causes[0], found.curing_settings, torch) if len(causes) == 1 else ()),
         *map(_assigning, blunt),
-        *switches,
+        *(switching_off(causes, torch) if not is_only_settings else ()),
         *(_forcing(causes, torch) if is_only_settings else ()),
         *_stopping_early(ladder),
     ]
@@ -105,19 +103,22 @@ def _by_recipe(decision: Decision) -> Edit | None:
 
 def switching_off(causes: Sequence[Cause], torch: str) -> Iterator[Edit]:
     if all(cause.kind.row.can_switch_off for cause in causes):
-        names = " and ".join(dict.fromkeys(_phrase(cause.decisions[0]) for cause in causes))
         verb = "leave to eager autograd" if all(cause.kind is Kind.LIMIT for cause in causes) else "switch off"
         is_kernels = all(cause.kind is Kind.TRITON_KERNEL for cause in causes)
-        description = f"do as eager does with {names}" if is_kernels else f"{verb} only {names}"
-        ids = [id for cause in causes for id in _by_name(cause) or cause.lasting_ids]
-        yield call_of_switch_off(description, ids, torch)
+        description = f"do as eager does with {_names(causes)}" if is_kernels else f"{verb} only {_names(causes)}"
+        yield call_of_switch_off(description, [id for cause in causes for id in cause.lasting_ids], torch)
 
 
-def _by_name(cause: Cause) -> list[str]:
-    """Returns ids that name no graph and no line, for a fault that shows wherever its op or its rewrite does."""
-    has_name = all(each.kind.has(Trait.NAMED_AFTER_OP | Trait.FEEDS) for each in cause.decisions)
-    is_covered = len(cause.namesakes) == len(cause.decisions) and not cause.also_off
-    return cause.namesakes if has_name and is_covered else []
+def _switching_off_by_name(causes: Sequence[Cause], torch: str) -> Iterator[Edit]:
+    """Uses ids that name no graph and no line, for a fault that shows wherever its op or its rewrite does."""
+    kinds = [decision.kind for cause in causes for decision in cause.decisions]
+    if all(kind.has(Trait.NAMESAKES) and kind.has(Trait.NAMED_AFTER_OP | Trait.FEEDS) for kind in kinds):
+        ids = [id for cause in causes for id in (*cause.namesakes, *cause.also_off)]
+        yield call_of_switch_off(f"switch off {_names(causes)} in every graph", ids, torch)
+
+
+def _names(causes: Sequence[Cause]) -> str:
+    return " and ".join(dict.fromkeys(_phrase(cause.decisions[0]) for cause in causes))
 
 
 def _forcing(causes: Sequence[Cause], torch: str) -> Iterator[Edit]:

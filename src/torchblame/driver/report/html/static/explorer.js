@@ -47,10 +47,11 @@ class Explorer {
   }
 
   #listen() {
-    const keepingSelection = (show) => () => { show(); this.#select(this.selection, { line: this.chosen.line, kernel: this.chosen.kernel }); };
+    // An op belongs to its stage, and a node to its schedule, so neither stays chosen when that changes.
+    const keepingSelection = (show, lost) => () => { show(); this.#select(this.selection, { ...this.chosen, [lost]: undefined }); };
     byId("part").addEventListener("change", () => this.#open(this.units[byId("part").value]));
-    byId("stage").addEventListener("change", keepingSelection(() => this.#showOps()));
-    byId("fusion").addEventListener("change", keepingSelection(() => this.#showSchedule()));
+    byId("stage").addEventListener("change", keepingSelection(() => this.#showOps(), "op"));
+    byId("fusion").addEventListener("change", keepingSelection(() => this.#showSchedule(), "node"));
     byId("module").addEventListener("click", () => refill(byId("details"), html("h3", {}, "output_code.py"), colouredCode(this.unit.part.code)));
     for (const link of document.querySelectorAll("[data-line]")) link.addEventListener("click", () => this.#chooseLine(link.dataset.line));
     byId("search").addEventListener("input", () => this.#search());
