@@ -105,7 +105,7 @@ def test_the_lowering_is_found_with_no_check_in_the_script(tmp_path, way):
 def test_the_repro_takes_the_same_way_in(tmp_path, way, call):
     diagnosis = diagnose(tmp_path, WAYS[way])
     repro = tmp_path / "torchblame-out" / "repro.py"
-    assert diagnosis["workaround"] and diagnosis["repro"]["verified"]
+    assert diagnosis["workaround"] and diagnosis["repro"]["fresh"]
     assert call in repro.read_text()
     assert subprocess.run([sys.executable, repro], env=os.environ | {"TORCH_COMPILE_DISABLE": "1"}).returncode == 0
 
