@@ -145,7 +145,8 @@ class Served:
         recipe = self._lineage.recipe
         if self._has_diverged:
             return self._original(*args, **kwargs)
-        result, found = divergence.first(self._module, recipe.module, leaves, lambda: self._original(*args, **kwargs))
+        with self._own_attributes(original := recipe.module):
+            result, found = divergence.first(self._module, original, leaves, lambda: original(*args, **kwargs))
         if found:
             self._has_diverged = True
             self._board.meet(recipe.hint(found, "this is the first that differs from the original"))
