@@ -108,6 +108,22 @@ def test_one_recompile_is_minor_and_many_are_grouped_by_their_variable():
     assert (cost.seconds, cost.source[0].line, cost.details[1]) == (15.0, 7, "n was 1, 2, 3")
 
 
+@pytest.mark.parametrize(
+    ("recompiles", "costs"), [(1, [("compile_time", 54)]), (3, [("recompile", 90), ("compile_time", 27)])]
+)
+def test_repeated_blocks_are_charged_with_a_recompile_unless_those_are_many(recompiles, costs):
+    layers = graph(1.0, repetitions=[Repetition(10, 100, at(5), "Layer")])
+    found = answer(job(compiled(30.0, [layers]), *(recompiled(n, 30.0) for n in range(recompiles))))
+    assert [(cost.kind, round(cost.seconds)) for cost in found.culprits] == costs
+
+
+def test_a_recompile_of_a_decorators_wrapper_is_named_as_its_graph_is():
+    compiles = [compiled(), recompiled(1)]
+    for each in compiles:
+        each.name = "wrapper"
+    assert answer(job(*compiles)).minor[0].name == "n changes, so step is compiled again"
+
+
 def test_costs_are_ranked_by_seconds_and_not_by_count():
     cheap = [compiled(0.1, [graph(0.1)], breaks=[Break("print", at(n), n)], is_resumed=n > 3) for n in (3, 4, 5)]
     found = answer(job(*cheap, given_up(90), *map(recompiled, (1, 2, 3)), between=40.0, samples=100))

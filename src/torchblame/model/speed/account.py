@@ -138,6 +138,11 @@ class Compile(Struct):
     """How often the program was seen to run eagerly because of it, by the number of the function that was called."""
 
     @property
+    def frame(self) -> tuple[str, tuple[Source, ...]]:
+        """The same for all compiles of one function."""
+        return self.name, self.source[:1]
+
+    @property
     def seconds(self) -> float:
         """Without the set-up."""
         return sum(seconds for phase, seconds in self.phases.items() if phase is not Phase.SET_UP)

@@ -12,7 +12,7 @@
 - Ratios are medians over those pairs, with the sign test's 95% interval in brackets. A gain counts if all its
   interval is above 1.1. If the interval is too wide to tell, the verdict is `inconclusive`.
 - Slow kernels. Once a graph has run for 0.3 s, and 5 ms for each of its ops, the job pauses while that graph is
-  compiled again and each kernel is timed beside eager's ops. For the two slowest that gain too little, up to three
+  compiled again and each kernel is timed beside eager's ops. For the two slowest that gain too little, up to four
   switches each are compiled and timed in turns with the graph as it was. No trial begins after two minutes of this in
   all, or 30 s with other ranks waiting.
 - A setting is tried in a second start, whose first three calls of each function are compared with eager. Steps are

@@ -14,12 +14,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchblame.target.compare.wrapper_calls import WrapperCall, WrapperCalls
+from torchblame.target.decisions.inductor.lowerings import nodes_behind
 from torchblame.target.errors import device
 from torchblame.target.origins import Graph
-from torchblame.target.patching import Patch, wrapped
+from torchblame.target.patching import Patch, patches, resolve, wrapped
 from torchblame.target.speed.reruns import Call
 
 _ROUNDS = 5
+_CPP = "torch._inductor.codegen.cpp"
 
 
 @dataclass
@@ -35,13 +37,17 @@ class Kernels:
     eager_seconds: float = 0.0
     eager_seconds_of_first: float = 0.0
     """What eager takes for the first of the ops alone."""
+    scalar_nodes: list[Any] = field(default_factory=list)
+    """Those that are computed in a C++ loop with no SIMD code."""
 
 
 class KernelTimer:
     def __init__(self) -> None:
         self._wrappers: dict[str, WrapperCalls] = {}
+        self._scalar: set[Any] = set()
 
-    def listening(self) -> Patch:
+    @patches
+    def listening(self) -> Iterator[Patch]:
         """Learns what each line of a wrapper launches. The graph must be compiled within this."""
 
         def compile_to_module(original: Callable[..., Any], lowerer: Any) -> Any:
@@ -50,7 +56,14 @@ class KernelTimer:
             self._wrappers[module.__file__] = calls
             return module
 
-        return wrapped("torch._inductor.graph:GraphLowering.compile_to_module", compile_to_module, takes=("self",))
+        def generate(original: Callable[..., Any], loop: Any, leaves: list[Any]) -> None:
+            original(loop, leaves)
+            vectorized = resolve(f"{_CPP}:CppVecKernel")
+            if loop.picked_vec_isa and not any(isinstance(each, vectorized) for each in loop.kernels):
+                self._scalar.update(node for leaf in leaves for node in nodes_behind(leaf))
+
+        yield wrapped("torch._inductor.graph:GraphLowering.compile_to_module", compile_to_module, takes=("self",))
+        yield wrapped(f"{_CPP}:CppKernelProxy.codegen_nodes", generate, takes=("self", "nodes"))
 
     def kernels(self, graph: Graph, call: Call, compiled: Any, eager: Callable[..., Any]) -> list[Kernels]:
         """Returns the graph's kernels, the slowest first."""
@@ -69,6 +82,7 @@ class KernelTimer:
             is_library = "." in launch.kernel
             group = groups.setdefault(frozenset([is_library, *own]), Kernels(launch.kernel, ranked, is_library))
             group.nodes += [node for node in launch.nodes if owners.get(node) is launch]
+            group.scalar_nodes = [node for node in group.nodes if node in self._scalar]
             group.seconds += seconds
             in_eager = [(op, ops.get(_family(op), 0.0) / shares[_family(op)]) for op in own]
             group.eager_seconds += sum(each for _, each in in_eager)

@@ -70,7 +70,8 @@ class Examination:
     def _trials(
         self, suspect: Kernels, decisions: Sequence[Decision], as_it_is: Any, total: float
     ) -> Iterator[SlowDecision]:
-        for decision, off in list(self._candidates(suspect, decisions))[:_MOST_TRIALS]:
+        vectorizing = list(self._vectorizing(suspect))
+        for decision, off in [*vectorizing, *list(self._candidates(suspect, decisions))[:_MOST_TRIALS]]:
             if time.time() > self._deadline:
                 return
             try:
@@ -81,8 +82,20 @@ class Examination:
             log.debug("With %s off, the graph is %s times as fast. Refused: %s", off, gain, self._refused)
             if used := tuple(id for id in off if id in self._refused or decision.kind is Kind.SETTING):
                 yield SlowDecision(decision, used, suspect.name, suspect.seconds, suspect.eager_seconds, gain)
-                if gain.low > _LEAST_GAIN and total * (1 - 1 / gain.value) > suspect.seconds / 3:
+                enough = 2 / 3 if (decision, off) in vectorizing else 1 / 3  # Eager's kernel may beat SIMD code.
+                if gain.low > _LEAST_GAIN and total * (1 - 1 / gain.value) > enough * suspect.seconds:
                     return
+
+    def _vectorizing(self, suspect: Kernels) -> Iterator[_Candidate]:
+        """Inductor leaves a loop scalar if it guesses that SIMD code would not pay, and it can guess wrongly."""
+        scalar_ops = set(map(eager_op, suspect.scalar_nodes))
+        if op := next((each for each in suspect.ops if each in scalar_ops), None):
+            yield self._setting(Setting("inductor.cpp.enable_tiling_heuristics", False), op, suspect.scalar_nodes)
+
+    def _setting(self, setting: Setting, op: Any, nodes: Sequence[Any]) -> _Candidate:
+        graph = self._kept.graph
+        source = graph.sources_of(node for node in nodes if eager_op(node) is op)
+        return Decision(Kind.SETTING, setting.id, setting.name, (str(op),), source, graph.name), (setting.id,)
 
     def _candidates(self, suspect: Kernels, decisions: Sequence[Decision]) -> Iterator[_Candidate]:
         """Yields what may have made these kernels slow, the likeliest first."""
@@ -96,7 +109,7 @@ class Examination:
             ]
             own = [each for each in own if each.kind is Kind.DECOMPOSITION] or own
             if setting := _setting_for(op):
-                yield Decision(Kind.SETTING, setting.id, setting.name, (name,), source, graph.name), (setting.id,)
+                yield self._setting(setting, op, suspect.nodes)
             elif own and own[0].kind in (Kind.DECOMPOSITION, Kind.LOWERING):
                 lowering = namesakes_id(Decision(Kind.LOWERING, "", name, (name,)))
                 ids = [each.id for each in own if each.kind is own[0].kind]
@@ -154,7 +167,8 @@ def best_of(trials: Sequence[SlowDecision]) -> SlowDecision | None:
 def _is_slow(kernels: Kernels) -> bool:
     hides_an_op = len(kernels.ops) > 1 and not kernels.is_library and not is_elementwise(kernels.ops[0])
     fused = min(_SLOW_FOR_FUSED * kernels.eager_seconds, kernels.eager_seconds_of_first)
-    return bool(kernels.ops) and kernels.seconds > (fused if hides_an_op else _SLOW * kernels.eager_seconds)
+    is_behind_eager = kernels.seconds > (fused if hides_an_op else _SLOW * kernels.eager_seconds)
+    return bool(kernels.ops) and (is_behind_eager or bool(kernels.scalar_nodes))
 
 
 def _setting_for(op: Any) -> Setting | None:

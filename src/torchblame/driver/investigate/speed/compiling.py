@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torchblame.driver.investigate.speed.figures import duration, understates_eager
 from torchblame.driver.investigate.speed.lead import Lead, slows_the_job
+from torchblame.driver.investigate.speed.recompiles import MANY
 from torchblame.model.source import distinct
 from torchblame.model.speed.account import Account, Compile, GraphTimes, Phase, Repetition, Result
 from torchblame.model.speed.diagnosis import COMPILE_TIME, Basis, Cost, Payoff
@@ -16,12 +17,15 @@ def long_compiles(account: Account, payoff: Payoff | None) -> Iterator[Lead]:
     """Yields those that have a reason. None matters in a job that earns all its compiling back."""
     is_earned_back = payoff is not None and payoff.saved > account.compile_seconds
     for each in account.compiles:
-        costs = [_repeated(each, graph, found) for graph in each.graphs for found in graph.repetitions[:1]]
+        again = [other for other in account.compiles if other.guard and other.frame == each.frame]
+        # A cure shortens the recompiles too. Where they are many, it is they that need one.
+        seconds = each.seconds + (sum(other.seconds for other in again) if len(again) < MANY else 0.0)
+        costs = [_repeated(each, graph, found, seconds) for graph in each.graphs for found in graph.repetitions[:1]]
         for cost in [*(costs if each.guard is None else ()), *_uncached(each), *_unfinished(account, each, costs)]:
             yield Lead(cost, not is_earned_back and slows_the_job(account, cost.seconds))
 
 
-def _repeated(noted: Compile, graph: GraphTimes, found: Repetition) -> Cost:
+def _repeated(noted: Compile, graph: GraphTimes, found: Repetition, seconds: float) -> Cost:
     share = found.ops * (1 - 1 / found.times) / sum(each.ops for each in noted.graphs)
     if found.block:
         title = f"{found.block} is compiled {found.times} times over, inside {graph.name}"
@@ -31,7 +35,7 @@ def _repeated(noted: Compile, graph: GraphTimes, found: Repetition) -> Cost:
         edit = "Compile the loop's body as a function of its own, and call that from the loop."
     size = f"{found.ops:,} of the graph's {graph.ops:,} ops come from there"
     source, details = distinct([*found.source, *noted.source]), (size, _phases(noted))
-    return Cost(COMPILE_TIME, title, noted.seconds * share, source, (), Basis.ESTIMATED, graph.name, details, edit)
+    return Cost(COMPILE_TIME, title, seconds * share, source, (), Basis.ESTIMATED, graph.name, details, edit)
 
 
 def _uncached(noted: Compile) -> Iterator[Cost]:

@@ -9,7 +9,7 @@ from torchblame.model.source import Source, distinct
 from torchblame.model.speed.account import Account, Compile, FailedGuard, Phase, Result
 from torchblame.model.speed.diagnosis import RECOMPILE, Basis, Cost, Switch
 
-_MANY = 3
+MANY = 3
 """Fewer recompiles are how Dynamo is meant to work: one for a size that turns out to vary, and one for evaluation."""
 _LONG = 60.0
 _MOST_VALUES, _FEW_RECORDINGS = 6, 4
@@ -20,17 +20,18 @@ def recompiles(account: Account) -> Iterator[Lead]:
     groups: defaultdict[tuple[object, str], list[Compile]] = defaultdict(list)
     seen: set[tuple[str, tuple[Source, ...]]] = set()
     for each in account.compiles:
-        frame = each.name, each.source[:1]
-        if each.guard or (frame in seen and each.graphs and not each.is_resumed):
-            groups[frame, (each.guard or _ANEW).variable].append(each)
-        seen.add(frame)
+        if each.guard or (each.frame in seen and each.graphs and not each.is_resumed):
+            groups[each.frame, (each.guard or _ANEW).variable].append(each)
+        seen.add(each.frame)
     for group in groups.values():
         yield _lead(account, group)
 
 
 def _lead(account: Account, compiles: list[Compile]) -> Lead:
     guards = [each.guard or _ANEW for each in compiles]
-    guard, name = guards[-1], compiles[0].name
+    guard, first = guards[-1], compiles[0]
+    # A graph is named for the module behind a decorator's wrapper.
+    name = first.graphs[0].name if first.graphs and not first.is_resumed else first.name
     limit = next((each.error for each in compiles if each.result is Result.OVER_LIMIT), "")
     made = sum(each.result is not Result.OVER_LIMIT for each in compiles)
     compiling, eager = sum(each.seconds for each in compiles), eager_seconds(account, compiles)
@@ -47,14 +48,14 @@ def _lead(account: Account, compiles: list[Compile]) -> Lead:
         RECOMPILE,
         _title(name, guard, per_layer=per_layer),
         compiling + eager,
-        distinct([*guard.source, *compiles[0].source]),
+        distinct([*guard.source, *first.source]),
         basis=Basis.AT_MOST if eager > compiling else Basis.MEASURED,
         function=name,
         details=tuple(details),
         edit=_edit(guard, per_layer=per_layer),
         switch=_switch(guard),
     )
-    is_unusual = made >= _MANY or bool(limit) or compiling > _LONG
+    is_unusual = made >= MANY or bool(limit) or compiling > _LONG
     return Lead(cost, is_unusual and (slows_the_job(account, compiling) or slows_the_steps(account, eager)))
 
 
