@@ -173,6 +173,19 @@ def test_a_program_that_is_decomposed_saved_and_loaded_is_healthy(tmp_path):
     assert "[5, 4]" in subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
 
 
+def test_healthy_names_what_was_made_of_a_program_and_not_compared(tmp_path):
+    ending = """
+    import copy
+    served = (program := export(net, (x,))).module()
+    for each in (served, copy.deepcopy(served), torch.export.unflatten(program)):
+        each(x)
+    """
+    diagnosis, text = diagnose(tmp_path, "", ending)
+    assert diagnosis["verdict"] == "healthy", text
+    for what in ("a copy of the exported module", "an unflattened program"):
+        assert f"no call of {what} was compared" in diagnosis["summary"]
+
+
 def test_a_module_that_fails_by_itself_is_not_exports_fault(tmp_path):
     ending = "export(net, (x,), dynamic_shapes=({0: Dim.AUTO},)).module()(x[:, :3])"
     diagnosis, text = diagnose(tmp_path, "", ending, "--culprit-only")

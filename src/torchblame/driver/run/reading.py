@@ -93,6 +93,7 @@ def outcome_of(processes: Sequence[Process], end: Exit, *, fresh: bool, ours: Pa
         front_ends=tuple(event.front_end for event in each(events.Entered)),
         loaded=tuple(event.foreign for event in each(events.Loaded)),
         doubts=tuple(dict.fromkeys((event.reason, event.advice) for event in each(events.Doubt))),
+        uncompared=tuple(dict.fromkeys(event.uncompared for event in each(events.Doubt) if event.uncompared)),
         backends=tuple(dict.fromkeys(event.backend for event in each(events.GraphSeen))),
         devices=tuple(sorted({device for event in each(events.GraphSeen) for device in event.devices})),
         gpus=max((event.gpus for event in each(events.GraphSeen)), default=0),

@@ -47,6 +47,8 @@ class Doubt(Event, frozen=True):
 
     reason: str
     advice: str
+    uncompared: str = ""
+    """What the script has made whose calls are not compared."""
 
 
 class Met(Event, frozen=True):

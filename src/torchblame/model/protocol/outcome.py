@@ -88,6 +88,8 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     loaded: tuple[Foreign, ...] = ()
     doubts: tuple[tuple[str, str], ...] = ()
     """Why a failure without export may yet not be the script's own, each with what to try."""
+    uncompared: tuple[str, ...] = ()
+    """What the script has made of an exported program, and whose calls were not seen."""
     backends: tuple[str, ...] = ()
     devices: tuple[str, ...] = ()
     gpus: int = 0

@@ -35,7 +35,9 @@ def without_failure(experiments: Experiments, first: Outcome) -> Diagnosis:
     diagnosis = verdicts.healthy(tally, whole_callable=experiments.scope.whole_callable)
     if first.front_ends and FrontEnd.AOT_COMPILE not in first.front_ends and not tally.originals:
         diagnosis = structs.replace(diagnosis, notes=())  # They are about Dynamo.
-    return structs.replace(diagnosis, summary=diagnosis.summary + (f"; {loaded_text(first)}" if first.loaded else ""))
+    gaps = [f"no call of {what} was compared" for what in first.uncompared]
+    gaps += [loaded_text(first)] if first.loaded else []
+    return structs.replace(diagnosis, summary="; ".join([diagnosis.summary, *gaps]))
 
 
 def nothing_to_chase(experiments: Experiments, first: Outcome) -> InconclusiveError:

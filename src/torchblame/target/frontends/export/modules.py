@@ -30,7 +30,7 @@ def module_of(board: Switchboard, programs: Programs, original: Call, program: A
     lineage = programs.lineage_of(program)
     module = _Empty() if isinstance(program, Unexported) else original(program, *args, **kwargs)
     if lineage.recipe.given is not None:
-        board.emit(unfollowed("a program that was edited, or did not come from torch.export.export"))
+        board.emit(unfollowed("a program that was edited, or did not come from torch.export.export", is_seen=True))
     if lineage.recipe.given is not None and not lineage.recipe.steps:
         return module
     lineage = replace(lineage, recipe=lineage.recipe.then(lambda each: each.module(*args, **kwargs)))
@@ -50,10 +50,9 @@ def unflatten(board: Switchboard, original: Call, *args: Any, **kwargs: Any) -> 
     return original(*args, **kwargs)
 
 
-def unfollowed(what: str) -> Doubt:
-    return Doubt(
-        f"it also uses {what}, and that still ran exported", "Call `program.module()` itself, to have it examined."
-    )
+def unfollowed(what: str, *, is_seen: bool = False) -> Doubt:
+    advice = "Call `program.module()` itself, to have it examined."
+    return Doubt(f"it also uses {what}, and that still ran exported", advice, "" if is_seen else what)
 
 
 class _Empty(torch.nn.Module):
