@@ -11,6 +11,7 @@ from torchblame.model.decisions.kinds import Kind
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
+GIVE_A_REASON = ("InconclusiveError", "StoppedError", "RefusedError", "_broken", "unsure", "inconclusive")
 
 
 def test_the_reference_of_commands_is_the_codes():
@@ -28,11 +29,13 @@ def test_every_fixed_reason_for_inconclusive_is_in_troubleshooting():
     keys = [re.sub(r" ?\(.*?\)", "", key).strip() for row in rows for key in row.split("; ")]
     reasons = [
         " ".join(
-            each.value for each in ast.walk(call.args[0]) if isinstance(each, ast.Constant) and type(each.value) is str
+            each.value
+            for each in ast.walk(call.args[getattr(call.func, "attr", "") == "inconclusive"])
+            if isinstance(each, ast.Constant) and type(each.value) is str
         )
         for file in (ROOT / "src").rglob("*.py")
         for call in ast.walk(ast.parse(file.read_text()))
-        if isinstance(call, ast.Call) and getattr(call.func, "id", "") in ("InconclusiveError", "StoppedError")
+        if isinstance(call, ast.Call) and call.args and ast.unparse(call.func).rpartition(".")[2] in GIVE_A_REASON
     ]
     worded = [reason for reason in reasons if len(reason.split()) > 4]
     assert len(worded) > 20

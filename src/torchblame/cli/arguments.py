@@ -53,7 +53,7 @@ timeout_option = click.option(
     type=click.FloatRange(0, min_open=True),
     callback=_timeout,
     metavar="SECONDS",
-    help="End a probe that takes longer, and count it as a hang. [default: 1800, or ten times the first run]",
+    help="End a probe that takes longer, as a hang. [default: 1800, or ten times the first run if that is longer]",
 )
 
 

@@ -167,5 +167,7 @@ def _module_path(meta: Mapping[str, Any]) -> str | None:
     if not stack:
         return None
     path = str(next(reversed(stack.values()))[0])
+    if "__import_" in path:  # Dynamo's alias for a Python module, through which it reached a global.
+        return None
     path = _MODULE_STEP.sub(lambda step: f".{step[1] or step[2]}", _MODULE_ROOT.sub(r"\1", path))
     return re.sub(r"^(self|fn|mod)(\.|$)", "", path) or None

@@ -169,7 +169,7 @@ def test_a_rerun_that_fails_in_a_new_way_is_neither_the_scripts_fault_nor_luck(u
 def test_a_start_that_is_refused_ends_with_what_is_known_and_names_the_flag():
     def bug(on, request):
         if request.plan != COMPARED:
-            raise RefusedError("the job must be started again, and data.h5 could not be kept from harm")
+            raise RefusedError("the job must be started again, which may change data.h5 for good")
         return Outcome(failure=WRONG, called_compile=True, backends=("inductor",))
 
     diagnosis = FakeCompiler(bug).diagnose()

@@ -126,7 +126,9 @@ def _check(experiments: Experiments, run: FailingRun, expected: Answer, plan: Pl
     if answer is Answer.VOID:
         raise InconclusiveError(f"the proof could not be run again: {outcome.void or 'a switch did not fire'}")
     if answer is not expected:
-        raise experiments.flaky(f"a plan that {expected.value} in one run {answer.value} in the next")
+        raise experiments.flaky(
+            f"with the same decisions off, it {expected.value} in one run and {answer.value} in the next"
+        )
 
 
 def _rule_out_slowness(top: FailingRun, passing: Outcome) -> None:

@@ -59,7 +59,7 @@ def require_checked(tally: Tally) -> None:
     if not (grave := [omission for omission in tally.omissions if omission.forbids_healthy]):
         return
     grave.sort(key=lambda omission: omission.reason is not NotCompared.FAILED)
-    advice = ["Make it fail when that is wrong, such as with torch.testing.assert_close against eager."]
+    advice = ["Add a check that fails on a wrong result, such as torch.testing.assert_close against eager."]
     if tally.error:
         advice.insert(0, "If that error is for lack of memory, run it with a smaller batch.")
     error = f"; the first error was {tally.error}" if tally.error else ""
@@ -175,7 +175,10 @@ def entry_sentence(stage: Stage | None) -> str:
 def inconclusive(findings: Findings, reason: str, advice: Sequence[str]) -> Diagnosis:
     entered = [entry_sentence(findings.stage)] if findings.stage else []
     return Diagnosis(
-        verdict=Verdict.INCONCLUSIVE, summary=reason, learned=(*entered, *findings.learned), advice=tuple(advice)
+        verdict=Verdict.INCONCLUSIVE,
+        summary=reason,
+        learned=(*entered, *findings.learned),
+        advice=tuple(advice) or ("Look this reason up in the manual's troubleshooting page.",),
     )
 
 

@@ -182,7 +182,7 @@ class Pool:
         files = self._launcher.files
         if paths := tuple(path for path in (files.obstacles() if files else ()) if path not in self._allowed):
             if not self._consent(paths):
-                raise RefusedError(f"the job must be started again, and {named(paths)} could not be kept from harm")
+                raise RefusedError(f"the job must be started again, which may change {named(paths)} for good")
             self._allowed.update(paths)
         start, self._stand_by_later = self._stand_by_later, None
         if start and not is_one_of_many:

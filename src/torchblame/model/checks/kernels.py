@@ -27,7 +27,7 @@ class KernelError(Struct, frozen=True):
         """What is the matter with the first wrong kernel, in words that follow its name."""
         if self.faulted:
             return "is the kernel in which the GPU faults"
-        return f"is the first that is wrong on right inputs, by {self.error:.1e}"
+        return f"is the first to give a wrong result from correct inputs (error {self.error:.1e})"
 
 
 def first_wrong(kernels: Iterable[KernelError]) -> KernelError | None:

@@ -159,7 +159,7 @@ class KindRow:
     """Whether, for a failure in Dynamo, its line is that of the first statement which must be traced."""
     traits: Trait = Trait.NONE
     where: str = ", in the {direction}graph of {graph}"
-    proof: str = "fails with every other {kind} switched off; passes when only {these}{alike} {are} switched off"
+    proof: str = "fails even with every other {kind} off; passes when only {these}{alike} {are} switched off"
     plain_torch: Recipe | str | None = None
     """A workaround without torchblame: a recipe, or a setting as `--try` takes it."""
     noun: str = ""
@@ -281,7 +281,7 @@ KINDS = {
     Kind.LIMIT: KindRow(
         "limit of torch's design: {}",
         traits=Trait.SELF_SUFFICIENT,
-        proof="the program was seen to do this; it passes when only this{alike} is kept out of the compiled graph",
+        proof="the program runs into this limit; it passes when only this{alike} is kept out of the compiled graph",
     ),
     Kind.BODY_OP: KindRow(
         "compiling the op {}",
@@ -349,10 +349,10 @@ KINDS = {
         plain_torch=_NO_REUSE,
     ),
     Kind.FALLBACK: KindRow(
-        "result of the fallback to {}",
+        "uncopied result of the eager kernel of {}",
         Stage.INDUCTOR,
         traits=Trait.NAMESAKES | Trait.NAMED_AFTER_OP | Trait.PLACES_DATA,
-        proof="fails when the result is used as it comes; the same kernels pass with a copy of {these}{alike}",
+        proof="fails when kernels read that result directly; the same kernels pass on a copy of {these}{alike}",
     ),
     Kind.CUDAGRAPHS: KindRow("{}", Stage.INDUCTOR, "CUDA graphs", Lines.NARROWED, noun="CUDA graph"),
     Kind.PACKAGE: KindRow(

@@ -70,8 +70,7 @@ def _causes(experiments: Experiments, top: FailingRun) -> list[Cause]:
     remaining: FailingRun | None = top
     while remaining is not None:
         if len(causes) == MOST_FAULTS:
-            reason = f"the script still fails with {MOST_FAULTS} causes removed"
-            raise InconclusiveError(reason, experiments.if_flaky)
+            raise InconclusiveError(f"the script still fails with {MOST_FAULTS} causes removed", experiments.if_flaky)
         found = ranked(conclusions(CAUSES, experiments, remaining))
         rivals = _rivals(experiments, top, remaining, found)
         removal = next(filter(None, (proof.remove(experiments, remaining, cause) for cause in rivals)), None)
@@ -132,7 +131,7 @@ def with_places(experiments: Experiments, cause: Cause) -> Cause:
 def _unexplained(experiments: Experiments, top: FailingRun) -> InconclusiveError:
     """Returns why no cause was found. That is often a failure that comes and goes, so it looks for one."""
     if any(top.judge(top.plan, experiments.rerun([top.plan])[0]) is not Answer.FAILS for _ in range(4)):
-        return experiments.flaky("the same plan both failed and passed")
+        return experiments.flaky("with the same decisions off, it both failed and passed")
     advice = ["Run again without --only or --stage."] if experiments.scope.kinds or experiments.scope.stage else []
     return InconclusiveError(
         "no decision could be shown to cause the failure",

@@ -22,9 +22,8 @@ Exact values get no excuse: inputs, constants, integers, and what an op only mov
 that holds too for means of whole numbers, and for whole numbers that are scaled or shifted alike. `topk`, an unstable
 sort and max pooling may choose any.
 
-A difference that no run explains is a fault:
-
-These errors are relative to the tensor's own scale: the larger of root mean square over root mean square, and peak
+A difference that no run explains is a fault. Its message gives compiled code's and eager's errors against float64.
+These are relative to the tensor's own scale: the larger of root mean square over root mean square, and peak
 over peak. For integers they are the share that differs. If they look small, the message also names the worst element.
 
 The difference is undecided instead, and a script that passes is `inconclusive`, if:
@@ -43,7 +42,7 @@ only in a later call can be missed beside much larger ones that round.
 
 When the script's own check fails, every difference is judged, however usual. The verdict is `expected_difference`
 only if every call was compared, none is a fault or undecided, and either precision casts, eager's random stream or a
-backward outside autocast make the check pass, or eager results with noise of the same size fail it too. With `--no-
-compare`, or in a search by hand, such a setting is enough, and a note says that it may be masking a fault. An error
-from inside a compiled graph counts as a check only if it is the script's own `assert`.
+backward outside autocast make the check pass, or eager results with noise of the same size fail it too. With
+`--no-compare`, or in a search by hand, such a setting is enough, and a note says that it may be masking a fault.
+An error from inside a compiled graph counts as a check only if it is the script's own `assert`.
 """
