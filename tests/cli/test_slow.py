@@ -61,6 +61,15 @@ def test_a_job_that_writes_is_started_once_and_the_budget_ends_it_between_two_ca
     assert (tmp_path / "log.txt").read_text() == "begun ended\n" * 19
 
 
+def test_a_parent_does_not_go_on_after_the_budget_has_ended_its_child(tmp_path):
+    write(tmp_path / "child.py", OPENING + "    time.time = lambda: float('inf')\n    model(torch.ones(3))")
+    parent = "import subprocess, sys; subprocess.run([sys.executable, 'child.py']); open('published', 'w')"
+    write(tmp_path / "job.py", parent)
+    run = torchblame("slow", "--budget", 600, "job.py", cwd=tmp_path)
+    assert "ended before it was done" in diagnosis_in(tmp_path)["notes"][0], run.stdout + run.stderr
+    assert not (tmp_path / "published").exists()
+
+
 def test_a_job_that_fails_by_itself_is_not_called_slow(tmp_path):
     write(tmp_path / "job.py", "raise SystemExit('no data')")
     run = torchblame("slow", "job.py", cwd=tmp_path)

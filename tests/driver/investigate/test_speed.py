@@ -209,3 +209,52 @@ def test_the_first_line_of_a_healthy_job_says_what_was_not_checked(gap, words):
     found = answer(job(compiled(graphs=[graph(), graph(5.0, **gap)])))
     assert found.verdict is Verdict.HEALTHY
     assert found.summary.endswith(words)
+
+
+def test_a_switch_that_only_brings_out_the_next_break_leaves_the_cost_and_names_that_break():
+    hints, steps = ("Set `torch._dynamo.config.capture_scalar_outputs = True`.",), dict.fromkeys(range(20), 0.04)
+    before = job(given_up(100, hints), between=40.0, samples=100, steps=steps)
+    after = job(given_up(100), between=40.0, samples=100, steps=steps)
+    after.compiles[0].breaks = [Break("Data-dependent branching", (Source("job.py", 11, "if x > 0:"),), 11)]
+    (lead,) = trial.judged(verdicts.leads_in(before), before, after).leads
+    assert (lead.matters, lead.cost.seconds, lead.cost.is_cured) == (True, 40.0, False)
+    assert lead.cost.tried.endswith("at line 11: if x > 0:")
+
+
+def test_far_more_calls_of_the_original_than_of_the_compiled_function_are_a_cost():
+    (cost,) = answer(job(compiled(), rest=200.0, bypasses={"": Bypass("", at(8), 200.0)})).culprits
+    assert (cost.name, cost.seconds) == ("the compiled step is seldom called", 200.0)
+
+
+def test_time_in_the_original_counts_in_a_job_that_the_budget_ended():
+    function = Function("step", at(1), bypasses={"": Bypass("", at(8), 200.0)})
+    (cost,) = answer(Account(seconds=201.0, functions=[function], was_ended=True)).culprits
+    assert cost.name == "the compiled step is not yet called"
+
+
+def test_the_budget_does_not_make_repeated_blocks_a_culprit():
+    account = job(compiled(30.0, [graph(1.0, repetitions=[Repetition(10, 100, at(5), "Layer")])]))
+    account.was_ended = True
+    assert answer(account).verdict is Verdict.HEALTHY
+
+
+def test_recompiles_of_one_function_add_up_over_their_variables():
+    again = [compiled(10.0, [graph(0.0, ())], guard=FailedGuard(name, name)) for name in "aabbcc"]
+    assert [cost.seconds for cost in answer(job(compiled(), *again)).culprits] == [20.0] * 3
+
+
+def test_breaks_that_are_each_small_add_up():
+    breaks = [given_up(8) for _ in range(12)]
+    for line, each in enumerate(breaks):
+        each.breaks = [Break("print", at(line), line)]
+    assert [cost.seconds for cost in answer(job(*breaks, between=100.0, samples=100)).culprits] == [8.0, 8.0]
+
+
+def test_calls_that_are_far_slower_than_eager_are_not_blamed_on_the_compile():
+    assert answer(job(compiled(20.0, [graph(speeds=[0.2] * 10)]))).verdict is Verdict.INCONCLUSIVE
+
+
+def test_a_break_in_one_function_does_not_explain_why_another_is_skipped():
+    account = job(compiled(breaks=[Break("print", at(3), 3)]), rest=50.0)
+    account.functions.append(Function("other", at(20), 1, 1000, seconds=50.0))
+    assert [cost.name for cost in answer(account).culprits] == ["Dynamo skips other"]

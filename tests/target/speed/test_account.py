@@ -1,9 +1,11 @@
 """What is noted about real compiles. No kernel is built, and nothing depends on how long anything takes."""
 
 import logging
+import random
 import threading
 from contextlib import ExitStack
 
+import numpy
 import pytest
 import torch
 from planting import line_of
@@ -160,6 +162,48 @@ def test_a_method_that_goes_round_the_compiled_module_is_found_at_its_call(obser
     cost = cost_of(observe(job), "not_compiled")
     assert (cost.name, cost.seconds) == ("Model.encode goes round the compiled module", 0.01)
     assert [each.line for each in cost.source] == [line_of(job, "model.encode"), line_of(compiled, "torch.compile")]
+
+
+def test_a_method_that_calls_submodules_itself_is_found_and_one_that_calls_none_is_not(observe, looked_at):
+    class Part(nn.Module):
+        def forward(self):
+            looked_at().acquire()
+
+    class Model(nn.Module):
+        def forward(self, x):
+            return x
+
+        def decode(self):
+            Part()()
+
+        def save(self):
+            looked_at().acquire()
+
+    def job():
+        (model := compiled(Model())).decode()
+        model.save()
+
+    cost = cost_of(observe(job), "not_compiled")
+    assert (cost.name, cost.source[0].line) == ("Model.decode is not compiled", line_of(job, "decode"))
+
+
+def test_a_custom_op_that_is_timed_takes_none_of_the_jobs_random_numbers(observe):
+    @torch.library.custom_op("torchblame_speed::shaken", mutates_args=())
+    def shaken(x: torch.Tensor) -> torch.Tensor:
+        return x + random.random() + numpy.random.normal()
+
+    shaken.register_fake(torch.empty_like)
+
+    def job():
+        random.seed(0)
+        numpy.random.seed(0)
+        function = compiled(lambda x: shaken(x))
+        results.append([function(torch.ones(())).item() for _ in range(8)])
+
+    results = []
+    job()
+    assert observe(job).functions[0].graphs[0].forward.pairs
+    assert results[1] == results[0]
 
 
 def test_a_suppressed_error_is_told(observe):

@@ -35,17 +35,27 @@ def observed(
     """
     folder, over = Path(tempfile.mkdtemp(prefix="account-", dir=launcher.scratch)), threading.Event()
 
+    all_wait = threading.Event()
+
     def follow() -> None:
-        while so_far and not over.wait(_LOOK_EVERY):
+        while not over.wait(_LOOK_EVERY):
             with swallowing("telling what is known so far"):
-                if account := _account_in(folder):
+                accounts = _accounts_in(folder)
+                if accounts and all(each.was_ended for each in accounts):
+                    all_wait.set()
+                if so_far and (account := _chosen(accounts)):
                     so_far(account)
 
     (follower := threading.Thread(target=follow)).start()
     observing, is_first = Observing(str(folder), so_far is not None, time.time() + seconds), so_far is not None
     try:
         outcome = launcher.launch(
-            request, seconds + _GRACE, listener=listener, observing=observing, watch_footprint=is_first
+            request,
+            seconds + _GRACE,
+            listener=listener,
+            is_over=all_wait.is_set,
+            observing=observing,
+            watch_footprint=is_first,
         )
         was_ended = outcome.failure is not None and outcome.failure.ending is Ending.TIMEOUT
     except KeyboardInterrupt:
@@ -53,18 +63,22 @@ def observed(
     finally:
         over.set()
         follower.join()
-    account = _account_in(folder)
+    account = _chosen(_accounts_in(folder))
     if account and (was_ended or account.was_ended):
         account.was_ended = True
         outcome = structs.replace(outcome, failure=None, void=None)
     return account, outcome
 
 
-def _account_in(folder: Path) -> Account | None:
-    """Returns that of the lowest rank, or else that of the process which did most."""
+def _accounts_in(folder: Path) -> list[Account]:
+    """Leaves out processes that compile nothing, if there are others."""
     accounts = [msgspec.json.decode(path.read_bytes(), type=Account) for path in folder.glob("*.json")]
-    busy = [each for each in accounts if each.functions] or accounts
-    chosen = min(busy, key=lambda each: (each.rank or 0, -sum(f.calls for f in each.functions)), default=None)
-    if chosen:  # One rank that ends takes the others with it.
+    return [each for each in accounts if each.functions] or accounts
+
+
+def _chosen(accounts: list[Account]) -> Account | None:
+    """Returns that of the lowest rank, or else that of the process which did most."""
+    chosen = min(accounts, key=lambda each: (each.rank or 0, -sum(f.calls for f in each.functions)), default=None)
+    if chosen:  # One rank that stops holds up the others.
         chosen.was_ended = any(each.was_ended for each in accounts)
     return chosen

@@ -159,6 +159,8 @@ class Bypass(Struct):
     """The module's other method that led there, if one did."""
     source: tuple[Source, ...]
     seconds: float = 0.0
+    calls_forward: bool = True
+    """If not, the method calls submodules itself."""
 
 
 class Function(Struct):

@@ -4,7 +4,7 @@
   so after the first eight only every 17th call is. A thread samples the stack 100 times a second, to see what runs
   eagerly. Time in the standard library, a data loader, a backward pass or the breaking call itself is charged to no
   break.
-- Eager. From its third call, each graph also runs op by op on copies, just before the real call, for 10 to 30 calls.
+- Eager. From its third call, each graph also runs op by op on copies, just before the real call, for 3 to 30 calls.
   That leaves out the Python that Dynamo traced away, so a model of small ops gains more than is said, and is never
   told that compiling is no use. The job gets only its own results, and its random state is put back. That takes the
   memory of the graph's inputs and of eager's activations. It is left out if that may not fit, under a profiler, and

@@ -24,6 +24,8 @@ from torchblame.target.speed.switches import Examination
 _WARM_UP = 3
 """Under CUDA graphs only the third run is a replay. Eager warms up beside it."""
 _ENOUGH_PAIRS, _MOST_PAIRS, _SECONDS_FOR_PAIRS = 10, 30, 10.0
+_FAR_BEHIND = 0.7
+"""Of eager's speed. The kernels of such a graph are examined at once, since the job may make few calls."""
 _WORTH_EXAMINING, _PER_OP = 0.3, 0.005
 """The seconds that a graph must have run, in all and for each of its ops, before it is compiled again."""
 _SECONDS_TO_EXAMINE = 120.0
@@ -48,6 +50,8 @@ class TimedGraph:
         self._places = places if self._times.backend == "inductor" else None
         if self._places is None:
             self._times.unexamined = f"its backend is {self._times.backend}, and only Inductor's can be timed"
+        else:
+            self._times.unexamined = "it ran too seldom"
 
     def run(self, *args: Any) -> Any:
         stopwatch, runs = self._stopwatch, self._times.forward
@@ -83,10 +87,13 @@ class TimedGraph:
         node.register_prehook(begin)
         node.register_hook(end)
 
+    @property
+    def _is_hot(self) -> bool:
+        return self._times.seconds > max(_WORTH_EXAMINING, _PER_OP * self._times.ops)
+
     def _experiment(self, args: tuple[Any, ...]) -> tuple[float, float] | None:
         """Makes whichever experiment is due. Returns eager's seconds for this call, if it timed that."""
-        is_hot = self._times.seconds > max(_WORTH_EXAMINING, _PER_OP * self._times.ops)
-        if not (self._wants_pairs or is_hot) or is_capturing() or torch._C._current_autograd_node() is not None:
+        if not (self._wants_pairs or self._is_hot) or is_capturing() or torch._C._current_autograd_node() is not None:
             return None
         assert self._kept
         with self._stopwatch.own():
@@ -113,9 +120,11 @@ class TimedGraph:
         pairs, is_warm = self._times.forward.pairs, self._eager_seconds > 0
         seconds = call.timed(eager.forward)
         self._eager_seconds += sum(seconds)
-        ratio = ratio_of(pairs) if len(pairs) >= _ENOUGH_PAIRS else None
+        ratio = ratio_of(pairs)
+        is_clear = ratio and len(pairs) >= _ENOUGH_PAIRS and ratio.spread < 1.25
+        is_far_behind = ratio and ratio.high < _FAR_BEHIND and self._is_hot
         is_spent = len(pairs) + 1 >= (LEAST_PAIRS if self._eager_seconds > _SECONDS_FOR_PAIRS else _MOST_PAIRS)
-        if is_spent or (ratio and ratio.spread < 1.25):
+        if is_spent or is_clear or is_far_behind:
             self._wants_pairs = False
             self._kept = self._kept if self._places else None
         return seconds if is_warm else None
@@ -130,6 +139,7 @@ class TimedGraph:
         left = (_SECONDS_WITH_PEERS if has_peers else _SECONDS_TO_EXAMINE) - stopwatch.examining_seconds
         if left <= 0 or (has_peers and self._times.ops > _MOST_OPS_WITH_PEERS):
             raise NoRerunError(f"would keep {'the other ranks' if has_peers else 'the job'} waiting for too long")
+        self._times.unexamined = ""
         try:
             with resolve("torch._dynamo.convert_frame:compile_lock"):
                 Examination(kept, eager, call, self._places, min(started + left, self._ends_at)).run(self._times)

@@ -4,6 +4,7 @@ import inspect
 import itertools
 import math
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from torchblame.debug_log import swallowing
 from torchblame.model.protocol.places import Places
 from torchblame.model.source import live_frames, pick_sources
 from torchblame.model.speed.account import Account, Function, GraphTimes, Observing, Phase, Runs
-from torchblame.target.agent.exits import at_exit, leave_at_once
+from torchblame.target.agent.exits import at_exit, flush_streams, leave_at_once
 from torchblame.target.capture.settings import changed_settings
 from torchblame.target.compare.reference.ambient import never_traced
 from torchblame.target.compare.reference.graphs import copy_graph
@@ -39,6 +40,7 @@ from torchblame.target.speed.stopwatch import Span, Stopwatch
 
 _LOOK_EVERY, _STORE_EVERY = 0.01, 1.0
 _STEPS_PER_DOUBLING = 32
+_UNTIL_ENDED = 60.0
 
 
 class Observer:
@@ -50,7 +52,7 @@ class Observer:
         self._stopwatch = Stopwatch(self.account)
         self._compiles = Compiles(self._stopwatch, self._caller)
         self._sampler = Sampler(self._stopwatch, self._compiles)
-        self._has_noted_fork = False
+        self._has_noted_fork, self._stopped = False, 0.0
         self._functions: dict[object, Function] = {}
         self._process, self._started, self._storing = os.getpid(), time.perf_counter(), threading.Lock()
         self._mark_of_a_fork = os.path.join(wanted.folder, f"{self._process}.forked")
@@ -107,7 +109,7 @@ class Observer:
         if os.getpid() != self._process:
             return
         with self._storing:
-            self.account.seconds = time.perf_counter() - self._started
+            self.account.seconds = (self._stopped or time.perf_counter()) - self._started
             unfinished, places = list(self._stopwatch.unfinished()), list(map(id, self.account.compiles))
             account = msgspec.json.decode(msgspec.json.encode(self.account), type=Account)
             for span, seconds in unfinished:
@@ -122,7 +124,7 @@ class Observer:
 
     def _look_on(self, ended: threading.Event) -> None:
         looked = stored = time.perf_counter()
-        while not ended.wait(_LOOK_EVERY):
+        while not (ended.wait(_LOOK_EVERY) or self._stopped):
             with swallowing("looking at the job's stack"):
                 before, looked = looked, time.perf_counter()
                 self._sampler.look(min(looked - before, 10 * _LOOK_EVERY))
@@ -181,10 +183,15 @@ class Observer:
             os.close(os.open(self._mark_of_a_fork, os.O_CREAT, 0o600))
 
     def _end_job(self) -> None:
-        """Ends the job between two steps, where it is not in the middle of writing a file."""
-        self.account.was_ended = True
+        """Stops between two steps, where no file is half written, until the driver ends all the job's processes.
+
+        If this one ended by itself, a parent might take the work for done.
+        """
+        self.account.was_ended, self._stopped = True, time.perf_counter()
+        flush_streams()
         self.store()
-        leave_at_once(0)
+        time.sleep(_UNTIL_ENDED)
+        leave_at_once(128 + signal.SIGTERM)
 
 
 def _checked_at_first(adapt: Adapt, backend: Backend, graph: Graph, runs: int) -> Backend:

@@ -23,6 +23,7 @@ _NEVER_COMPILED = tuple(
 )
 _COMPUTING = (os.path.join(_TORCH, "nn/"), os.path.join(_TORCH, "_dynamo/eval_frame.py"))
 """A module runs in the first, and a function that is marked with `disable` is called from the second."""
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 
 @dataclass
@@ -83,11 +84,23 @@ class Sampler:
                 callers = frames[index + 1 :]
                 entry = max((i for i, each in enumerate(callers) if each.f_code in original.methods), default=-1)
                 method = callers[entry].f_code.co_name if entry >= 0 else ""
-                if method not in (bypasses := original.function.bypasses):
-                    lines = [(each.f_code.co_filename, each.f_lineno) for each in callers[entry + 1 :]]
-                    bypasses[method] = Bypass(method, pick_sources(lines))
-                bypasses[method].seconds += seconds
+                bypass = _bypass(original, method, callers[entry + 1 :])
+                bypass.seconds, bypass.calls_forward = bypass.seconds + seconds, True
                 return
+        # Another method counts only while it runs a submodule, since it may as well be saving or loading.
+        inside = next((index for index, frame in enumerate(frames) if frame.f_code is _MODULE_CALL), len(frames))
+        for index, frame in list(enumerate(frames))[inside + 1 :]:
+            for original in list(self._originals.values()):
+                if frame.f_code in original.methods and _is_of(original, frame):
+                    _bypass(original, frame.f_code.co_name, frames[index + 1 :]).seconds += seconds
+                    return
+
+
+def _bypass(original: _Original, method: str, callers: list[FrameType]) -> Bypass:
+    if method not in (bypasses := original.function.bypasses):
+        lines = [(each.f_code.co_filename, each.f_lineno) for each in callers]
+        bypasses[method] = Bypass(method, pick_sources(lines), calls_forward=False)
+    return bypasses[method]
 
 
 def _is_of(original: _Original, frame: FrameType) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torchblame.driver.investigate.speed.figures import duration, understates_eager
 from torchblame.driver.investigate.speed.lead import Lead, slows_the_job
-from torchblame.driver.investigate.speed.recompiles import MANY
+from torchblame.driver.investigate.speed.recompiles import LONG, MANY
 from torchblame.model.source import distinct
 from torchblame.model.speed.account import Account, Compile, GraphTimes, Phase, Repetition, Result
 from torchblame.model.speed.diagnosis import COMPILE_TIME, Basis, Cost, Payoff
@@ -22,7 +22,9 @@ def long_compiles(account: Account, payoff: Payoff | None) -> Iterator[Lead]:
         seconds = each.seconds + (sum(other.seconds for other in again) if len(again) < MANY else 0.0)
         costs = [_repeated(each, graph, found, seconds) for graph in each.graphs for found in graph.repetitions[:1]]
         for cost in [*(costs if each.guard is None else ()), *_uncached(each), *_unfinished(account, each, costs)]:
-            yield Lead(cost, not is_earned_back and slows_the_job(account, cost.seconds))
+            # The part of a job that was seen says nothing about how long it would have gone on.
+            may_yet_pay = account.was_ended and each.result is not Result.UNFINISHED and cost.seconds < LONG
+            yield Lead(cost, not (is_earned_back or may_yet_pay) and slows_the_job(account, cost.seconds))
 
 
 def _repeated(noted: Compile, graph: GraphTimes, found: Repetition, seconds: float) -> Cost:
@@ -66,7 +68,7 @@ def not_worth_it(account: Account, payoff: Payoff | None) -> Cost | None:
         return None
     if payoff.break_even:
         why, edit = "the job is too short to earn it back", "Run it eagerly, or keep Inductor's cache between runs."
-    elif payoff.speed.high < 1.2:
+    elif 0.9 <= payoff.speed.high < 1.2:  # Slower calls than that have a cause, which has not been found.
         why, edit = (
             "its calls are no faster than eager's",
             "Run it eagerly: it has little that fusing kernels speeds up.",

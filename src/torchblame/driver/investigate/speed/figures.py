@@ -7,6 +7,7 @@ from torchblame.model.speed.diagnosis import Payoff, Spending
 from torchblame.model.speed.ratios import Ratio, ratio_of
 
 _LEAST_SAMPLES = 5
+_LARGE_GAIN, _AS_MANY_CALLS = 10, 3
 _FEW_OPS, _SMALL_OP = 10, 30e-6
 
 
@@ -32,8 +33,10 @@ def spending_of(function: Function) -> Spending:
 
 
 def bypasses_of(function: Function) -> list[Bypass]:
-    """Leaves out plain calls of the original beside compiled ones, with which a script compares the two."""
-    return [each for each in function.bypasses.values() if each.method or not function.calls]
+    """Leaves out plain calls of the original, if they are few enough to be there for comparing the two."""
+    in_eager = sum((_in_eager(graph) or (_LARGE_GAIN * graph.seconds,))[0] for graph in function.graphs)
+    excused = _AS_MANY_CALLS * (in_eager + function.seconds)
+    return [each for each in function.bypasses.values() if each.method or each.seconds > excused]
 
 
 def guard_seconds(function: Function) -> float:

@@ -11,7 +11,7 @@ from torchblame.model.speed.diagnosis import RECOMPILE, Basis, Cost, Switch
 
 MANY = 3
 """Fewer recompiles are how Dynamo is meant to work: one for a size that turns out to vary, and one for evaluation."""
-_LONG = 60.0
+LONG = 60.0
 _MOST_VALUES, _FEW_RECORDINGS = 6, 4
 _ANEW = FailedGuard("", "")
 
@@ -55,8 +55,12 @@ def _lead(account: Account, compiles: list[Compile]) -> Lead:
         edit=_edit(guard, per_layer=per_layer),
         switch=_switch(guard),
     )
-    is_unusual = made >= MANY or bool(limit) or compiling > _LONG
-    return Lead(cost, is_unusual and (slows_the_job(account, compiling) or slows_the_steps(account, eager)))
+    # Several variables may each cause a few recompiles of one function.
+    again = [each for each in account.compiles if each.frame == first.frame and each.guard and each.graphs]
+    in_all = sum(each.seconds for each in again) if len(again) >= MANY else 0.0
+    is_unusual = made >= MANY or bool(limit) or compiling > LONG
+    is_dear = is_unusual and (slows_the_job(account, compiling) or slows_the_steps(account, eager))
+    return Lead(cost, is_dear or slows_the_job(account, in_all))
 
 
 def _title(name: str, guard: FailedGuard, *, per_layer: bool) -> str:

@@ -7,6 +7,7 @@ from msgspec import structs
 
 from torchblame.driver.investigate.speed.figures import duration
 from torchblame.driver.investigate.speed.lead import Lead, slows_the_steps
+from torchblame.driver.investigate.speed.uncompiled import GIVES_UP
 from torchblame.driver.investigate.speed.verdicts import leads_in
 from torchblame.model.speed.account import Account, Function
 from torchblame.model.speed.diagnosis import GRAPH_BREAK, Basis, Cost, Switch
@@ -38,8 +39,9 @@ def refused(leads: Sequence[Lead], why: str) -> Trial:
 
 
 def judged(leads: Sequence[Lead], before: Account, after: Account) -> Trial:
-    left = {_identity(each.cost) for each in leads_in(after)}
-    gone = [each for each in leads if wants_a_trial(each) and _identity(each.cost) not in left]
+    later = [each.cost for each in leads_in(after)]
+    left, given_up = set(map(_identity, later)), {each.name: each for each in later if each.name.startswith(GIVES_UP)}
+    gone = [e for e in leads if wants_a_trial(e) and _identity(e.cost) not in left and e.cost.name not in given_up]
     steps, seconds = _steps(before, after)
     graphs = [sum(bool(each.graphs) for each in account.compiles) for account in (before, after)]
     is_faster = steps is not None and steps.low > _GAIN
@@ -53,8 +55,13 @@ def judged(leads: Sequence[Lead], before: Account, after: Account) -> Trial:
     is_alone = len(switches_to_try(leads)) == 1
 
     def revised(lead: Lead) -> Lead:
-        if lead not in gone:
-            return _with(lead, tried="it does not take this away") if wants_a_trial(lead) else lead
+        if not wants_a_trial(lead):
+            return lead
+        if _identity(lead.cost) in left:
+            return _with(lead, tried="it does not take this away")
+        if following := given_up.get(lead.cost.name):
+            place = "".join(f", at line {each.line}: {each.text}" for each in following.source[:1])
+            return _with(lead, tried=f"it is not enough, since another break follows{place}")
         is_cured = is_faster if lead.cost.kind == GRAPH_BREAK else helps
         together = "" if is_alone else "with the other switches, "
         lead = _with(lead, tried=together + (gain if is_cured else f"it does not help: {gain}"), is_cured=is_cured)

@@ -10,6 +10,7 @@ from torchblame.model.source import Source, distinct
 from torchblame.model.speed.account import Account, Break, Compile, Function, Result
 from torchblame.model.speed.diagnosis import GRAPH_BREAK, NOT_COMPILED, Basis, Cost, Switch
 
+GIVES_UP = "a graph break gives up"
 _TO_RESUME = 100e-6
 """The most that leaving one graph and entering the next takes, apart from guards. The rest is the program's own."""
 _SETTING = re.compile(r"torch\._dynamo\.config\.\w+ ?= ?(?:True|False)")
@@ -42,7 +43,7 @@ def _break(account: Account, group: list[tuple[Function, Compile]]) -> Lead:
         details.append(f"what it calls runs eagerly, for {duration(eager)}")
     cost = Cost(
         GRAPH_BREAK,
-        f"a graph break {'gives up' if gives_up else 'splits'} {first.name}",
+        f"{GIVES_UP if gives_up else 'a graph break splits'} {first.name}",
         eager + resuming,
         found.source,
         basis=Basis.AT_MOST,
@@ -85,14 +86,19 @@ def not_compiled(account: Account) -> Iterator[Lead]:
 
 def _bypassed(account: Account, function: Function) -> Iterator[Cost]:
     """Only a whole account shows that something is never called."""
-    name = function.name
-    for each in (each for each in bypasses_of(function) if each.method or account.is_whole):
-        if each.method:
+    name, is_over = function.name, account.is_whole or account.was_ended
+    for each in (each for each in bypasses_of(function) if each.method or is_over):
+        if each.method and not each.calls_forward:
+            title = f"{name}.{each.method} is not compiled"
+            why = "torch.compile wraps only the module's call, and its other methods stay as they were"
+            edit = f"Compile that method itself: `module.{each.method} = torch.compile(module.{each.method})`."
+        elif each.method:
             title = f"{name}.{each.method} goes round the compiled module"
             why = f"torch.compile wraps only the module's call; `{each.method}` is the original's, and calls that"
             edit = f"Compile the module in place, with `module.compile()`, or compile `{each.method}` itself."
         else:
-            title, why = f"the compiled {name} is never called", "the original is called in its place"
+            how = "seldom" if function.calls else "never" if account.is_whole else "not yet"
+            title, why = f"the compiled {name} is {how} called", "the original is called in its place"
             edit = "Call what torch.compile returns. It leaves its argument as it was."
         source = distinct([*each.source, *function.source])
         yield Cost(NOT_COMPILED, title, each.seconds, source, (), Basis.AT_MOST, name, (why,), edit)
@@ -114,7 +120,9 @@ def _left_alone(account: Account, function: Function) -> Iterator[Cost]:
             seconds, why = eager_seconds(account, [each]) + each.seconds, f"the error was suppressed: {each.error}"
             edit = "Turn suppress_errors off, and diagnose the error with `torchblame run`."
             yield cost(f"{each.name} failed to compile, and runs eagerly", seconds, why, edit, each.source)
-    is_explained = any(each.breaks or each.error or each.result is Result.UNFINISHED for each in account.compiles)
+    alike = [each for other in account.functions if other.name == name for each in other.compiles]
+    related = [*alike, *(each for each in account.compiles if function.number in each.eager_samples)]
+    is_explained = any(each.breaks or each.error or each.result is Result.UNFINISHED for each in related)
     if function.calls and not function.runs_graphs and function.switched_off:
         why = f"it is switched off by {function.switched_off}"
         yield cost(f"Dynamo never compiles {name}", function.seconds, why, "Take that setting away.")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from torchblame.driver.investigate.speed import compiling, kernels, recompiles, uncompiled
 from torchblame.driver.investigate.speed.figures import duration, payoff_of, spending_of, understates_eager
-from torchblame.driver.investigate.speed.lead import Lead, slows_the_steps
+from torchblame.driver.investigate.speed.lead import Lead, added_up, slows_the_steps
 from torchblame.model.diagnosis import Verdict
 from torchblame.model.speed.account import Account, Result
 from torchblame.model.speed.diagnosis import Cost, Payoff, SpeedDiagnosis
@@ -17,8 +17,8 @@ def leads_in(account: Account) -> list[Lead]:
     return [
         *recompiles.recompiles(account),
         *recompiles.recordings(account),
-        *uncompiled.graph_breaks(account),
-        *uncompiled.not_compiled(account),
+        *added_up(account, uncompiled.graph_breaks(account)),
+        *added_up(account, uncompiled.not_compiled(account)),
         *uncompiled.skipped_cuda_graphs(account),
         *compiling.long_compiles(account, payoff),
         *kernels.slow_decisions(account),
@@ -62,7 +62,7 @@ def _why_unsure(account: Account, payoff: Payoff | None, doubts: Sequence[str]) 
     if not payoff.break_even and understates_eager(account):
         return ["Time the job yourself with TORCH_COMPILE_DISABLE=1. Its Python may cost eager more than was measured."]
     if payoff.speed.high < 0.9:
-        return ["Look at its kernels with `torchblame trace`, since no one switch made them faster."]
+        return ["Run it eagerly, or look at its kernels with `torchblame trace`. No switch was seen to speed them up."]
     return []
 
 

@@ -169,16 +169,20 @@ class Launcher:
         variables: Mapping[str, str] | None = None,
         listener: Listener | None = None,
         hold: bool = False,
+        is_over: Callable[[], bool] = lambda: False,
         **more: Any,
     ) -> Outcome:
-        """Runs it, with `more` of the spec's fields. With `hold` it may be left waiting at a call, among `held`."""
+        """Runs it, with `more` of the spec's fields. With `hold` it may be left waiting at a call, among `held`.
+
+        Once `is_over`, it is ended as if it had come to its limit.
+        """
         if self._standby and (outcome := self._standby.passing_run(request, limit, self.cancelled)):
             return outcome
         if not request.fresh and _can_fork(self.workload_of(request.variant)):
             self.start_warming()
         more["deadline"] = time.time() + min(max(limit - 2, 0.8 * limit), threading.TIMEOUT_MAX)
         more["hold"] = str(self.scratch) if hold else None
-        return self._run(request, lambda _: limit, self.cancelled, variables, listener, **more)
+        return self._run(request, lambda _: 0 if is_over() else limit, self.cancelled, variables, listener, **more)
 
     def run_unwatched(self, argv: Sequence[str], name: str, variables: Mapping[str, str], limit: float) -> Exit:
         """Runs a command with no agent in it. It works, and keeps its compile caches, in the named scratch folder."""

@@ -32,10 +32,10 @@ def obstacle_to_lending() -> str | None:
         return "runs under a profiler or a debugger"
     if torch.nn.modules.module._has_any_global_hook():
         return "runs with hooks on all modules"
-    return "runs beside other threads of the program" if _has_other_threads() else None
+    return "runs beside other threads of the program" if has_other_threads() else None
 
 
-def _has_other_threads() -> bool:
+def has_other_threads() -> bool:
     """Whether another thread runs the user's code, or is about to."""
     frames = sys._current_frames()
     del frames[threading.get_ident()]
