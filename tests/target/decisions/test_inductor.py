@@ -69,6 +69,11 @@ def test_a_backward_lowering_has_the_forward_line_and_module(under, monkeypatch)
     }
 
 
+def test_dynamos_alias_for_a_python_module_is_not_shown_as_a_modules_path():
+    alias = "G['__import_transformers_dot_models_dot_llama'].apply_rotary"
+    assert _module_path({"nn_module_stack": {"1": (alias, torch.nn.Module)}}) is None
+
+
 def test_one_direction_runs_eagerly(under, monkeypatch):
     monkeypatch.setitem(lowering.lowerings, aten.cos.default, lowering.lowerings[aten.sin.default])
     check = gradients_agree(lambda x: x.sin(), torch.randn(4))

@@ -102,7 +102,7 @@ def decisions_text(decisions: Sequence[Decision]) -> Text:
         if of_kind := [decision for decision in decisions if decision.kind is kind]:
             text.append(f"{kind.value} ({len(of_kind)})\n", "bold cyan")
         for decision in of_kind:
-            where = f"  {_place(decision.source[0])}" if decision.source else ""
+            where = f"  {file_and_line(decision.source[0])}" if decision.source else ""
             text.append(printable(f"  {decision.name}{where}\n")).append(printable(f"      {decision.id}\n"), "dim")
     return text
 
@@ -261,7 +261,7 @@ def _culprit_rows(culprit: Culprit, label: str, *, repeats: bool) -> Iterator[La
 
 def _place_text(where: Place, culprit: Culprit) -> str:
     graph = " ".join(filter(None, ["in the", where.direction, "graph", where.graph and f"of {where.graph}"]))
-    if where.source and [_place(where.source[0])] == [_place(each) for each in culprit.source[:1]]:
+    if where.source and [file_and_line(where.source[0])] == [file_and_line(each) for each in culprit.source[:1]]:
         return ", ".join(["the same line", *(f"in {each.module}" for each in where.source[:1] if each.module), graph])
     return ", ".join([*map(line_text, where.source[:1]), graph])
 
@@ -280,10 +280,10 @@ def _mismatch_rows(mismatch: Mismatch, *, with_source: bool) -> Iterator[Labelle
 
 
 def line_text(source: Source) -> str:
-    return f"{_place(source)}   {source.text}" + (f"   (in {source.module})" if source.module else "")
+    return f"{file_and_line(source)}   {source.text}" + (f"   (in {source.module})" if source.module else "")
 
 
-def _place(source: Source) -> str:
+def file_and_line(source: Source) -> str:
     return f"{file_name(source.file)}:{source.line}"
 
 

@@ -5,9 +5,8 @@ from pathlib import Path
 
 from rich.text import Text
 
-from torchblame.driver.report.text import LONGEST_FAILURE, LabelledRow, counted, file_name, labelled, short
+from torchblame.driver.report.text import LONGEST_FAILURE, LabelledRow, counted, file_and_line, labelled, short
 from torchblame.model.results import GRAPHS, REPORT, TRACE
-from torchblame.model.source import Source
 from torchblame.model.trace import Interruption, Trace, TracedGraph
 
 MOST_LISTED = 8
@@ -52,16 +51,12 @@ def _rows(trace: Trace, out: Path) -> Iterator[LabelledRow]:
 
 
 def _graph(graph: TracedGraph) -> str:
-    where = f" ({_place(graph.source[0])})" if graph.source else ""
+    where = f" ({file_and_line(graph.source[0])})" if graph.source else ""
     done = [f"{part.name}, {counted(len(part.kernels), 'kernel call')}" for part in graph.parts if part.code]
     ending = [f"stopped by {graph.failure.what}"] if graph.failure else []
     return f"{graph.function}{where}: {'; '.join([*done, *ending]) or f'backend {graph.backend}, no generated code'}"
 
 
 def _interruption(found: Interruption, count: int) -> str:
-    where = _place(found.source[0]) if found.source else found.function
+    where = file_and_line(found.source[0]) if found.source else found.function
     return f"{where}   {found.headline[:LONGEST_FAILURE]}" + (f" ({count} times)" if count > 1 else "")
-
-
-def _place(source: Source) -> str:
-    return f"{file_name(source.file)}:{source.line}"
