@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchblame.model.decisions.decision import layout_id
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Watch
+from torchblame.target.origins import _module_path
 
 
 def two_tanh(x):
