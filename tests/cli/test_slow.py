@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import pytest
 from command_line import diagnosis_in, torchblame, write
 
 OPENING = """
@@ -81,3 +82,27 @@ def test_run_points_to_slow_if_a_healthy_job_hits_the_recompile_limit(tmp_path):
     write(tmp_path / "job.py", RECOMPILING.replace("time.sleep(1)", "pass"))
     run = torchblame("run", "--culprit-only", "job.py", cwd=tmp_path)
     assert (run.returncode, run.stdout.count("`torchblame slow`")) == (0, 1)
+
+
+@pytest.mark.slow
+def test_under_torchrun_the_first_ranks_calls_are_timed_beside_eager(tmp_path):
+    script = """
+    import torch, torch.distributed as dist
+
+    class Net(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).sin().sum()
+
+    dist.init_process_group("gloo")
+    model = torch.compile(torch.nn.parallel.DistributedDataParallel(Net(4, 4)), backend=lambda gm, _: gm.forward)
+    for _ in range(20):
+        model(torch.ones(4)).backward()
+    dist.barrier()
+    """
+    write(tmp_path / "job.py", script)
+    run = torchblame(
+        "slow", "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2, "job.py", cwd=tmp_path
+    )
+    found = diagnosis_in(tmp_path)
+    assert found["payoff"]["calls"] == 20, run.stdout + run.stderr
+    assert "The times are those of rank 0." in found["notes"]

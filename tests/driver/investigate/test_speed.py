@@ -258,3 +258,8 @@ def test_a_break_in_one_function_does_not_explain_why_another_is_skipped():
     account = job(compiled(breaks=[Break("print", at(3), 3)]), rest=50.0)
     account.functions.append(Function("other", at(20), 1, 1000, seconds=50.0))
     assert [cost.name for cost in answer(account).culprits] == ["Dynamo skips other"]
+
+
+def test_a_function_that_cannot_be_cached_is_listed_once():
+    found = answer(job(compiled(1.0, uncached="why"), compiled(2.0, uncached="why"), rest=100.0))
+    assert [cost.seconds for cost in found.minor if cost.name == "step cannot be cached"] == [3.0]

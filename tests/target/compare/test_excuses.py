@@ -355,3 +355,22 @@ def test_the_error_of_a_norms_statistics_does_not_average_out(bench, error, faul
 
     bench.compile(pooled, {F.batch_norm: with_another_variance})(torch.randn(64, 4, 16, 16))
     assert len(bench.faults) == faults
+
+
+def framed(x):
+    return torch.as_strided_copy(x, (4, 8), (8, 2)).sin()
+
+
+def densely(x, *layout):
+    return x.repeat(2).as_strided(*layout).clone()
+
+
+def test_a_copy_of_a_view_is_exact_and_sees_the_strides_that_it_was_given(bench):
+    bench.compile(framed, {torch.as_strided_copy: densely})(torch.randn(64)[::2])
+    assert bench.fault.compiled_error > 0.1
+
+
+def test_a_trial_that_goes_astray_does_not_excuse_a_gross_difference(bench, monkeypatch):
+    monkeypatch.setattr(Nudged, "nudge", lambda self, tensor, *_, **__: tensor.add_(torch.randn_like(tensor)))
+    bench.compile(lambda x: torch.sin(x), {torch.sin: torch.cos})(torch.randn(64))
+    assert "eager is far closer to float64" in str(bench.tally.first_undecided)

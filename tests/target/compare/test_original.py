@@ -27,6 +27,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from torchblame.model.checks.comparison import DifferenceKind
+from torchblame.target.agent.reporting import report_waiting
 from torchblame.target.frontends.callables import wrapping_functions
 
 pytestmark = pytest.mark.hooks
@@ -336,6 +337,17 @@ def test_large_tensors_are_written_once(job):
     table = torch.zeros(3 << 20)
     job.checker.sampled(lambda x: table.add_(x)[:2] * 1, lambda x: table.add_(x)[:2] * 1, "f")(torch.ones(()))
     assert (table.min(), table.max(), table._version) == (1, 1, 1)
+    assert_agrees(job, (1,))
+
+
+def test_the_timer_that_torchblame_sets_in_each_rank_is_no_thread_of_the_program(job):
+    report_waiting(lambda event: None, time.time() + 600)
+    try:
+        job.checker.sampled(lambda x: x + 1, lambda x: x + 1, "f")(torch.ones(2))
+    finally:
+        for timer in (each for each in threading.enumerate() if isinstance(each, threading.Timer)):
+            timer.cancel()
+            timer.join()
     assert_agrees(job, (1,))
 
 

@@ -138,6 +138,11 @@ class Compile(Struct):
     """How often the program was seen to run eagerly because of it, by the number of the function that was called."""
 
     @property
+    def title(self) -> str:
+        """Its graph's name, which for a decorator's wrapper is that of the module behind it."""
+        return self.graphs[0].name if self.graphs and not self.is_resumed else self.name
+
+    @property
     def frame(self) -> tuple[str, tuple[Source, ...]]:
         """The same for all compiles of one function."""
         return self.name, self.source[:1]

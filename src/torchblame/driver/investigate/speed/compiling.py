@@ -21,7 +21,8 @@ def long_compiles(account: Account, payoff: Payoff | None) -> Iterator[Lead]:
         # A cure shortens the recompiles too. Where they are many, it is they that need one.
         seconds = each.seconds + (sum(other.seconds for other in again) if len(again) < MANY else 0.0)
         costs = [_repeated(each, graph, found, seconds) for graph in each.graphs for found in graph.repetitions[:1]]
-        for cost in [*(costs if each.guard is None else ()), *_uncached(each), *_unfinished(account, each, costs)]:
+        firsts = costs if each.guard is None else []
+        for cost in [*firsts, *_uncached(account, each), *_unfinished(account, each, costs)]:
             # The part of a job that was seen says nothing about how long it would have gone on.
             may_yet_pay = account.was_ended and each.result is not Result.UNFINISHED and cost.seconds < LONG
             yield Lead(cost, not (is_earned_back or may_yet_pay) and slows_the_job(account, cost.seconds))
@@ -40,11 +41,14 @@ def _repeated(noted: Compile, graph: GraphTimes, found: Repetition, seconds: flo
     return Cost(COMPILE_TIME, title, seconds * share, source, (), Basis.ESTIMATED, graph.name, details, edit)
 
 
-def _uncached(noted: Compile) -> Iterator[Cost]:
-    if noted.uncached:
-        seconds = sum(noted.phases.get(phase, 0.0) for phase in (Phase.AUTOGRAD, Phase.INDUCTOR, Phase.TUNING))
+def _uncached(account: Account, noted: Compile) -> Iterator[Cost]:
+    """Yields one cost for all the compiles of a function, with the first."""
+    alike = [each for each in account.compiles if each.uncached and each.frame == noted.frame]
+    if alike and alike[0] is noted:
+        cached = Phase.AUTOGRAD, Phase.INDUCTOR, Phase.TUNING
+        seconds = sum(each.phases.get(phase, 0.0) for each in alike for phase in cached)
         title, details = (
-            f"{noted.name} cannot be cached",
+            f"{noted.title} cannot be cached",
             (noted.uncached, "so every start of the job compiles it anew"),
         )
         edit = "Take away what keeps it out of the cache."
@@ -76,7 +80,7 @@ def not_worth_it(account: Account, payoff: Payoff | None) -> Cost | None:
     else:
         return None
     dearest = max(account.compiles, key=lambda each: each.seconds)
-    title, details = f"compiling {dearest.name} does not pay", (why, _phases(dearest))
+    title, details = f"compiling {dearest.title} does not pay", (why, _phases(dearest))
     return Cost(COMPILE_TIME, title, seconds, dearest.source, (), Basis.MEASURED, dearest.name, details, edit)
 
 

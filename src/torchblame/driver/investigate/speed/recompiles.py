@@ -30,8 +30,7 @@ def recompiles(account: Account) -> Iterator[Lead]:
 def _lead(account: Account, compiles: list[Compile]) -> Lead:
     guards = [each.guard or _ANEW for each in compiles]
     guard, first = guards[-1], compiles[0]
-    # A graph is named for the module behind a decorator's wrapper.
-    name = first.graphs[0].name if first.graphs and not first.is_resumed else first.name
+    name = first.title
     limit = next((each.error for each in compiles if each.result is Result.OVER_LIMIT), "")
     made = sum(each.result is not Result.OVER_LIMIT for each in compiles)
     compiling, eager = sum(each.seconds for each in compiles), eager_seconds(account, compiles)

@@ -29,6 +29,7 @@ over peak. For integers they are the share that differs. If they look small, the
 The difference is undecided instead, and a script that passes is `inconclusive`, if:
 
 - eager changes from run to run, is far from float64 as compiled code is, or has NaN there in some runs;
+- nudged runs explain an error of over 10%, although nothing jumps and eager's is 10,000 times smaller;
 - there is no float64 reference, and the difference is under 10 times what the nudged runs allow, or could be a few
   flipped close calls. That is so for code that reads the bits of a float, and when no reference fits into memory.
 

@@ -20,6 +20,7 @@ _QUICK, _FEW, _MOST = 2, 4, 12
 """Nudged runs: before float64 is asked, before a gross difference is a fault, and before a slight one is."""
 _FULL = 3
 """Further runs that move every inexact value, for elements that are left over when the whole is explained."""
+_LARGE, _DISPROPORTION = 0.1, 1e4
 
 Trial = Nudged | FlippedCloseCalls
 Evaluate = Callable[[Any], list[Any]]
@@ -66,9 +67,18 @@ def judge(suspects: list[Suspect], evaluate: Evaluate, arithmetic: Arithmetic) -
         detail = f"the trials of rounding failed: {reason}"
         return [case.ruling or case.settle(Judgement.UNDECIDED, detail) for case in cases]
     rulings = [case.conclude(no_reference, may_jump=may_jump) for case in cases]
+    rulings = rulings if may_jump else list(map(_doubted, rulings))
     if recording.economy is FLOAT32:  # The errors would be reported as those against float64.
         return [replace(each, compiled_error=None, eager_error=None) for each in rulings]
     return rulings
+
+
+def _doubted(ruling: Ruling) -> Ruling:
+    """Takes back an excuse that is out of all proportion. Where nothing jumps, eager's own rounding would show it."""
+    compiled, eager = ruling.compiled_error or 0.0, ruling.eager_error or 0.0
+    if ruling.judgement is Judgement.ROUNDING and compiled > _LARGE and 0 < eager * _DISPROPORTION < compiled:
+        return replace(ruling, judgement=Judgement.UNDECIDED, detail="eager is far closer to float64")
+    return ruling
 
 
 def _evaluate(evaluate: Evaluate, mode: Any) -> list[Any]:

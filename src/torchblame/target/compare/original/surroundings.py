@@ -53,7 +53,12 @@ def has_other_threads() -> bool:
             codes.append(frame.f_code)
             frame = frame.f_back
     is_users = any(code and owner(code.co_filename) is Owner.USER for code in codes)
-    return is_users or any(isinstance(each, threading.Timer) for each in threading.enumerate())
+    timers = (each for each in threading.enumerate() if isinstance(each, threading.Timer))
+    return is_users or not all(_is_ours(each.function) for each in timers)
+
+
+def _is_ours(function: Any) -> bool:
+    return hasattr(function, "__code__") and owner(function.__code__.co_filename) is Owner.TORCHBLAME
 
 
 @contextmanager

@@ -56,7 +56,8 @@ _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new
 @cache
 def accuracy_of(op: Any) -> Accuracy:
     name = base_name(op).removeprefix("_foreach_")
-    if op.is_view or "c10d" in op.namespace or (is_seeded(op) and not multiplies(op) and name not in _BY_NAME):
+    is_view = op.is_view or torch.Tag.view_copy in op.tags
+    if is_view or "c10d" in op.namespace or (is_seeded(op) and not multiplies(op) and name not in _BY_NAME):
         return Accuracy.EXACT
     return _BY_NAME.get(name, Accuracy.TYPICAL) if op.namespace == "aten" else Accuracy.TYPICAL
 
