@@ -351,6 +351,24 @@ def test_the_timer_that_torchblame_sets_in_each_rank_is_no_thread_of_the_program
     assert_agrees(job, (1,))
 
 
+def test_a_rehearsal_may_ask_about_ranks_and_queues_no_collective(job):
+    def asks(x):
+        return x + torch.distributed.is_initialized()
+
+    def coalesces(x):
+        with torch.distributed._coalescing_manager():
+            torch.distributed.all_reduce(x)
+            return x / torch.distributed.get_world_size()
+
+    job.checker.sampled(asks, asks, "f")(torch.ones(2))
+    assert_agrees(job, (1,))
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        assert job.checker.sampled(coalesces, coalesces, "g")(torch.ones(2)).tolist() == [1, 1]
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def test_nothing_is_rehearsed_beside_another_thread_of_the_program(job):
     done = threading.Event()
     (thread := threading.Thread(target=lambda: done.wait())).start()

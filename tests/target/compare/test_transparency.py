@@ -1,7 +1,9 @@
 """The program cannot tell that it is being checked, and what it does around a call causes no false alarm."""
 
 import gc
+import random
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -210,3 +212,22 @@ def test_copies_are_freed_with_or_without_a_backward(bench):
     assert bench.tally.backward_skipped == ()
     sum(kept).backward()
     assert bench.tally.backward_skipped == ((NotCompared.BACKLOG, 8),)
+
+
+@torch.library.custom_op("torchblame_transparency::shaken", mutates_args=())
+def shaken(x: torch.Tensor) -> torch.Tensor:
+    return x * random.uniform(0.5, 1.5) + numpy.random.normal()
+
+
+shaken.register_fake(torch.empty_like)
+
+
+def test_an_op_that_draws_from_python_and_numpy_is_no_fault_and_leaves_their_streams_as_they_would_be(bench):
+    def drawn_after(function):
+        random.seed(0)
+        numpy.random.seed(0)
+        function(torch.ones(8))
+        return random.random(), numpy.random.normal()
+
+    assert drawn_after(bench.compile(lambda x: shaken(x) * 2)) == drawn_after(shaken)
+    assert (bench.faults, bench.tally.undecided) == ([], 1)

@@ -33,6 +33,7 @@ from torchblame.target.compare.reference.ambient import Ambient, RandomState
 from torchblame.target.compare.reference.backward import BackwardHooks, Boundary, Gradients
 from torchblame.target.compare.reference.collectives import CommunicationError, Simulation
 from torchblame.target.compare.reference.cuda_graphs import has_replayed
+from torchblame.target.compare.reference.generators import kept_generators
 from torchblame.target.compare.reference.interception import DtypeRecorder
 from torchblame.target.compare.replays import compare_replay
 from torchblame.target.compare.state import ComparedCall
@@ -87,7 +88,8 @@ class Comparison:
 def _guarded(compare: Callable[..., CallResult], call: ComparedCall, *args: Any) -> CallResult:
     """Runs a comparison, and turns any error of ours into a reason, so that the program carries on."""
     try:
-        return compare(call, *args)
+        with kept_generators():  # Not around each run, or an op that draws would look as if it did not.
+            return compare(call, *args)
     except CommunicationError:
         return NotCompared.COLLECTIVE
     except Exception as error:

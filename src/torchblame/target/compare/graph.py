@@ -18,6 +18,7 @@ from torchblame.target.compare.reference import effects, graphs
 from torchblame.target.compare.reference.ambient import Ambient, accelerators_of
 from torchblame.target.compare.reference.collectives import Simulation
 from torchblame.target.compare.reference.cuda_graphs import is_capturing
+from torchblame.target.compare.reference.generators import kept_generators
 from torchblame.target.compare.reference.writes import WriteFinder, storages_of
 from torchblame.target.compare.subject import Flat, Inputs, Subject, leaves_of
 from torchblame.target.crossref.fakes.tensors import leaves, map_leaves
@@ -101,7 +102,7 @@ class _CheckedGraph:
         try:
             inputs = self._inputs(graphs.concrete(example_inputs))
             ambient = Ambient.now(accelerators_of(inputs.tensors))
-            with ambient.again(), self.alone(), outputless or nullcontext():
+            with ambient.again(), kept_generators(), self.alone(), outputless or nullcontext():
                 if not self._find_writes(inputs):
                     inputs.eager(self._copies(inputs))
                 drew = ambient.random.has_moved()
@@ -124,7 +125,8 @@ class _CheckedGraph:
         self.writes_unknown = False
         storages = [storages_of([copy]) for copy in copies]
         try:
-            finder.run(*inputs.arguments(copies), enable_io_processing=False)
+            with kept_generators():
+                finder.run(*inputs.arguments(copies), enable_io_processing=False)
         except Exception:  # Then all inputs are copied.
             swallowed("finding the inputs that a graph writes")
             return False

@@ -13,6 +13,7 @@ from torchblame.model.speed.account import Compile, Function, GraphTimes, Runs
 from torchblame.model.speed.ratios import LEAST_PAIRS, ratio_of
 from torchblame.target.compare.original import surroundings
 from torchblame.target.compare.reference.cuda_graphs import is_capturing
+from torchblame.target.compare.reference.generators import kept_generators
 from torchblame.target.compare.reference.graphs import is_dry_run
 from torchblame.target.compare.subject import leaves_of
 from torchblame.target.hosts.held.recompiling import KeptGraph
@@ -96,7 +97,7 @@ class TimedGraph:
         if not (self._wants_pairs or self._is_hot) or is_capturing() or torch._C._current_autograd_node() is not None:
             return None
         assert self._kept
-        with self._stopwatch.own():
+        with self._stopwatch.own(), kept_generators():
             try:
                 # Another thread would lose its random numbers, and a profiler would count our work.
                 if obstacle := surroundings.obstacle():

@@ -55,6 +55,7 @@ class Observer:
         self._has_noted_fork, self._stopped = False, 0.0
         self._functions: dict[object, Function] = {}
         self._process, self._started, self._storing = os.getpid(), time.perf_counter(), threading.Lock()
+        self._mark_of_the_end = Path(wanted.folder, "ended")
         self._mark_of_a_fork = os.path.join(wanted.folder, f"{self._process}.forked")
 
     def start(self, lifetime: ExitStack) -> None:
@@ -131,6 +132,9 @@ class Observer:
                 if looked > stored + _STORE_EVERY:
                     stored = looked
                     self.store()
+                if time.time() > self._ends_at and self._mark_of_the_end.exists():  # It may be waiting for that rank.
+                    self._stopped = self._stopped or looked
+                    self.store()
 
     def _function(self, name: str, source: Any) -> Function:
         if (name, source) not in self._functions:
@@ -190,6 +194,7 @@ class Observer:
         self.account.was_ended, self._stopped = True, time.perf_counter()
         flush_streams()
         self.store()
+        self._mark_of_the_end.touch()
         time.sleep(_UNTIL_ENDED)
         leave_at_once(128 + signal.SIGTERM)
 

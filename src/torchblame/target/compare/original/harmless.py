@@ -87,6 +87,8 @@ def may_enter(code: types.CodeType, module: str, whom: Owner) -> bool:
         return is_listed or code.co_name == "_handle_fromlist"
     if module == "torch._dynamo.eval_frame":
         return code.co_name not in ("compile_wrapper", "optimize", "_optimize", "set_stance")
+    if module == "torch.distributed.distributed_c10d":  # The rest changes its tables before any native call.
+        return code.co_name.lstrip("_").startswith(("is_", "get_")) or code.co_name in ("WORLD", "default_pg")
     if module == "torch.utils._config_module":
         return code.co_name not in ("__setattr__", "__delattr__", "patch")
     if code.co_name == "get_cached_parametrization":  # It would keep the rehearsal's weight for the program's module.

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchblame.target.compare.reference import cuda_graphs, generators
+from torchblame.target.compare.reference import cuda_graphs
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _for_life = ExitStack()
@@ -94,7 +94,6 @@ class Ambient:
         """Brings this state back for a while. The program finds its own state afterwards, whatever ran."""
         with ExitStack() as stack:
             stack.callback(Ambient.now(self.devices)._restore)
-            stack.enter_context(generators.kept())
             # The cache would keep the casts of our copies until the program leaves autocast.
             stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             torch.set_autocast_cache_enabled(False)

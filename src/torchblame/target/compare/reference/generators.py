@@ -11,7 +11,7 @@ from torchblame.target.compare.original.surroundings import has_other_threads
 
 
 @contextmanager
-def kept() -> Iterator[None]:
+def kept_generators() -> Iterator[None]:
     """Takes back what the block draws, unless another thread may have drawn too and would get its numbers twice."""
     numpy = sys.modules.get("numpy.random")
     before = _states(numpy)
