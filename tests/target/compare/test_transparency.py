@@ -230,4 +230,4 @@ def test_an_op_that_draws_from_python_and_numpy_is_no_fault_and_leaves_their_str
         return random.random(), numpy.random.normal()
 
     assert drawn_after(bench.compile(lambda x: shaken(x) * 2)) == drawn_after(shaken)
-    assert (bench.faults, bench.tally.undecided) == ([], 1)
+    assert (bench.faults, bench.tally.compared) == ([], 1)
