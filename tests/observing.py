@@ -8,7 +8,7 @@ import torch
 from torchblame.model.decisions.plan import AS_IT_IS
 from torchblame.model.speed.account import Observing
 from torchblame.target.decisions.hooks import in_force
-from torchblame.target.speed import kernels, reruns, stopwatch
+from torchblame.target.speed import crowding, kernels, reruns, stopwatch
 from torchblame.target.speed.observer import Observer
 
 
@@ -32,6 +32,7 @@ def clock(monkeypatch):
 def observe(places, tmp_path, monkeypatch):
     """Runs a job and returns its account. The stack is sampled only by `observe.look()`."""
     monkeypatch.setattr(Observer, "_look_on", lambda *_: None)
+    monkeypatch.setattr(crowding, "free_cores", torch.get_num_threads)
 
     def run(job):
         torch._dynamo.reset()

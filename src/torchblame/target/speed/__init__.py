@@ -14,7 +14,7 @@
 - Slow kernels. Once a graph has run for 0.3 s, and 5 ms for each of its ops, the job pauses while that graph is
   compiled again and each kernel is timed beside eager's ops. For the two slowest that gain too little, up to four
   switches each are compiled and timed in turns with the graph as it was. No trial begins after two minutes of this in
-  all, or 30 s with other ranks waiting.
+  all, or 30 s with other ranks waiting. On a busy machine this uses only as many threads as there are free cores.
 - A setting is tried in a second start, whose first three calls of each function are compared with eager. Steps are
   paired by number across the two starts, so a gain must be above 1.15.
 """

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torchblame.target.compare.reference.graphs import is_dry_run
 from torchblame.target.compare.subject import leaves_of
 from torchblame.target.hosts.held.recompiling import KeptGraph
 from torchblame.target.patching import resolve
+from torchblame.target.speed.crowding import on_free_cores
 from torchblame.target.speed.reruns import Call, EagerGraph, NoRerunError
 from torchblame.target.speed.stopwatch import Span, Stopwatch
 from torchblame.target.speed.switches import Examination
@@ -142,7 +144,8 @@ class TimedGraph:
             raise NoRerunError(f"would keep {'the other ranks' if has_peers else 'the job'} waiting for too long")
         self._times.unexamined = ""
         try:
-            with resolve("torch._dynamo.convert_frame:compile_lock"):
+            cores = nullcontext() if stopwatch.waits else on_free_cores(stopwatch.account.notes)
+            with resolve("torch._dynamo.convert_frame:compile_lock"), cores:
                 Examination(kept, eager, call, self._places, min(started + left, self._ends_at)).run(self._times)
         finally:
             stopwatch.examining_seconds += time.time() - started
