@@ -153,12 +153,21 @@ def test_a_script_may_call_the_original_beside_the_compiled_function():
 @pytest.mark.parametrize(("step", "seconds"), [(0.01, 30.0), (0.04, 0.0)])
 def test_a_trial_turns_the_most_that_a_break_can_cost_into_what_it_does(step, seconds):
     hints = ("Set `torch._dynamo.config.capture_scalar_outputs = True`.",)
-    before = job(given_up(100, hints), between=40.0, samples=100, steps=dict.fromkeys(range(20), 0.04))
+    other = compiled(graphs=[graph(0.0)])
+    before = job(other, given_up(100, hints), between=40.0, samples=100, steps=dict.fromkeys(range(20), 0.04))
     after = job(compiled(), steps=dict.fromkeys(range(20), step))
     tried = trial.judged(verdicts.leads_in(before), before, after)
     (lead,) = tried.leads
     assert (lead.cost.seconds, lead.cost.basis) == (pytest.approx(seconds), Basis.MEASURED)
     assert lead.matters is lead.cost.is_cured is bool(tried.gain) is bool(seconds)
+
+
+def test_a_break_that_kept_everything_from_being_compiled_outlasts_a_trial_with_no_gain():
+    hints, steps = ("Set `torch._dynamo.config.capture_scalar_outputs = True`.",), dict.fromkeys(range(20), 0.04)
+    before = job(given_up(100, hints), between=40.0, samples=100, steps=steps)
+    (lead,) = trial.judged(verdicts.leads_in(before), before, job(compiled(), steps=steps)).leads
+    assert (lead.matters, lead.cost.basis, lead.cost.is_cured) == (True, Basis.AT_MOST, False)
+    assert lead.cost.tried.startswith("it does not help")
 
 
 def test_a_switch_that_leaves_the_recompiles_is_no_cure():

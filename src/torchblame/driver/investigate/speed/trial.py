@@ -65,7 +65,9 @@ def judged(leads: Sequence[Lead], before: Account, after: Account) -> Trial:
         is_cured = is_faster if lead.cost.kind == GRAPH_BREAK else helps
         together = "" if is_alone else "with the other switches, "
         lead = _with(lead, tried=together + (gain if is_cured else f"it does not help: {gain}"), is_cured=is_cured)
-        if lead.cost.kind == GRAPH_BREAK and is_alone and steps and (is_faster or steps.high < _GAIN):
+        # If the break is why nothing at all was compiled, one start that is no faster does not clear it.
+        is_free = steps is not None and steps.high < _GAIN and graphs[0] > 0
+        if lead.cost.kind == GRAPH_BREAK and is_alone and steps and (is_faster or is_free):
             saved = seconds * (1 - 1 / steps.value) if is_faster else 0.0
             return replace(_with(lead, seconds=saved, basis=Basis.MEASURED), matters=slows_the_steps(before, saved))
         return lead
