@@ -4,7 +4,9 @@ Both start from an empty cache. With `--step`, it measures what observing adds t
 needs transformers. The machine should be otherwise idle.
 """
 
+import atexit
 import json
+import shutil
 import statistics
 import sys
 import tempfile
@@ -66,7 +68,8 @@ def one_step() -> None:
 
     plain = torch.compile(lambda: model(ids, labels=ids, use_cache=False).loss)
     timed(plain, 3)
-    with tempfile.TemporaryDirectory() as work, ExitStack() as hooks:
+    atexit.register(shutil.rmtree, work := tempfile.mkdtemp())  # The observer stores its account at exit.
+    with ExitStack() as hooks:
         places = Places(users_cache(), f"{work}/graphs", users_cache(), users_cache())
         observer = Observer(Observing(work), places)
         hooks.enter_context(in_force(AS_IT_IS, places, lambda event: None, observer.adapt))
