@@ -17,7 +17,7 @@ from pathlib import Path
 from bisector import CORPUS
 from jobs import from_nothing
 
-_ROUNDS, _STEPS, _UNTIL_SETTLED = 12, 5, 45
+_ROUNDS, _STEPS, _UNTIL_SETTLED = 80, 1, 40
 
 
 def is_right(case: Path, diagnosis: dict) -> bool:
@@ -59,6 +59,10 @@ def one_step() -> None:
 
     model, ids = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), torch.randint(20_000, (1, 32))
 
+    def loss() -> torch.Tensor:
+        """It has no graph break, or both steps would share the graphs of the model's own frames."""
+        return torch.nn.functional.cross_entropy(model(ids, use_cache=False).logits[0], ids[0])
+
     def timed(step: object, count: int) -> float:
         started = time.perf_counter()
         for _ in range(count):
@@ -66,7 +70,7 @@ def one_step() -> None:
             model.zero_grad()
         return time.perf_counter() - started
 
-    plain = torch.compile(lambda: model(ids, labels=ids, use_cache=False).loss)
+    plain = torch.compile(lambda: loss(), fullgraph=True)
     timed(plain, 3)
     atexit.register(shutil.rmtree, work := tempfile.mkdtemp())  # The observer stores its account at exit.
     with ExitStack() as hooks:
@@ -75,9 +79,11 @@ def one_step() -> None:
         hooks.enter_context(in_force(AS_IT_IS, places, lambda event: None, observer.adapt))
         with ExitStack() as observing:
             observer.start(observing)
-            observed = torch.compile(lambda: model(ids, labels=ids, use_cache=False).loss)
+            observed = torch.compile(lambda: loss(), fullgraph=True)
             timed(observed, _UNTIL_SETTLED)
-        print(f"experiments, once: {observer.account.own_seconds:.0f} s")
+        (graph,) = (graph for function in observer.account.functions for graph in function.graphs)
+        assert graph.backward.count == _UNTIL_SETTLED, "the steps were not observed"
+        print(f"experiments, once: {observer.account.own_seconds:.0f} s", graph.unmeasured)
         pairs = []
         for _ in range(_ROUNDS):
             with ExitStack() as observing:
