@@ -88,7 +88,8 @@ class Comparison:
 def _guarded(compare: Callable[..., CallResult], call: ComparedCall, *args: Any) -> CallResult:
     """Runs a comparison, and turns any error of ours into a reason, so that the program carries on."""
     try:
-        with kept_generators():  # Not around each run, or an op that draws would look as if it did not.
+        # Not around each run, or an op that draws would look as if it did not.
+        with kept_generators() if call.subject.runs_others_python else nullcontext():
             return compare(call, *args)
     except CommunicationError:
         return NotCompared.COLLECTIVE

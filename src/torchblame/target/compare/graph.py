@@ -76,6 +76,7 @@ class _CheckedGraph:
             multiplies=graphs.calls_any(gm, _MULTIPLYING),
             convolves=graphs.calls_any(gm, ("conv",)),
             communicates=effects.may_communicate(gm),
+            runs_others_python=effects.runs_others_python(gm),
             true_offsets=graphs.calls_any(gm, _MADE_OF_AS_STRIDED),
         )
         self.writes_unknown = not self.subject.whole_storage

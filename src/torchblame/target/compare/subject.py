@@ -32,6 +32,8 @@ class Subject:
     convolves: bool = True
     communicates: bool = False
     """Whether its runs need the other ranks simulated."""
+    runs_others_python: bool = True
+    """Whether it may draw from Python's or NumPy's generator."""
     true_offsets: bool = False
     """Whether a decomposition may write the storage offset of an input into the graph."""
     read_only: set[int] = field(default_factory=set)

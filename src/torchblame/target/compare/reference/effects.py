@@ -7,6 +7,7 @@ from torch._higher_order_ops.effects import has_effects
 from torch.utils._pytree import tree_leaves
 
 from torchblame.model.checks.comparison import NotCompared
+from torchblame.model.source import Owner, owner
 from torchblame.target.compare.copies.checksum import state_of
 from torchblame.target.compare.reference.collectives import can_be_simulated, has_process_group
 from torchblame.target.compare.reference.graphs import all_nodes, holds_wrappers
@@ -45,6 +46,14 @@ def may_communicate(gm: Any) -> bool:
     if any(_communicates(op) for node in all_nodes(gm) for op in overloads(node.target)):
         return True
     return has_process_group() and (holds_wrappers(gm) or any(_is_distributed(node.target) for node in all_nodes(gm)))
+
+
+def runs_others_python(gm: Any) -> bool:
+    """Whether the graph calls a custom op, or a function of the program or a library that Dynamo did not trace."""
+    targets = [node.target for node in all_nodes(gm) if node.op == "call_function"]
+    files = (target.__code__.co_filename for target in targets if hasattr(target, "__code__"))
+    is_custom = any(operator_of(op).custom for target in targets for op in overloads(target))
+    return is_custom or any(owner(file) in (Owner.USER, Owner.LIBRARY) for file in files)
 
 
 def _is_distributed(target: Any) -> bool:
