@@ -61,8 +61,8 @@ def test_a_loop_that_was_left_scalar_is_tried_with_simd_code(observe, clock, mon
         return run
 
     monkeypatch.setattr(async_compile.AsyncCompile, "cpp_pybinding", charged)
-    monkeypatch.setattr(config, "compile_threads", 1)
 
+    @config.patch(compile_threads=1)
     def job():
         function = torch.compile(mirrored, options={"fx_graph_cache": False})
         for _ in range(20):
