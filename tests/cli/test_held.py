@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import signal
 import textwrap
 
@@ -130,6 +131,26 @@ def test_a_job_that_goes_on_ends_as_it_would_uncompiled(tmp_path, monkeypatch, w
     cured = json.loads((tmp_path / "result.json").read_text())
     assert torchblame("probe", "job.py", "eager", cwd=tmp_path).returncode == 0
     assert cured == pytest.approx(json.loads((tmp_path / "result.json").read_text()), abs=1e-4)
+
+
+def test_probes_in_place_use_up_none_of_pythons_random_numbers(tmp_path, monkeypatch):
+    script = """
+    import random
+
+    @torch.library.custom_op("job::sampled", mutates_args=())
+    def sampled(x: torch.Tensor) -> torch.Tensor:
+        return x + 0 * random.random()
+
+    sampled.register_fake(torch.empty_like)
+    random.seed(0)
+    torch.compile(lambda x: sampled(x).erf(), backend=planted(erf=torch.tanh))(torch.ones(3))
+    open("next.txt", "w").write(str(random.random()))
+    """
+    monkeypatch.setenv("TORCHBLAME_NO_FORK", "1")
+    assert diagnose(tmp_path, script, "--culprit-only", "--go-on")[0]["replay"]["went_on"]
+    draws = random.Random(0)
+    once, twice = [draws.random() for _ in range(3)][1:]
+    assert float((tmp_path / "next.txt").read_text()) in (once, twice)  # The wrong call itself is made again.
 
 
 @pytest.mark.slow

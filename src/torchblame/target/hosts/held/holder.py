@@ -27,6 +27,7 @@ from torchblame.target.agent.steering import Steering
 from torchblame.target.compare import EagerChecker
 from torchblame.target.compare.evidence import Evidence
 from torchblame.target.compare.reference.ambient import Ambient, accelerators_of, never_traced
+from torchblame.target.compare.reference.generators import kept_generators
 from torchblame.target.compare.reference.graphs import copy_graph, is_dry_run
 from torchblame.target.compare.subject import leaves_of
 from torchblame.target.decisions.dynamo.naming import function_name
@@ -236,7 +237,7 @@ class Holder:
             self._is_probing = True
             self._steering.lift()
             try:
-                with mailbox.attended():
+                with kept_generators(), mailbox.attended():
                     self._emit(Holding(call))
                     cure = serving.serve(mailbox, run)
             finally:
