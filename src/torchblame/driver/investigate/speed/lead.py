@@ -16,6 +16,8 @@ class Lead:
     matters: bool
     is_worth_trying: bool = False
     """Whether only a run with its switch can show what it costs, as when it keeps ops from being fused."""
+    gives_up: bool = False
+    """Whether it is a graph break that leaves a whole function to eager."""
 
 
 def slows_the_steps(account: Account, seconds: float) -> bool:

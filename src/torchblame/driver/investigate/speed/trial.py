@@ -7,7 +7,6 @@ from msgspec import structs
 
 from torchblame.driver.investigate.speed.figures import duration
 from torchblame.driver.investigate.speed.lead import Lead, slows_the_steps
-from torchblame.driver.investigate.speed.uncompiled import GIVES_UP
 from torchblame.driver.investigate.speed.verdicts import leads_in
 from torchblame.model.speed.account import Account, Function
 from torchblame.model.speed.diagnosis import GRAPH_BREAK, Basis, Cost, Switch
@@ -39,8 +38,9 @@ def refused(leads: Sequence[Lead], why: str) -> Trial:
 
 
 def judged(leads: Sequence[Lead], before: Account, after: Account) -> Trial:
-    later = [each.cost for each in leads_in(after)]
-    left, given_up = set(map(_identity, later)), {each.name: each for each in later if each.name.startswith(GIVES_UP)}
+    later = leads_in(after)
+    left = {_identity(each.cost) for each in later}
+    given_up = {each.cost.name: each.cost for each in later if each.gives_up}
     gone = [e for e in leads if wants_a_trial(e) and _identity(e.cost) not in left and e.cost.name not in given_up]
     steps, seconds = _steps(before, after)
     graphs = [sum(bool(each.graphs) for each in account.compiles) for account in (before, after)]

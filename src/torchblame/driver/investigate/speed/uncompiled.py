@@ -10,7 +10,6 @@ from torchblame.model.source import Source, distinct
 from torchblame.model.speed.account import Account, Break, Compile, Function, Result
 from torchblame.model.speed.diagnosis import GRAPH_BREAK, NOT_COMPILED, Basis, Cost, Switch
 
-GIVES_UP = "a graph break gives up"
 _TO_RESUME = 100e-6
 """The most that leaving one graph and entering the next takes, apart from guards. The rest is the program's own."""
 _SETTING = re.compile(r"torch\._dynamo\.config\.\w+ ?= ?(?:True|False)")
@@ -43,7 +42,7 @@ def _break(account: Account, group: list[tuple[Function, Compile]]) -> Lead:
         details.append(f"what it calls runs eagerly, for {duration(eager)}")
     cost = Cost(
         GRAPH_BREAK,
-        f"{GIVES_UP if gives_up else 'a graph break splits'} {first.name}",
+        f"a graph break {'gives up' if gives_up else 'splits'} {first.name}",
         eager + resuming,
         found.source,
         basis=Basis.AT_MOST,
@@ -54,7 +53,8 @@ def _break(account: Account, group: list[tuple[Function, Compile]]) -> Lead:
     )
     after = sum(graph.seconds for each in function.compiles if each.is_resumed for graph in each.graphs)
     before = sum(graph.seconds for _, each in resumed for graph in each.graphs)
-    return Lead(cost, slows_the_steps(account, cost.seconds), slows_the_steps(account, min(before, after)))
+    is_worth_trying = slows_the_steps(account, min(before, after))
+    return Lead(cost, slows_the_steps(account, cost.seconds), is_worth_trying, gives_up)
 
 
 def _resuming(function: Function, broken: Compile) -> float:
