@@ -148,6 +148,23 @@ def test_a_check_is_too_strict_only_if_noise_of_the_same_size_fails_it(noise_fai
     assert ComparingCompiler(never, check, Tally(compared=1, worst_rounding=ROUNDING)).diagnose().verdict is verdict
 
 
+@pytest.mark.parametrize(
+    ("usual", "fails_from", "verdict"),
+    [
+        (1e-6, 1e-7, Verdict.EXPECTED_DIFFERENCE),
+        (1e-6, 1e-5, Verdict.INCONCLUSIVE),
+        (0.0, 1e-2, Verdict.INCONCLUSIVE),
+        (1e-6, 10, Verdict.FAULT),
+    ],
+)
+def test_a_value_that_is_all_noise_does_not_make_every_check_too_strict(usual, fails_from, verdict):
+    def check(on, request):
+        return "vectorization:2" in on or request.plan.jitter >= fails_from
+
+    tally = Tally(compared=1, worst_rounding=replace(ROUNDING, distance=2.0), usual_rounding=usual)
+    assert ComparingCompiler(never, check, tally).diagnose().verdict is verdict
+
+
 def test_without_a_capture_no_probe_runs_a_long_job_to_its_end():
     compiler = ComparingCompiler(needs("lowering:17"), captures=False)
     assert blamed(compiler.diagnose()) == ["lowering:17"]

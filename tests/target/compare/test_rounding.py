@@ -43,6 +43,19 @@ def test_a_difference_in_last_digits_is_noted(bench):
     assert 0 < bench.tally.worst_rounding.distance < 1e-6
 
 
+def test_a_value_that_is_all_noise_is_no_measure_of_the_usual_rounding(bench_with):
+    def both(x, y):
+        product = torch.mul(x, y)
+        return product, product / y - x
+
+    bench = bench_with(strict=True)
+    bench.compile(both, {torch.mul: ulp_above})(*torch.rand(2, 256).add(1))
+    bench.assert_clean()
+    assert bench.tally.worst_rounding.distance > 0.5
+    assert 0 < bench.tally.usual_rounding < 1e-6
+    assert (bench.tally + bench.tally).usual_rounding == bench.tally.usual_rounding
+
+
 def test_equal_results_leave_no_rounding(bench):
     bench.compile(lambda x: x.sin())(torch.randn(8))
     assert (bench.tally.compared, bench.tally.worst_rounding) == (1, None)

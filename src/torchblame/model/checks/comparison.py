@@ -260,6 +260,8 @@ class Tally(Struct, frozen=True):
     """The first error that a comparison raised."""
     originals: tuple[OriginalCalls, ...] = ()
     """One for each function in each process."""
+    usual_rounding: float = 0.0
+    """The largest such difference of a size that is usual for its dtype. A value that is all noise has a larger one."""
 
     def __add__(self, other: "Tally") -> "Tally":
         roundings = filter(None, (self.worst_rounding, other.worst_rounding))
@@ -277,6 +279,7 @@ class Tally(Struct, frozen=True):
             _merged([*self.omissions, *other.omissions]),
             self.error or other.error,
             (*self.originals, *other.originals),
+            max(self.usual_rounding, other.usual_rounding),
         )
 
     @property

@@ -57,6 +57,7 @@ class Ledger:
         self._undecided = 0
         self._first_undecided: Difference | None = None
         self._worst: Difference | None = None
+        self._usual = 0.0
 
     @property
     def tally(self) -> Tally:
@@ -84,6 +85,7 @@ class Ledger:
                     for each in omissions
                 ),
                 error=self._error,
+                usual_rounding=self._usual,
             )
 
     def _unheard(self) -> list[Omission]:
@@ -134,6 +136,10 @@ class Ledger:
     def unsupported(self, type_name: str) -> None:
         with self._lock:
             self._unsupported[type_name] = None
+
+    def usual_rounding(self, distance: float) -> None:
+        with self._lock:
+            self._usual = max(self._usual, distance)
 
     def await_backward(self, function: str) -> None:
         with self._lock:

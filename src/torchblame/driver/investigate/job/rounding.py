@@ -9,6 +9,7 @@ from torchblame.driver.investigate.failing_run import FailingRun
 from torchblame.driver.investigate.job.elsewhere import loaded_text, why_unexamined
 from torchblame.driver.search.answer import Answer
 from torchblame.model.checks.comparison import Tally
+from torchblame.model.checks.tolerances import SINGLE
 from torchblame.model.decisions.plan import Plan, Rung, Watch
 from torchblame.model.decisions.settings import statements
 from torchblame.model.diagnosis import Diagnosis
@@ -107,13 +108,25 @@ def _harmless(experiments: Experiments, top: FailingRun, tally: Tally | None) ->
         proof.confirm(experiments, top, [harmless], harmless.control)
         return verdicts.expected_difference(harmless, settings.explanation(harmless), compared=tally is not None)
 
-    rounding = tally.worst_rounding if tally and not doubt else None
-    if rounding is None or not rounding.distance:
+    return _too_strict(experiments, top, tally) if tally and not doubt else None
+
+
+def _too_strict(experiments: Experiments, top: FailingRun, tally: Tally) -> Diagnosis | None:
+    """Tries the check on eager results with noise. As much noise as the worst value has would fail any check."""
+    if (worst := tally.worst_rounding) is None or not worst.distance:
         return None
     experiments.progress.question("Does rounding alone make the check fail?")
     exact = top.plan.at(Rung.DYNAMO)
-    noisy = structs.replace(exact, jitter=rounding.distance)
-    if experiments.answers(top, [exact, noisy]) != [Answer.PASSES, Answer.FAILS]:
+    noisy = structs.replace(exact, jitter=tally.usual_rounding or min(worst.distance, SINGLE.without_reference))
+    answers = experiments.answers(top, [exact, noisy])
+    may_be_the_worst = answers == [Answer.PASSES, Answer.PASSES] and noisy.jitter < worst.distance
+    if may_be_the_worst and experiments.answers(top, [structs.replace(exact, jitter=worst.distance)]) == [Answer.FAILS]:
+        raise InconclusiveError(
+            f"the script's check bears the usual rounding, but may fail for one unsteady value: {worst}",
+            "Leave that value out of the check, or hold it against a float64 run.",
+            "If the check does not depend on it, give --no-compare to search for what else makes it fail.",
+        )
+    if answers != [Answer.PASSES, Answer.FAILS]:
         return None
     # A check that fails now and then would look the same.
     if not all(outcome.passed for outcome in experiments.rerun([exact] * proof.JOINT_RUNS)):

@@ -129,6 +129,8 @@ def _known_fault(call: ComparedCall, suspects: list[Suspect]) -> tuple[Suspect, 
 
 
 def _conclude(call: ComparedCall, suspect: Suspect, verdict: Ruling) -> Difference:
+    if verdict.judgement is Judgement.ROUNDING and suspect.gap.relative <= call.precision.without_reference:
+        call.ledger.usual_rounding(suspect.gap.relative)
     if verdict.judgement is Judgement.ROUNDING and not suspect.tolerated:
         all_noise = verdict.all_noise and suspect.value.role is ValueRole.GRADIENT
         lasting = call.precision.narrow or all_noise or suspect.gap.relative <= call.precision.tolerance
