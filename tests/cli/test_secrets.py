@@ -28,6 +28,13 @@ def workload_of(*args):
         (["--db", "postgres://me:p@ss@localhost/runs"], ["--db", "postgres://me:***@localhost/runs"]),
         (["http://localhost/data?rows=2&token=abc"], ["http://localhost/data?rows=2&token=***"]),
         (["-H", "Authorization: Bearer abc.def"], ["-H", "Authorization: Bearer ***"]),
+        (["--model_args", "pretrained=gpt2,token=abc,x=1"], ["--model_args", "pretrained=gpt2,token=***,x=1"]),
+        (["--env=WANDB_API_KEY=abc", "--set=hub.token=xyz"], ["--env=WANDB_API_KEY=***", "--set=hub.token=***"]),
+        (["--config", '{"api_key": "a b", "n": 1}'], ["--config", '{"api_key": "***", "n": 1}']),
+        (["X-Api-Key: abc", "Authorization: Basic eHl6"], ["X-Api-Key: ***", "Authorization: Basic ***"]),
+        (["WANDB.API_KEY", "abc"], ["WANDB.API_KEY", "***"]),
+        (["https://Zq8xLm3Vt9@localhost/a?sig=Rb7%2Fk2mQ"], ["https://***@localhost/a?sig=***"]),
+        (["--key", "Zq8xLm3Vt9", "AWS_KEY=Rb7k2mQp"], ["--key", "***", "AWS_KEY=***"]),
         (["hf_" + "a1" * 17], ["***"]),
     ],
 )
@@ -40,6 +47,7 @@ def test_a_secret_is_masked_however_it_is_passed(given, shown):
     [
         ["--max-tokens", "100", "--tokenizer", "gpt2", "--pad_token", "<pad>", "eos_token=</s>"],
         ["--sort-key", "length", "--use-auth-token", "--steps", "3", "--token=False", "--password", ""],
+        ["--num-pass", "3", "--key", "validation", "--monkey", "model_v2_large", '{"eos_token": "</s>"}'],
         ["--prompt", "a token of thanks", "http://localhost:8000/a@b"],
     ],
 )

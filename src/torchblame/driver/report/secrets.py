@@ -19,12 +19,20 @@ _SECRET_NAME = re.compile(
     r"|(api|access|secret|private|auth|license|wandb)[-_.]?key)",
     re.IGNORECASE,
 )
+_DOUBTFUL_NAME = re.compile(r"([-+\w.]*[-_.])?(key|pass|pwd|auth|sig|signature)", re.IGNORECASE)
+"""Such a name often means another thing, so its value must look made up too."""
+_MADE_UP = re.compile(r"(?=.*\d)(?=.*[A-Za-z])\S{8,}")
 _OF_A_VOCABULARY = re.compile(r"(\b|_)(bos|cls|end|eos|first|last|mask|pad|per|sep|start|stop|unk)[-_]token$", re.I)
 _NO_SECRETS = {"", "true", "false", "none", "null"}
 _QUOTES = "'\""
 _INNER_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|[^\s;&?])+""")
 """A word of a shell's line or of an address's query, either of which is passed as one argument."""
+_INNER_PAIR = re.compile(
+    r"""(?<![-\w.])(?=([-\w.]+)["']?\s*[=:]\s*(?:Basic |Bearer |Token )?("[^"]*"|'[^']*'|[^\s,;&}"']+))"""
+)
+"""A name and its value in a list of settings, in JSON or in a header."""
 _BY_SHAPE = (
+    re.compile(r"https?://([\w-]{8,})@"),  # A token in the place of a user.
     re.compile(r"://[^/\s:@]*:([^/\s]+)@"),  # The password in an address.
     re.compile(r"\b((?:hf_|gh[opsu]_|github_pat_)\w{20,}|(?:sk|glpat)-[\w-]{20,})"),
     re.compile(r"\bBearer ([\w.~+/=-]+)"),
@@ -61,15 +69,19 @@ def _secrets_in(words: Sequence[str]) -> Iterator[str]:
     for before, word in pairwise(("", *words)):
         name, _, value = word.partition("=")
         inner = _INNER_WORD.findall(word)
-        if before.startswith("-") and _is_secret(before) and not word.startswith("--"):
+        is_option = before.startswith("-") or "_" in before or "." in before
+        if is_option and _is_secret(before, word) and not word.startswith("--"):
             yield word.strip(_QUOTES)
-        elif _is_secret(name) and (name.startswith("-") or " " not in value or len(inner) == 1):
+        elif _is_secret(name, value) and (name.startswith("-") or " " not in value or len(inner) == 1):
             yield value.strip(_QUOTES)
         elif len(inner) > 1:
             yield from _secrets_in(inner)
+        yield from (held.strip(_QUOTES) for key, held in _INNER_PAIR.findall(word) if _is_secret(key, held))
         for shape in _BY_SHAPE:
             yield from shape.findall(word)
 
 
-def _is_secret(name: str) -> bool:
+def _is_secret(name: str, value: str) -> bool:
+    if _DOUBTFUL_NAME.fullmatch(name) and _MADE_UP.fullmatch(value):
+        return True
     return bool(_SECRET_NAME.fullmatch(name)) and not _OF_A_VOCABULARY.search(name)
