@@ -85,7 +85,7 @@ def test_a_check_that_no_rounding_could_pass_is_too_strict(tmp_path):
     """
     diagnosis, printed = diagnose(tmp_path, script)
     assert diagnosis["summary"] == "the script's check is stricter than rounding allows", printed
-    assert "error against float64" in printed
+    assert "which is rounding" in " ".join(printed.split())
 
 
 @pytest.mark.parametrize("closed", ["[]", '["graph"]'])
@@ -139,3 +139,22 @@ def test_a_cure_that_adds_graph_breaks_does_not_end_a_job_sooner(tmp_path):
     result = torchblame("probe", "--plan", "plan.json", "main.py", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert result.stdout.split()[-1] in ("13", "14")
+
+
+def test_what_a_forked_worker_could_not_compare_is_no_health(tmp_path):
+    script = """
+        import multiprocessing, torch
+
+        @torch.compile(backend="eager")
+        def noisy(x):
+            torch.ops.aten._print("an effect")
+            return x + 1
+
+        torch.compile(torch.sin, backend="eager")(torch.ones(2))
+        worker = multiprocessing.get_context("fork").Process(target=noisy, args=(torch.ones(2),))
+        worker.start()
+        worker.join()
+    """
+    diagnosis, _ = diagnose(tmp_path, script)
+    assert diagnosis["verdict"] == "inconclusive"
+    assert "results of noisy were never" in diagnosis["summary"]

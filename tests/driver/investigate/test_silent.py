@@ -90,6 +90,12 @@ def test_a_healthy_verdict_says_how_far_dynamo_was_checked(calls, ending, note):
     assert note in diagnosis.notes[0]
 
 
+@pytest.mark.parametrize("backwards", [0, 9])
+def test_a_healthy_verdict_says_if_dynamo_was_checked_without_the_gradients_that_the_job_takes(backwards):
+    tally = Tally(9, backward_compared=backwards, originals=(OriginalCalls("step", 9, (1,), skips_gradients=True),))
+    assert healthy(tally, whole_callable=False).summary.endswith("without its gradients") == bool(backwards)
+
+
 def test_a_run_clears_dynamo_only_if_the_wrong_call_was_compared_with_the_original():
     failing = Tally(fault=replace(FAULT, function="step", call=3, is_against_original=True))
     assert Tally(compared=9, originals=(OriginalCalls("step", 9, (1, 2)),)).doubts_over(failing)
@@ -138,6 +144,16 @@ def test_precision_casts_excuse_nothing_while_calls_go_uncompared(compared, why)
     diagnosis = ComparingCompiler(never, check_fails_without_precision_casts, tally).diagnose()
     assert diagnosis.verdict is Verdict.INCONCLUSIVE
     assert "may only mask a fault" in diagnosis.summary
+
+
+def test_precision_casts_excuse_nothing_beside_compiled_code_that_was_never_compared():
+    class WithAnExport(ComparingCompiler):
+        def _outcome(self, request):
+            return replace(super()._outcome(request), uncompared=("the package of Net",))
+
+    diagnosis = WithAnExport(never, check_fails_without_precision_casts).diagnose()
+    assert diagnosis.verdict is Verdict.INCONCLUSIVE
+    assert "no call of the package of Net was compared" in diagnosis.summary
 
 
 @pytest.mark.parametrize(("noise_fails", "verdict"), [(True, Verdict.EXPECTED_DIFFERENCE), (False, Verdict.FAULT)])

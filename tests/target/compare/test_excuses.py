@@ -1,12 +1,13 @@
 """An excuse needs evidence about the very elements that differ, and exact values have no rounding."""
 
+import random
 from itertools import accumulate
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from torchblame.model.checks.comparison import Judgement
+from torchblame.model.checks.comparison import Judgement, NotCompared
 from torchblame.target.compare.jitter import jittered
 from torchblame.target.compare.trials.nudging import Nudged
 
@@ -245,13 +246,12 @@ def test_integers_too_large_for_float64_are_compared_to_their_last_digit(bench):
     assert bench.fault.compiled_error == 7 / 8
 
 
-@pytest.mark.parametrize(("fill", "faults"), [(torch.nan, 1), (torch.inf, 1), (-torch.inf, 0)])
-def test_the_lowest_float_may_only_overflow(bench, fill, faults):
-    def mask(x):
-        return torch.masked_fill(x, x > 1, torch.finfo(x.dtype).min)
-
-    bench.compile(mask, {torch.masked_fill: lambda x, where, _: x.masked_fill(where, fill)})(torch.randn(64))
-    assert (len(bench.faults), bench.tally.undecided) == (faults, 0)
+@pytest.mark.parametrize(("fill", "unexcused"), [(torch.nan, 1), (torch.inf, 1), (-torch.inf, 0)])
+def test_what_rounds_to_the_lowest_float_may_only_overflow(bench, fill, unexcused):
+    mask = torch.tensor([0, torch.finfo(torch.float16).min]).half()
+    wrong = {torch.add: lambda x, mask: (x + mask).masked_fill(mask < 0, fill)}
+    bench.compile(lambda x, mask: torch.add(x, mask), wrong)(torch.tensor([1, -15]).half(), mask)
+    assert len(bench.faults) + bench.tally.undecided == unexcused
 
 
 def one_by_one(x):
@@ -374,3 +374,51 @@ def test_a_trial_that_goes_astray_does_not_excuse_a_gross_difference(bench, monk
     monkeypatch.setattr(Nudged, "nudge", lambda self, tensor, *_, **__: tensor.add_(torch.randn_like(tensor)))
     bench.compile(lambda x: torch.sin(x), {torch.sin: torch.cos})(torch.randn(64))
     assert "eager is far closer to float64" in str(bench.tally.first_undecided)
+
+
+def test_a_jump_elsewhere_in_the_graph_does_not_lift_that_doubt(bench, monkeypatch):
+    monkeypatch.setattr(Nudged, "nudge", lambda self, tensor, *_, **__: tensor.add_(torch.randn_like(tensor)))
+    bench.compile(lambda x: (torch.sin(x), x.relu()), {torch.sin: torch.cos})(torch.randn(64))
+    assert "eager is far closer to float64" in str(bench.tally.first_undecided)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    "guard",
+    [
+        lambda x: torch.clamp(x, max=torch.finfo(x.dtype).max * 0.9),
+        lambda x: torch.nan_to_num(x),
+        lambda x: torch.masked_fill(x, x.isinf(), torch.finfo(x.dtype).max),
+    ],
+)
+def test_a_large_constant_does_not_round_to_infinity(bench, guard, dtype):
+    dropped = dict.fromkeys([torch.clamp, torch.nan_to_num, torch.masked_fill], lambda x, *_, **__: x.clone())
+    bench.compile(guard, dropped)(torch.tensor([1, torch.inf], dtype=dtype))
+    assert "NaN or infinity" in str(bench.fault)
+
+
+def test_a_second_is_no_rounding_of_a_timestamp_in_float64(bench):
+    times, steps = torch.rand(2, 64, dtype=torch.float64)
+    bench.compile(lambda t, d: torch.add(t, d), {torch.add: torch.sub})(1.7e9 + 1e3 * times, 0.1 * steps)
+    assert bench.fault.eager_error == 0
+
+
+def test_equal_inputs_that_are_scaled_alike_still_tie(bench):
+    scores = torch.rand(4, 12)
+    scores[:, 2] = scores[:, 5] = 1.7
+    bench.compile(lambda x: torch.argmax((x * 0.3 - 0.1).relu(), 1), {torch.argmax: last_argmax})(scores)
+    assert bench.fault.compiled_error == 1
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_an_op_that_draws_in_python_now_and_then_is_no_fault(bench, wrong):
+    with torch.library._scoped_library("seldom", "FRAGMENT") as library:
+        library.define("flipped(Tensor x) -> Tensor")
+        library.impl("flipped", lambda x: x.flip(-1) if random.random() < 0.05 else x.clone(), "CPU")
+        library.impl("flipped", torch.empty_like, "Meta")
+        compiled = bench.compile(lambda x: torch.sin(torch.ops.seldom.flipped(x)), wrong and {torch.sin: torch.cos})
+        random.seed(1)
+        for _ in range(60):
+            compiled(torch.randn(4, 8))
+    assert bool(bench.faults) == wrong
+    assert wrong or NotCompared.RANDOM in bench.tally.obstacles

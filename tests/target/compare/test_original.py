@@ -127,6 +127,48 @@ def test_a_stale_graph_shows_in_the_first_call_after_the_change(job, make, monke
     assert [(each.call, each.is_against_original) for each in job.faults] == [(11, True)], record(job)
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_stale_step_size_shows_beside_a_large_state(job, in_place):
+    options = types.SimpleNamespace(rate=1e-4)
+    step = unguarded(lambda w, g: w.sub_(g * options.rate) if in_place else w - g * options.rate)
+    step(*torch.randn(2, 256).unbind())
+    assert_agrees(job, (1,))
+    options.rate = 2e-4
+    step(*torch.randn(2, 256).unbind())
+    assert (job.fault.call, job.fault.is_against_original) == (2, True)
+
+
+def test_a_python_float_that_a_graph_has_in_float32_is_no_fault(job):
+    def in_float32(gm, example_inputs):
+        return lambda x: (x / (1 - torch.tensor(0.9999)),)
+
+    torch.compile(lambda x: x / (1 - 0.9999), backend=in_float32)(torch.randn(256))
+    assert_agrees(job, (1,))
+
+
+def test_a_write_that_only_the_stale_graph_makes(job):
+    state = types.SimpleNamespace(is_on=True, total=torch.zeros(8))
+
+    def step(x):
+        if state.is_on:
+            state.total.add_(x)
+        return x * 2
+
+    compiled = unguarded(step)
+    compiled(torch.ones(8))
+    state.is_on = False
+    compiled(torch.ones(8))
+    assert "total has other values than in eager (eager does not write to it)" in str(job.fault)
+
+
+@pytest.mark.parametrize("narrow", [False, True])
+def test_gradients_that_are_not_held_against_the_original_are_noted(job, narrow):
+    with torch.autocast("cpu", enabled=narrow):
+        result = torch.compile(nn.Linear(4, 4), backend="eager")(torch.randn(2, 4))
+    result.sum().backward()
+    assert (record(job).skips_gradients, record(job).with_gradients) == ((True, ()) if narrow else (False, (1,)))
+
+
 def test_a_stale_graph_shows_under_dropout_that_eager_cannot_repeat(job):
     net = Net(dropout=0.5)
     compiled = job.compile(net, inner=other_draws)

@@ -73,13 +73,16 @@ def _listed(omissions: Sequence[Omission]) -> str:
 
 
 def _untraced(tally: Tally) -> list[str]:
-    """Returns a clause for each function whose original could not be run when it was due."""
+    """Returns a clause for each function whose original could not be run when it was due, or not in full."""
     gaps = [
         f"Dynamo's tracing of {each.function} was {'not always' if each.compared else 'never'} checked "
         f"(it {each.reason})"
         for each in tally.originals
         if each.hindered
     ]
+    if tally.backward_compared:
+        unseen = (each for each in tally.originals if each.skips_gradients and not each.with_gradients)
+        gaps += [f"Dynamo's tracing of {each.function} was checked without its gradients" for each in unseen]
     gaps = list(dict.fromkeys(gaps))
     more = len(gaps) - _MOST_OMISSIONS
     return [*gaps[:_MOST_OMISSIONS], f"nor that of {more} more"] if more > 0 else gaps

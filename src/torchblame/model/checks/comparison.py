@@ -232,6 +232,8 @@ class OriginalCalls(Struct, frozen=True):
     """How many others were to be compared, and could not be."""
     reason: str = ""
     """Why the first of those could not. It reads well after "it"."""
+    skips_gradients: bool = False
+    """Whether the results of a compared call took gradients, and those were not to be compared."""
 
     def has_judged(self, fault: Difference) -> bool:
         numbers = self.with_gradients if fault.value.role is ValueRole.GRADIENT else self.compared

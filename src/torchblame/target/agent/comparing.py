@@ -42,6 +42,7 @@ class Comparing:
         self._checker = EagerChecker(options, self._stop_at)
         self._process = os.getpid()
         self._reported = -_REPORT_EVERY
+        self._doubts = False, 0
         self._stop_after = StopAfter(spec.plan, emit, self._checker.calls)
         self._is_saved = False
         self._holder = Holder(spec, emit, self._checker, steering, self._save, lifetime) if spec.hold else None
@@ -88,9 +89,18 @@ class Comparing:
         return lambda gm, example_inputs: partial(run, backend(gm, example_inputs))
 
     def _after_call(self) -> None:
-        if (now := time.monotonic()) > self._reported + _REPORT_EVERY:  # The run may end without its exit handlers.
+        if os.getpid() != self._process:
+            self._report_from_a_fork()
+        elif (now := time.monotonic()) > self._reported + _REPORT_EVERY:  # The run may end without its exit handlers.
             self._reported = now
             self._report()
+
+    def _report_from_a_fork(self) -> None:
+        """Tells at once what would rule out a plain `healthy`. A pool's workers end without their exit handlers."""
+        tally = self._checker.tally
+        if (doubts := (bool(tally.undecided), len(tally.omissions))) != self._doubts:
+            self._doubts = doubts
+            self._emit(Compared(os.getpid(), tally))
 
     def _report(self) -> None:
         # A forked worker goes on from its parent's counts.

@@ -15,6 +15,7 @@ from torchblame.model.checks.comparison import (
     NotCompared,
     Omission,
     Tally,
+    Value,
 )
 from torchblame.target.compare.evidence import Evidence
 from torchblame.target.compare.reference.backward import compiled_backwards
@@ -57,7 +58,7 @@ class Ledger:
         self._undecided = 0
         self._first_undecided: Difference | None = None
         self._worst: Difference | None = None
-        self._usual = 0.0
+        self.usual_rounding = 0.0
 
     @property
     def tally(self) -> Tally:
@@ -85,7 +86,7 @@ class Ledger:
                     for each in omissions
                 ),
                 error=self._error,
-                usual_rounding=self._usual,
+                usual_rounding=self.usual_rounding,
             )
 
     def _unheard(self) -> list[Omission]:
@@ -101,6 +102,10 @@ class Ledger:
     @property
     def worst_distance(self) -> float:
         return (self._worst.distance or 0.0) if self._worst else 0.0
+
+    def leeway(self, value: Value, size: int) -> float:
+        """Returns the relative difference up to which a value of this many elements needs no judging."""
+        return 0.0
 
     def calls(self, function: str) -> int:
         return max(self._calls[function, whole] for whole in (False, True))
@@ -137,9 +142,9 @@ class Ledger:
         with self._lock:
             self._unsupported[type_name] = None
 
-    def usual_rounding(self, distance: float) -> None:
+    def note_usual_rounding(self, distance: float) -> None:
         with self._lock:
-            self._usual = max(self._usual, distance)
+            self.usual_rounding = max(self.usual_rounding, distance)
 
     def await_backward(self, function: str) -> None:
         with self._lock:

@@ -34,6 +34,8 @@ class Subject:
     """Whether its runs need the other ranks simulated."""
     runs_others_python: bool = True
     """Whether it may draw from Python's or NumPy's generator."""
+    scalars: float = 0.0
+    """How far the Python floats that compiled code computes with may be from eager's."""
     true_offsets: bool = False
     """Whether a decomposition may write the storage offset of an input into the graph."""
     read_only: set[int] = field(default_factory=set)

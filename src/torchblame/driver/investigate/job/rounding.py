@@ -36,9 +36,13 @@ def without_failure(experiments: Experiments, first: Outcome) -> Diagnosis:
     diagnosis = verdicts.healthy(tally, whole_callable=experiments.scope.whole_callable)
     if first.front_ends and FrontEnd.AOT_COMPILE not in first.front_ends and not tally.originals:
         diagnosis = structs.replace(diagnosis, notes=())  # They are about Dynamo.
+    return structs.replace(diagnosis, summary="; ".join([diagnosis.summary, *_unseen(first)]))
+
+
+def _unseen(first: Outcome) -> list[str]:
+    """Returns a clause for each piece of compiled code that the tally knows nothing of."""
     gaps = [f"no call of {what} was compared" for what in first.uncompared]
-    gaps += [loaded_text(first)] if first.loaded else []
-    return structs.replace(diagnosis, summary="; ".join([diagnosis.summary, *gaps]))
+    return [*gaps, loaded_text(first)] if first.loaded else gaps
 
 
 def nothing_to_chase(experiments: Experiments, first: Outcome) -> InconclusiveError:
@@ -98,7 +102,8 @@ def expected_difference(experiments: Experiments, top: FailingRun) -> Diagnosis 
 
 
 def _harmless(experiments: Experiments, top: FailingRun, tally: Tally | None) -> Diagnosis | None:
-    doubt = tally and _doubt(tally)
+    first = experiments.findings.first
+    doubt = tally and (_doubt(tally) or "; ".join(_unseen(first) if first else ()))
     if harmless := settings.harmless_difference(experiments, top):
         if doubt:
             raise InconclusiveError(

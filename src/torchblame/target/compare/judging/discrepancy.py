@@ -14,7 +14,7 @@ import torch
 
 from torchblame.target.compare.copies.chunks import CHUNK, chunks
 from torchblame.target.compare.judging.distance import Magnitude, kinds, pieces
-from torchblame.target.compare.trials.nudging import epsilon
+from torchblame.target.compare.trials.nudging import epsilon, last_digit
 from torchblame.target.compare.trials.typical import has_slices, typical
 
 
@@ -49,6 +49,7 @@ class Discrepancy:
         """Measures from eager or float64, whichever is nearer. Of `labels`, such as indices, none is near another."""
         self.floats, self.labels = expected.is_floating_point(), labels
         self.digit = epsilon(expected.dtype) if self.floats else 0.0
+        self._last = last_digit(expected.dtype) if self.floats else 0.0
         self.tiny = float(torch.finfo(expected.dtype).tiny) if self.floats else 0.0
         self.dtype = torch.float64 if expected.element_size() > 4 or not self.floats else torch.float32
         stored = torch.bfloat16 if expected.numel() > CHUNK and expected.element_size() <= 4 else self.dtype
@@ -74,7 +75,8 @@ class Discrepancy:
             if not math.isfinite(apart.sum() + expected.sum() + exact.sum()):
                 apart = torch.where(actual.isfinite() & expected.isfinite() & exact.isfinite(), apart, 0)
                 wrong = _wrongly_non_finite(actual, values[1], exact)
-            stored.copy_(torch.where(apart > self.digit * (expected.abs() + self.tiny) + _flushed(self.tiny), apart, 0))
+            forgiven = self._last * (expected.abs() + self.tiny) + _flushed(self.tiny)
+            stored.copy_(torch.where(apart > forgiven, apart, 0))
             if self.floats:
                 self._capped = math.hypot(self._capped, _capped(stored, expected.abs().minimum(exact.abs())))
             if wrong is not None:
@@ -183,11 +185,17 @@ def _flushed(tiny: float) -> float:
 
 
 def _wrongly_non_finite(actual: Any, expected: Any, exact: Any) -> Any:
-    """Marks wrong NaNs and infinities. Where eager overflows any answer will do, and where it nearly does, overflow."""
+    """Marks wrong NaNs and infinities.
+
+    Where eager overflows any answer will do, and where it rounds to nearly that, overflow. A constant, such as a
+    clamp's bound or what `nan_to_num` puts in, has no rounding.
+    """
     limit, half = torch.finfo(expected.dtype).max, torch.finfo(torch.float16).max
+    near = limit * (1 - max(0.01, _LAST_DIGITS * epsilon(expected.dtype)))
     expected = expected.to(actual.dtype)
     size = expected.abs()
-    near_overflow = size.isfinite() & ((size > limit / 2) | ((size > 0.99 * half) & (size <= half)))
+    near_overflow = size.isfinite() & ((size > near) | ((size > 0.99 * half) & (size <= half)))
+    near_overflow &= (exact != expected) & (exact.abs() < torch.finfo(exact.dtype).max)
     # The float8 types that have no infinity overflow to NaN.
     overflowed = near_overflow & ((actual == expected * math.inf) | (limit < half / 2))
     return (kinds(expected) == kinds(exact)) & ~overflowed & (kinds(actual) != kinds(expected))

@@ -9,7 +9,7 @@ import torch
 
 from torchblame.model.checks.tolerances import Precision, narrowest
 from torchblame.target.compare.copies.chunks import chunks
-from torchblame.target.compare.trials.nudging import epsilon
+from torchblame.target.compare.trials.nudging import last_digit
 
 _MASK_SIZE = 1e4
 _LEAST_SQUARED = 1e-15
@@ -94,7 +94,7 @@ def gap(actual: Any, expected: Any) -> Gap:
         return Gap(error.peak, share)
     if not expected.numel():
         return Gap(0.0, 0.0)
-    digit, count = epsilon(expected.dtype), math.sqrt(expected.numel())
+    digit, count = last_digit(expected.dtype), math.sqrt(expected.numel())
     errors, sizes, peaks, tops, excesses, spoiled = zip(
         *(_figures(a, b, digit) for a, b in pieces(actual, expected)), strict=True
     )

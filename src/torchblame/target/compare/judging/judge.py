@@ -1,5 +1,6 @@
 """Fault or rounding? Runs the call again in ways that show what rounding can do, until each difference is explained."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from torchblame.debug_log import swallowed, swallowing
 from torchblame.model.checks.comparison import Judgement
 from torchblame.model.checks.tolerances import Precision
 from torchblame.target.compare.judging.case import Case, Ruling, Suspect
+from torchblame.target.compare.judging.distance import gap, numbers
 from torchblame.target.compare.trials import attention
 from torchblame.target.compare.trials.economies import FLOAT32, NONE, economies, is_out_of_memory
 from torchblame.target.compare.trials.float64 import FlippedCloseCalls, Float64
@@ -21,6 +23,8 @@ _QUICK, _FEW, _MOST = 2, 4, 12
 _FULL = 3
 """Further runs that move every inexact value, for elements that are left over when the whole is explained."""
 _LARGE, _DISPROPORTION = 0.1, 1e4
+_OTHER_FORMULA = 10.0
+"""Times the usual nudge. A library may compute the same thing in another way when it is being compiled."""
 
 Trial = Nudged | FlippedCloseCalls
 Evaluate = Callable[[Any], list[Any]]
@@ -35,6 +39,12 @@ class Arithmetic:
     precision: Precision
     products: float
     """The epsilon at which float32 matrices may be multiplied, if that is coarser than their own."""
+    scalars: float = 0.0
+    """How far its Python floats may be off, if it is the user's own Python and no graph."""
+
+    def nudged(self, seed: int, *, fully: bool = False) -> Nudged:
+        strength = _OTHER_FORMULA if self.scalars and not self.precision.narrow else 1.0
+        return Nudged(seed, self.products, strength, fully=fully, scalars=self.scalars)
 
 
 def plainly_rounding(suspects: list[Suspect], evaluate: Evaluate, arithmetic: Arithmetic) -> list[bool]:
@@ -45,7 +55,7 @@ def plainly_rounding(suspects: list[Suspect], evaluate: Evaluate, arithmetic: Ar
             case.measure_from_eager()
         for seed in range(_MOST, _MOST + _QUICK):
             if not all(case.ruling for case in cases):
-                _hand_out(cases, Case.weigh_nudged, evaluate(Nudged(seed, arithmetic.products)))
+                _hand_out(cases, Case.weigh_nudged, evaluate(arithmetic.nudged(seed)))
     return [case.ruling is not None and case.ruling.judgement is Judgement.ROUNDING for case in cases]
 
 
@@ -67,18 +77,40 @@ def judge(suspects: list[Suspect], evaluate: Evaluate, arithmetic: Arithmetic) -
         detail = f"the trials of rounding failed: {reason}"
         return [case.ruling or case.settle(Judgement.UNDECIDED, detail) for case in cases]
     rulings = [case.conclude(no_reference, may_jump=may_jump) for case in cases]
-    rulings = rulings if may_jump else list(map(_doubted, rulings))
+    if any(map(_is_out_of_proportion, rulings)):
+        jumps = _jumps(evaluate, recording, len(cases)) if may_jump else [0.0] * len(cases)
+        rulings = list(map(_doubted, rulings, jumps))
     if recording.economy is FLOAT32:  # The errors would be reported as those against float64.
         return [replace(each, compiled_error=None, eager_error=None) for each in rulings]
     return rulings
 
 
-def _doubted(ruling: Ruling) -> Ruling:
-    """Takes back an excuse that is out of all proportion. Where nothing jumps, eager's own rounding would show it."""
+def _is_out_of_proportion(ruling: Ruling) -> bool:
+    """Whether the excuse is far beyond eager's own rounding. An exact result says nothing: its terms may cancel."""
     compiled, eager = ruling.compiled_error or 0.0, ruling.eager_error or 0.0
-    if ruling.judgement is Judgement.ROUNDING and compiled > _LARGE and 0 < eager * _DISPROPORTION < compiled:
+    is_excused = ruling.judgement is Judgement.ROUNDING and not ruling.close_call
+    return is_excused and compiled > _LARGE and 0 < eager * _DISPROPORTION < compiled
+
+
+def _doubted(ruling: Ruling, jump: float) -> Ruling:
+    """Takes back such an excuse, unless close calls make this value `jump` by a part of its error."""
+    if _is_out_of_proportion(ruling) and jump * math.sqrt(_DISPROPORTION) < (ruling.compiled_error or 0.0):
         return replace(ruling, judgement=Judgement.UNDECIDED, detail="eager is far closer to float64")
     return ruling
+
+
+def _jumps(evaluate: Evaluate, recording: Recording, count: int) -> list[float]:
+    """Returns how far each value moves when close calls fall the other way. Infinite if that cannot be told."""
+    jumps = [0.0] * count
+    try:
+        exact = list(map(numbers, evaluate(Float64(recording))))
+        for direction in (1, -1):
+            flipped = map(numbers, evaluate(FlippedCloseCalls(recording, direction)))
+            jumps = [max(jump, gap(a, b).relative) for jump, a, b in zip(jumps, flipped, exact, strict=True)]
+    except Exception:
+        swallowed("flipping close calls")
+        return [math.inf] * count
+    return jumps
 
 
 def _evaluate(evaluate: Evaluate, mode: Any) -> list[Any]:
@@ -122,14 +154,14 @@ def _trials(cases: list[Case], recording: Recording | None, arithmetic: Arithmet
     for turn in range(_MOST):
         if all(case.ruling or (turn >= _FEW and case.is_gross) for case in cases):
             return
-        yield Nudged(turn, arithmetic.products)
+        yield arithmetic.nudged(turn)
         if recording and recording.margins and turn == 0:
             yield from (FlippedCloseCalls(recording, 1), FlippedCloseCalls(recording, -1))
         elif recording and recording.margins and turn >= _FEW - 1:
             yield FlippedCloseCalls(recording, 0, turn)
     for turn in range(_MOST, _MOST + _FULL):
         if any(not case.ruling and case.discrepancy.overall <= 1 for case in cases):
-            yield Nudged(turn, arithmetic.products, fully=True)
+            yield arithmetic.nudged(turn, fully=True)
 
 
 def _weigh(cases: list[Case], trial: Trial, values: list[Any]) -> None:

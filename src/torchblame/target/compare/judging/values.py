@@ -16,6 +16,7 @@ from torchblame.target.compare.judging.case import Ruling, Suspect
 from torchblame.target.compare.judging.distance import gap, numbers
 from torchblame.target.compare.judging.judge import Arithmetic, judge, plainly_rounding
 from torchblame.target.compare.ledger import CallResult
+from torchblame.target.compare.reference.generators import draws_in_python, kept_generators
 from torchblame.target.compare.state import ComparedCall
 from torchblame.target.compare.subject import Flat
 from torchblame.target.compare.trials.recording import Reseeding
@@ -77,11 +78,14 @@ def _judge(call: ComparedCall, suspects: list[Suspect], rerun: Rerun) -> CallRes
     if faulty and call.drew and not _differs_in_any_order(call, faulty[0], rerun):
         call.subject.streams_differ = True
         return NotCompared.RANDOM
+    may_be_chance = faulty and call.subject.runs_others_python and draws_in_python(lambda: call.run(call.inputs.eager))
+    if may_be_chance and not _differs_in_any_order(call, faulty[0], rerun):
+        return NotCompared.RANDOM
     return [_conclude(call, suspect, verdict) for suspect, verdict in judged]
 
 
 def _rulings(call: ComparedCall, suspects: list[Suspect], rerun: Rerun) -> Iterator[tuple[list[Suspect], list[Ruling]]]:
-    arithmetic = Arithmetic(call.ambient.devices, call.precision, call.products)
+    arithmetic = Arithmetic(call.ambient.devices, call.precision, call.products, call.subject.scalars)
 
     def evaluate(batch: list[Suspect], mode: Any) -> list[Any]:
         results = rerun(call.inputs.eager, mode, [suspect.index for suspect in batch])
@@ -130,7 +134,7 @@ def _known_fault(call: ComparedCall, suspects: list[Suspect]) -> tuple[Suspect, 
 
 def _conclude(call: ComparedCall, suspect: Suspect, verdict: Ruling) -> Difference:
     if verdict.judgement is Judgement.ROUNDING and suspect.gap.relative <= call.precision.without_reference:
-        call.ledger.usual_rounding(suspect.gap.relative)
+        call.ledger.note_usual_rounding(suspect.gap.relative)
     if verdict.judgement is Judgement.ROUNDING and not suspect.tolerated:
         all_noise = verdict.all_noise and suspect.value.role is ValueRole.GRADIENT
         lasting = call.precision.narrow or all_noise or suspect.gap.relative <= call.precision.tolerance
@@ -165,7 +169,8 @@ def _suspect(call: ComparedCall, index: int, value: Value, part: str, actual: An
     if not (apart.absolute or apart.relative or apart.non_finite):
         return None
     options = call.ledger.options
-    allowed = apart.relative <= (options.rtol or 0.0) or apart.absolute <= (options.atol or 0.0)
+    rtol = max(options.rtol or 0.0, call.ledger.leeway(value, expected.numel()))
+    allowed = apart.relative <= rtol or apart.absolute <= (options.atol or 0.0)
     tolerated = allowed or not apart.excess or call.subject.noise.covers(value, apart)
     tolerated = tolerated and not options.strict and expected.is_floating_point() and not apart.non_finite
     return Suspect(value, index, actual, expected, apart, tolerated, missing, part)
@@ -174,8 +179,11 @@ def _suspect(call: ComparedCall, index: int, value: Value, part: str, actual: An
 def _differs_in_any_order(call: ComparedCall, suspect: Suspect, rerun: Rerun) -> bool:
     """Whether the value still differs when each random op starts from one state. Equal-shaped masks may swap."""
     functions = call.inputs.twin or call.inputs.compiled or call.inputs.eager, call.inputs.eager
-    actual, expected = (rerun(function, Reseeding(call.ambient.random), [suspect.index])[0] for function in functions)
-    again = _suspect(call, suspect.index, suspect.value, suspect.part, actual, expected)
+    results = []
+    for function in functions:
+        with kept_generators():
+            results += rerun(function, Reseeding(call.ambient.random), [suspect.index])
+    again = _suspect(call, suspect.index, suspect.value, suspect.part, *results)
     return again is not None and (again.gap.non_finite or again.gap.relative > suspect.gap.relative / 4)
 
 

@@ -23,6 +23,7 @@ from torchblame.model.checks.comparison import (
 )
 from torchblame.model.source import Owner
 from torchblame.target.compare.call import Comparison
+from torchblame.target.compare.copies.snapshots import version_of
 from torchblame.target.compare.ledger import CallResult, Ledger
 from torchblame.target.compare.original import surroundings
 from torchblame.target.compare.original.copying import Before
@@ -37,8 +38,9 @@ from torchblame.target.compare.reference.backward import Boundary
 from torchblame.target.compare.state import ComparedCall
 from torchblame.target.compare.subject import Inputs, Subject
 
-_TOLERANCE = 1e-3
+_SCALARS = 1e-3
 """A graph may do in float32 what the original does with Python floats, as for the bias correction of Adam."""
+_LEAST_LEEWAY, _OF_THE_GRAPHS = 1e-5, 4
 _LARGE = 256 << 20
 """Bytes that a call computes, from which it counts as large whatever its inputs."""
 _MOST_WAITING = 4
@@ -111,9 +113,14 @@ class _Outcomes(Ledger):
     """The ledger of one call. Its rounding is of no interest, since the call's graphs have been judged already."""
 
     def __init__(self, ledger: Ledger, on_fault: Callable[[Difference], None], on_backward: Callable[[], None]) -> None:
-        rtol = max(ledger.options.rtol or 0.0, _TOLERANCE)
-        super().__init__(structs.replace(ledger.options, strict=False, rtol=rtol), on_fault)
-        self._on_backward = on_backward
+        super().__init__(structs.replace(ledger.options, strict=False), on_fault)
+        self._graphs, self._on_backward = ledger, on_backward
+
+    def leeway(self, value: Value, size: int) -> float:
+        """A tensor has little more than the graphs' own rounding, or a stale step size would hide in a large state."""
+        if size <= 1 or value.role is ValueRole.GRADIENT:
+            return _SCALARS
+        return min(_SCALARS, max(_LEAST_LEEWAY, _OF_THE_GRAPHS * self._graphs.usual_rounding))
 
     @property
     def worst_distance(self) -> float:
@@ -145,7 +152,9 @@ class _Check:
         self._hides_draws = False
         read_only = {index for index, (_, is_written) in enumerate(used) if not is_written}
         subject = Subject(function.name, set(found.dtypes), whole_storage=False, read_only=read_only, may_borrow=True)
+        subject.scalars = _SCALARS
         names = [str(self._first.before.objects[id(tensor)][2]) for tensor in self._tensors]
+        self._unused = [(tensor, version_of(tensor)) for tensor in found.unused()]
         self._outcomes = _Outcomes(function.originals.ledger, self._found, self._backward_compared)
         self._call: ComparedCall | None = ComparedCall(
             self._outcomes, subject, number, Inputs(self._tensors, names, self._eager)
@@ -226,7 +235,7 @@ class _Check:
 
     def _let_go(self) -> None:
         """Drops the program's objects. One of them may hold a result, whose autograd graph holds this."""
-        self._saved, self._first, self._tensors = None, None, []
+        self._saved, self._first, self._tensors, self._unused = None, None, [], []
 
     def _compare(self, call: ComparedCall, result: Any, tape: Tape | None) -> str | None:
         """Reports a fault if there is one. Returns why the call could not be judged, if it could not."""
@@ -234,7 +243,7 @@ class _Check:
         pairing, has_read_values = Pairing(self._first, result), self._first.fence.tensors.has_read_values
         if pairing.is_of_strings and self._first.fence.variables.makes_sets:
             return "makes a set, whose order may differ"
-        mismatch, leaves, self._first = pairing.mismatch, pairing.leaves, None
+        mismatch, leaves, self._first = pairing.mismatch or self._stray_write(self._first), pairing.leaves, None
         self._has_backward &= pairing.is_complete and not mismatch
         del pairing
         if Owner.LIBRARY in self._asked:  # A library means its results to be the same, but not its own state.
@@ -253,6 +262,8 @@ class _Check:
             return None
         self._paths, self._values = [leaf.path for leaf in leaves], [leaf.value for leaf in leaves]
         results = [leaf.compiled for leaf in leaves]
+        if not self._has_backward and any(getattr(each, "requires_grad", False) for each in results):
+            self._function.record = structs.replace(self._function.record, skips_gradients=True)
         twin = tape.replay(results, len(self._tensors)) if tape else None
         call.inputs, self._hides_draws = replace(call.inputs, twin=twin), self._drew and not twin
         if tape and not twin:
@@ -264,6 +275,13 @@ class _Check:
         if NotCompared.RANDOM in tally.obstacles:
             return _DRAWS
         return excuse if tally.compared else "gives results that cannot be compared"
+
+    def _stray_write(self, first: Rehearsal) -> tuple[Value, str] | None:
+        """Finds a tensor that the compiled call wrote to, and that the original never looks at."""
+        for tensor, version in self._unused:
+            if version_of(tensor) != version:
+                return Value(ValueRole.INPUT, str(first.before.objects[id(tensor)][2])), "eager does not write to it"
+        return None
 
     def _backward_compared(self) -> None:
         record = self._function.record

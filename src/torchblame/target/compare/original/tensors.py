@@ -83,6 +83,10 @@ class Tensors:
         """Returns the program's tensors that an op was given, and whether each was written to."""
         return [(real, key in self._written) for real, _, key in self._made if key in self._touched]
 
+    def unused(self) -> list[Any]:
+        """Returns the program's tensors that it could reach, and neither gave to an op nor gave other `data`."""
+        return [real for real, made, key in self._made if key not in self._touched and _storage_id(made) == key]
+
     @property
     def has_made_history(self) -> bool:
         """Whether one of them has been overwritten by something that requires grad."""

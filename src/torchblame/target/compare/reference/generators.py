@@ -3,7 +3,7 @@
 import pickle
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,6 +22,14 @@ def kept_generators() -> Iterator[None]:
             random.setstate(before[0])
             if numpy:
                 numpy.set_state(pickle.loads(before[1]))
+
+
+def draws_in_python(action: Callable[[], object]) -> bool:
+    """Runs the action, and says whether either generator moved meanwhile."""
+    numpy = sys.modules.get("numpy.random")
+    before = _states(numpy)
+    action()
+    return _states(numpy) != before
 
 
 def _states(numpy: Any) -> tuple[Any, bytes]:

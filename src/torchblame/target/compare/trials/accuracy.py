@@ -75,6 +75,16 @@ def is_approximated(op: Any) -> bool:
     return "softmax" in name or (torch.Tag.pointwise in op.tags and name not in _WELL_ROUNDED)
 
 
+def computes_with_scalars(op: Any) -> bool:
+    """Whether a Python float among the op's arguments is a number to compute with, and not a size or a chance."""
+    name = base_name(op)
+    return torch.Tag.pointwise in op.tags or name.startswith(("_foreach_", "full", "fill", "new_full", "scalar_tensor"))
+
+
+def rounds_once(op: Any) -> bool:
+    return op.namespace == "aten" and base_name(op).removeprefix("_foreach_") in ("add", "sub", "rsub", "mul")
+
+
 def saturates(op: Any) -> bool:
     """Whether the op comes so close to a round number, such as 1, that it gives one for an inexact result."""
     return base_name(op) in _SATURATING

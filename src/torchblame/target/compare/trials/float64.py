@@ -108,7 +108,7 @@ class FlippedCloseCalls(Float64):
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = super().run(op, args, kwargs)
-        return self.ties.follow(op, args, kwargs, result) if self.recording.ranks and op.namespace == "aten" else result
+        return self.ties.follow(op, args, kwargs, result) if self.recording.ranks else result
 
     def decide(self, site: Site, jump: Jump) -> Any:
         margin, first = self.recording.margins[site], jump.operands[0]

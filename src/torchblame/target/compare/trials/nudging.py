@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from torchblame.target.compare.copies.chunks import chunks
 from torchblame.target.compare.copies.snapshots import is_plain, memory_of
@@ -20,9 +20,11 @@ from torchblame.target.compare.trials import summation
 from torchblame.target.compare.trials.accuracy import (
     Accuracy,
     accuracy_of,
+    computes_with_scalars,
     is_approximated,
     leaves_uninitialised,
     multiplies,
+    rounds_once,
     saturates,
 )
 from torchblame.target.compare.trials.bounds import spare_the_gpu
@@ -30,6 +32,8 @@ from torchblame.target.compare.trials.typical import typical
 
 _FINEST = 2.0**-30
 """Float64 counts as no finer than this, since there is no wider reference to measure its errors by."""
+_FINEST_STEP = 2.0**-46
+"""The same for an op that rounds once, as an addition does."""
 _SINGLE = torch.finfo(torch.float32).eps
 _STEP = 0.6
 """The largest nudge in units of a dtype's epsilon. It moves about a third of all values to a neighbour."""
@@ -44,24 +48,35 @@ _LOSS = 5e-5
 
 @cache
 def epsilon(dtype: Any) -> float:
-    """Returns the relative size of a last digit."""
+    """Returns the unit of an op's relative error."""
     return max(float(torch.finfo(dtype).eps), _FINEST)
 
 
+@cache
+def last_digit(dtype: Any) -> float:
+    """Returns the relative size of a difference that needs no explaining."""
+    return max(float(torch.finfo(dtype).eps), _FINEST_STEP)
+
+
 class Nudged(Interceptor):
-    def __init__(self, seed: int, products: float = 0.0, strength: float = 1.0, *, fully: bool = False) -> None:
+    def __init__(
+        self, seed: int, products: float = 0.0, strength: float = 1.0, *, fully: bool = False, scalars: float = 0.0
+    ) -> None:
         """`products` is the epsilon at which float32 matrices may be multiplied, if that is coarser than their own.
 
         With `fully`, each value moves as far as it may, up or down. Otherwise many fall back to where they were.
+        `scalars` is how far the Python floats that go into arithmetic may be off.
         """
         super().__init__()
-        self.fully = fully
+        self.fully, self.scalars = fully, scalars
         self.chance, self.products, self.step = random.Random(seed), products, strength * _STEP
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         spare_the_gpu(op, args, kwargs)
         if leaves_uninitialised(op):
             return _garbage(op(*args, **kwargs))
+        if self.scalars and computes_with_scalars(op):
+            args, kwargs = tree_map_only(float, self._nudged_scalar, (args, kwargs))
         accuracy = accuracy_of(op)
         if accuracy is Accuracy.EXACT or _only_moves(op, args, kwargs):
             return op(*args, **kwargs)
@@ -80,7 +95,8 @@ class Nudged(Interceptor):
         for tensor in _written(op, args, kwargs, result):
             inside = 0.0 if place is None else summation.error_of_result(op, terms, operand, tensor)
             inside += _APPROXIMATION if is_approximated(op) else 0.0
-            size = self.step * epsilon(tensor.dtype) + inside * _computed_in(tensor.dtype)
+            unit = last_digit if rounds_once(op) else epsilon
+            size = self.step * unit(tensor.dtype) + inside * _computed_in(tensor.dtype)
             if inside and summation.normalises(op) and tensor.shape == operand.shape and tensor.element_size() >= 4:
                 shared = summation.sharing_statistics(op, args, kwargs, tensor)
                 self._move_together(tensor, shared, inside * epsilon(tensor.dtype))
@@ -89,6 +105,10 @@ class Nudged(Interceptor):
             inside = _APPROXIMATION + summation.error_of_term(terms) * _momentum(op, args, kwargs)
             self.nudge(tensor, self.step * epsilon(tensor.dtype) + inside * _computed_in(tensor.dtype), accuracy)
         return result
+
+    def _nudged_scalar(self, value: float) -> float:
+        is_round = not math.isfinite(value) or (value * 256).is_integer()
+        return value if is_round else value * (1 + self.scalars * self.chance.uniform(-1, 1))
 
     def _nudged_operand(self, op: Any, operand: Any, terms: int) -> Any:
         """Returns a nudged copy. Each term of a sum that cancels leaves its own error, however small the sum is."""
