@@ -158,3 +158,4 @@ def test_what_a_forked_worker_could_not_compare_is_no_health(tmp_path):
     diagnosis, _ = diagnose(tmp_path, script)
     assert diagnosis["verdict"] == "inconclusive"
     assert "results of noisy were never" in diagnosis["summary"]
+    assert diagnosis["tally"]["compared"] == 1

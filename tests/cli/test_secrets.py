@@ -48,6 +48,10 @@ def test_a_secret_is_masked_however_it_is_passed(given, shown):
         ["--max-tokens", "100", "--tokenizer", "gpt2", "--pad_token", "<pad>", "eos_token=</s>"],
         ["--sort-key", "length", "--use-auth-token", "--steps", "3", "--token=False", "--password", ""],
         ["--num-pass", "3", "--key", "validation", "--monkey", "model_v2_large", '{"eos_token": "</s>"}'],
+        ["-c", "key = torch.randn(2,4,8); token = logits.argmax(-1); f(token=g(1))"],
+        ["The secret: attention is all", "Predict this token: Paris", '{"image_token": "<image>", "num_token": 512}'],
+        ["--sort-key", "val_top1_acc", "--pass", "fuse_conv2d_bn", "--task", "one_token", "data/wiki.txt"],
+        [":".join(f"/data/shard{number}" for number in range(7000))],
         ["--prompt", "a token of thanks", "http://localhost:8000/a@b"],
     ],
 )

@@ -146,12 +146,13 @@ def test_precision_casts_excuse_nothing_while_calls_go_uncompared(compared, why)
     assert "may only mask a fault" in diagnosis.summary
 
 
-def test_precision_casts_excuse_nothing_beside_compiled_code_that_was_never_compared():
+@pytest.mark.parametrize("check", [check_fails_without_precision_casts, lambda on, r: "pass:2" in on or r.plan.jitter])
+def test_rounding_excuses_nothing_beside_compiled_code_that_was_never_compared(check):
     class WithAnExport(ComparingCompiler):
         def _outcome(self, request):
             return replace(super()._outcome(request), uncompared=("the package of Net",))
 
-    diagnosis = WithAnExport(never, check_fails_without_precision_casts).diagnose()
+    diagnosis = WithAnExport(never, check, Tally(compared=1, worst_rounding=ROUNDING)).diagnose()
     assert diagnosis.verdict is Verdict.INCONCLUSIVE
     assert "no call of the package of Net was compared" in diagnosis.summary
 

@@ -161,6 +161,15 @@ def test_a_write_that_only_the_stale_graph_makes(job):
     assert "total has other values than in eager (eager does not write to it)" in str(job.fault)
 
 
+@pytest.mark.parametrize(("size", "reason"), [(8, ""), (100_000, "may write to a large tensor")])
+def test_a_tensor_that_only_shares_a_version_is_not_written_to(job, size, reason):
+    state = types.SimpleNamespace(total=torch.zeros(size))
+    state.first = state.total.detach()
+    state.total.data = torch.ones(8)
+    torch.compile(lambda x: state.total.add_(x) * 2, backend="eager")(torch.ones(8))
+    assert (job.faults, record(job).reason[:27]) == ([], reason)
+
+
 @pytest.mark.parametrize("narrow", [False, True])
 def test_gradients_that_are_not_held_against_the_original_are_noted(job, narrow):
     with torch.autocast("cpu", enabled=narrow):

@@ -14,6 +14,7 @@ T = TypeVar("T")
 MASK = "***"
 _LEAST_LENGTH = 6
 """A shorter secret is masked only in the command line, since elsewhere the same letters mostly mean another thing."""
+_LOOKED_AT = 200
 _SECRET_NAME = re.compile(
     r"[-+\w.]*(password|passwd|passphrase|secret|credentials?|authorization|token"
     r"|(api|access|secret|private|auth|license|wandb)[-_.]?key)",
@@ -21,16 +22,20 @@ _SECRET_NAME = re.compile(
 )
 _DOUBTFUL_NAME = re.compile(r"([-+\w.]*[-_.])?(key|pass|pwd|auth|sig|signature)", re.IGNORECASE)
 """Such a name often means another thing, so its value must look made up too."""
-_MADE_UP = re.compile(r"(?=.*\d)(?=.*[A-Za-z])\S{8,}")
-_OF_A_VOCABULARY = re.compile(r"(\b|_)(bos|cls|end|eos|first|last|mask|pad|per|sep|start|stop|unk)[-_]token$", re.I)
+_MADE_UP = re.compile(r"\d[A-Za-z]+\d+[A-Za-z]|[A-Za-z]\d+[A-Za-z]+\d")
+"""Letters and digits take turns, which they seldom do in a name."""
+_OF_A_VOCABULARY = re.compile(
+    r"(\b|_)(audio|bos|cls|end|eos|first|image|last|mask|max|next|pad|per|sep|start|stop|unk|video)[-_]token$", re.I
+)
 _NO_SECRETS = {"", "true", "false", "none", "null"}
 _QUOTES = "'\""
 _INNER_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|[^\s;&?])+""")
 """A word of a shell's line or of an address's query, either of which is passed as one argument."""
-_INNER_PAIR = re.compile(
-    r"""(?<![-\w.])(?=([-\w.]+)["']?\s*[=:]\s*(?:Basic |Bearer |Token )?("[^"]*"|'[^']*'|[^\s,;&}"']+))"""
+_INNER_NAME = re.compile(
+    r"""(?<![-\w.])([-\w.]+)(?:=|["']\s*:\s*(?=["'])|(?<=\S):(?=\S))|^([-\w]+): (?:Basic |Bearer |Token )?(?=\S+$)"""
 )
-"""A name and its value in a list of settings, in JSON or in a header."""
+"""What comes before a value in a list of settings, in JSON or in a header."""
+_INNER_VALUE = re.compile(r""""([^"]*)"|'([^']*)'|([^\s,;&"'{}()\[\]]+)(?=[\s,;&}]|$)""")
 _BY_SHAPE = (
     re.compile(r"https?://([\w-]{8,})@"),  # A token in the place of a user.
     re.compile(r"://[^/\s:@]*:([^/\s]+)@"),  # The password in an address.
@@ -69,19 +74,28 @@ def _secrets_in(words: Sequence[str]) -> Iterator[str]:
     for before, word in pairwise(("", *words)):
         name, _, value = word.partition("=")
         inner = _INNER_WORD.findall(word)
-        is_option = before.startswith("-") or "_" in before or "." in before
+        is_option = before.startswith("-") or before.isupper()  # As yacs takes them.
         if is_option and _is_secret(before, word) and not word.startswith("--"):
             yield word.strip(_QUOTES)
         elif _is_secret(name, value) and (name.startswith("-") or " " not in value or len(inner) == 1):
             yield value.strip(_QUOTES)
         elif len(inner) > 1:
             yield from _secrets_in(inner)
-        yield from (held.strip(_QUOTES) for key, held in _INNER_PAIR.findall(word) if _is_secret(key, held))
+        yield from _inner_secrets(word)
         for shape in _BY_SHAPE:
             yield from shape.findall(word)
 
 
+def _inner_secrets(word: str) -> Iterator[str]:
+    for found in _INNER_NAME.finditer(word):
+        name = found[1] or found[2]
+        if _DOUBTFUL_NAME.fullmatch(name) or _SECRET_NAME.fullmatch(name):
+            value = "".join(held.groups("")) if (held := _INNER_VALUE.match(word, found.end())) else ""
+            if _is_secret(name, value):
+                yield value
+
+
 def _is_secret(name: str, value: str) -> bool:
-    if _DOUBTFUL_NAME.fullmatch(name) and _MADE_UP.fullmatch(value):
+    if _DOUBTFUL_NAME.fullmatch(name) and _MADE_UP.search(value[:_LOOKED_AT]):
         return True
     return bool(_SECRET_NAME.fullmatch(name)) and not _OF_A_VOCABULARY.search(name)

@@ -42,7 +42,7 @@ class Comparing:
         self._checker = EagerChecker(options, self._stop_at)
         self._process = os.getpid()
         self._reported = -_REPORT_EVERY
-        self._doubts = False, 0
+        self._doubts: tuple[bool, list[bool]] = False, []
         self._stop_after = StopAfter(spec.plan, emit, self._checker.calls)
         self._is_saved = False
         self._holder = Holder(spec, emit, self._checker, steering, self._save, lifetime) if spec.hold else None
@@ -52,6 +52,7 @@ class Comparing:
         if options.whole_callable:
             lifetime.enter_context(callables.wrapping(self._checker.callable))
         lifetime.enter_context(assigned(attempts, make=self._make))
+        os.register_at_fork(after_in_child=self._checker.count_anew)
         at_exit(self._at_exit)
 
     def adapt(self, backend: Backend, graph: Graph) -> Backend:
@@ -98,12 +99,11 @@ class Comparing:
     def _report_from_a_fork(self) -> None:
         """Tells at once what would rule out a plain `healthy`. A pool's workers end without their exit handlers."""
         tally = self._checker.tally
-        if (doubts := (bool(tally.undecided), len(tally.omissions))) != self._doubts:
+        if (doubts := (bool(tally.undecided), [each.forbids_healthy for each in tally.omissions])) != self._doubts:
             self._doubts = doubts
-            self._emit(Compared(os.getpid(), tally))
+            self._emit(Compared(os.getpid(), structs.replace(tally, originals=())))
 
     def _report(self) -> None:
-        # A forked worker goes on from its parent's counts.
         if os.getpid() == self._process or self._checker.tally.fault:
             self._emit(Compared(os.getpid(), self._checker.tally))
 

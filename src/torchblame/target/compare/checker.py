@@ -47,6 +47,9 @@ class EagerChecker:
         """Forgets the fault, once it has been cured, so that later calls are compared again."""
         self._ledger.fault = None
 
+    def count_anew(self) -> None:
+        self._ledger.count_anew()
+
     def calls(self, name: str) -> int:
         return max(self._ledger.calls(name), self._originals.calls(name))
 

@@ -103,6 +103,12 @@ class Ledger:
     def worst_distance(self) -> float:
         return (self._worst.distance or 0.0) if self._worst else 0.0
 
+    def count_anew(self) -> None:
+        """Forgets, in a fork, what its parent reports. Calls keep their numbers, and checks that were made stay so."""
+        self._lock = threading.RLock()  # Another thread may have held it.
+        self._forward, self._backward, self._awaited, self._omissions = Counter(), Counter(), Counter(), {}
+        self._undecided, self._first_undecided = 0, None
+
     def leeway(self, value: Value, size: int) -> float:
         """Returns the relative difference up to which a value of this many elements needs no judging."""
         return 0.0

@@ -103,7 +103,8 @@ def expected_difference(experiments: Experiments, top: FailingRun) -> Diagnosis 
 
 def _harmless(experiments: Experiments, top: FailingRun, tally: Tally | None) -> Diagnosis | None:
     first = experiments.findings.first
-    doubt = tally and (_doubt(tally) or "; ".join(_unseen(first) if first else ()))
+    unseen = "; ".join(_unseen(first)) if first else ""
+    doubt = tally and (_doubt(tally) or unseen)
     if harmless := settings.harmless_difference(experiments, top):
         if doubt:
             raise InconclusiveError(
@@ -113,7 +114,13 @@ def _harmless(experiments: Experiments, top: FailingRun, tally: Tally | None) ->
         proof.confirm(experiments, top, [harmless], harmless.control)
         return verdicts.expected_difference(harmless, settings.explanation(harmless), compared=tally is not None)
 
-    return _too_strict(experiments, top, tally) if tally and not doubt else None
+    diagnosis = _too_strict(experiments, top, tally) if tally and not _doubt(tally) else None
+    if diagnosis and unseen:
+        raise InconclusiveError(
+            f"rounding is enough to fail the script's check, but that may only mask a fault: {unseen}",
+            "Loosen the script's check, and run again.",
+        )
+    return diagnosis
 
 
 def _too_strict(experiments: Experiments, top: FailingRun, tally: Tally) -> Diagnosis | None:

@@ -23,7 +23,6 @@ from torchblame.model.checks.comparison import (
 )
 from torchblame.model.source import Owner
 from torchblame.target.compare.call import Comparison
-from torchblame.target.compare.copies.snapshots import version_of
 from torchblame.target.compare.ledger import CallResult, Ledger
 from torchblame.target.compare.original import surroundings
 from torchblame.target.compare.original.copying import Before
@@ -154,7 +153,6 @@ class _Check:
         subject = Subject(function.name, set(found.dtypes), whole_storage=False, read_only=read_only, may_borrow=True)
         subject.scalars = _SCALARS
         names = [str(self._first.before.objects[id(tensor)][2]) for tensor in self._tensors]
-        self._unused = [(tensor, version_of(tensor)) for tensor in found.unused()]
         self._outcomes = _Outcomes(function.originals.ledger, self._found, self._backward_compared)
         self._call: ComparedCall | None = ComparedCall(
             self._outcomes, subject, number, Inputs(self._tensors, names, self._eager)
@@ -235,7 +233,7 @@ class _Check:
 
     def _let_go(self) -> None:
         """Drops the program's objects. One of them may hold a result, whose autograd graph holds this."""
-        self._saved, self._first, self._tensors, self._unused = None, None, [], []
+        self._saved, self._first, self._tensors = None, None, []
 
     def _compare(self, call: ComparedCall, result: Any, tape: Tape | None) -> str | None:
         """Reports a fault if there is one. Returns why the call could not be judged, if it could not."""
@@ -278,9 +276,10 @@ class _Check:
 
     def _stray_write(self, first: Rehearsal) -> tuple[Value, str] | None:
         """Finds a tensor that the compiled call wrote to, and that the original never looks at."""
-        for tensor, version in self._unused:
-            if version_of(tensor) != version:
-                return Value(ValueRole.INPUT, str(first.before.objects[id(tensor)][2])), "eager does not write to it"
+        for tensor, is_certain in first.fence.tensors.written_by_others():
+            if not is_certain:
+                self._doubt = self._doubt or "may write to a large tensor that the original leaves alone"
+            return Value(ValueRole.INPUT, str(first.before.objects[id(tensor)][2])), "eager does not write to it"
         return None
 
     def _backward_compared(self) -> None:

@@ -1,13 +1,13 @@
 """The tensors of a rehearsal: which it gets, which it uses, and that it writes to none of the program's."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchblame.target.compare.copies.snapshots import is_plain, is_tracked
+from torchblame.target.compare.copies.snapshots import is_plain, is_tracked, same_bits, version_of
 from torchblame.target.compare.original.stopping import Stop
 from torchblame.target.compare.reference.interception import argument
 from torchblame.target.crossref.fakes.operators import is_higher_order, operator_of
@@ -33,6 +33,7 @@ class Tensors:
         self._storages: dict[int, Any] = {}
         self._borrowed: dict[int, type] = {_storage_id(real): type(real) for real, _ in given}
         self._made: list[tuple[Any, Any, int]] = []
+        self._versions: dict[int, int | None] = {}
         self._touched: set[int] = set()
         self._written: set[int] = set()
         self._refused: type | None = None
@@ -55,6 +56,7 @@ class Tensors:
             torch._C._set_neg(made, real.is_neg())
             made.requires_grad = is_tracked(real)
         self._made.append((real, made, _storage_id(made)))
+        self._versions[id(real)] = version_of(real)
         return made
 
     def _storage_for(self, real: Any) -> Any:
@@ -83,9 +85,18 @@ class Tensors:
         """Returns the program's tensors that an op was given, and whether each was written to."""
         return [(real, key in self._written) for real, _, key in self._made if key in self._touched]
 
-    def unused(self) -> list[Any]:
-        """Returns the program's tensors that it could reach, and neither gave to an op nor gave other `data`."""
-        return [real for real, made, key in self._made if key not in self._touched and _storage_id(made) == key]
+    def written_by_others(self) -> Iterator[tuple[Any, bool]]:
+        """Yields the program's tensors that it left alone and that have changed since, and whether that is certain.
+
+        A tensor shares its version with those that it was detached from, even once they have other memory.
+        """
+        for real, made, key in self._made:
+            is_unused = key not in self._touched and _storage_id(made) == key
+            if is_unused and version_of(real) != self._versions[id(real)]:
+                if key in self._borrowed:
+                    yield real, False
+                elif not same_bits(real, made):
+                    yield real, True
 
     @property
     def has_made_history(self) -> bool:
