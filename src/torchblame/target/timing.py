@@ -13,6 +13,7 @@ from torchblame.model.protocol.events import Sampled, Timed
 from torchblame.model.protocol.spec import read_spec
 from torchblame.target.agent.reporting import appender
 from torchblame.target.capture.samples import sample_of
+from torchblame.target.speed.crowding import free_cores
 
 _MOST_BYTES = 2 << 30
 _WARM_UP, _LEAST_ROUNDS, _SECONDS = 3, 5, 0.5
@@ -44,10 +45,16 @@ class Sampler:
 def rounds() -> Iterator[None]:
     """Times the body of the loop that goes over it."""
     seconds: list[float] = []
+    was_busy = _is_busy()
     while len(timed := seconds[_WARM_UP:]) < _LEAST_ROUNDS or (sum(timed) < _SECONDS and len(timed) < 2000):
         started = time.perf_counter()
         yield
         if torch.accelerator.is_available():
             torch.accelerator.synchronize()
         seconds.append(time.perf_counter() - started)
-    appender(read_spec().events)(Timed(min(timed)))  # Other load on the machine only ever adds time.
+    appender(read_spec().events)(Timed(min(timed), was_busy or _is_busy()))  # Other load only ever adds time.
+
+
+def _is_busy() -> bool:
+    """Whether parallel loops on the CPU lack a core, so that even the best round may take many times as long."""
+    return not torch.accelerator.is_available() and free_cores() < torch.get_num_threads()

@@ -112,6 +112,7 @@ def outcome_of(processes: Sequence[Process], end: Exit, *, fresh: bool, ours: Pa
         kernels=tuple(event.kernel for event in each(events.KernelRan)),
         samples=next((event.samples for event in run_events if isinstance(event, events.Sampled)), {}),
         call_seconds=next((event.seconds for event in each(events.Timed)), None),
+        was_busy=any(event.was_busy for event in each(events.Timed)),
         footprint=Footprint(
             written=tuple(event.path for event in each(events.Wrote) if _is_the_scripts(Path(event.path), ours)),
             ports=tuple(sorted({*end.ports, *(event.port for event in each(events.Listened))})),

@@ -90,20 +90,24 @@ def _measured(experiments: Experiments, capture: Capture | None, change: Edit) -
     if capture is None:
         return structs.replace(cure, unmeasured="speed not measured, as there is no captured call")
     experiments.progress.question("How fast is it?")
-    if (before := _seconds(experiments, capture.program, "")) is None:
+    plain = _timed(experiments, capture.program, "")
+    if (before := plain.call_seconds) is None:
         return structs.replace(cure, unmeasured="speed not measured, as the call does not run without it")
     if before < SHORTEST_CALL:
         return structs.replace(cure, unmeasured="speed not measured, as the call takes under 0.2 ms")
-    if (after := _seconds(experiments, capture.program, change.code)) is None:
+    changed = plain if plain.was_busy else _timed(experiments, capture.program, change.code)
+    if (after := changed.call_seconds) is None:
         return structs.replace(cure, unmeasured="speed not measured, as the call cannot be repeated")
+    if changed.was_busy:
+        return structs.replace(cure, unmeasured="speed not measured, as the machine was busy")
     return structs.replace(cure, speed=round(before / after, 2))
 
 
-def _seconds(experiments: Experiments, program: Program, prelude: str) -> float | None:
+def _timed(experiments: Experiments, program: Program, prelude: str) -> Outcome:
     clock = Statement("import torchblame.target.timing")
     program, script = structs.replace(program, setup=(*program.setup, clock)), Script(lines=["# Timing"])
     tensors = [repr(path) for path in experiments.prober.tensors]
     run = write_definitions(script, program, tensors, loop="for _ in torchblame.target.timing.rounds():")
     script.add(f"{run}({compiled(script, program)})")
     timed = structs.replace(script.variant(program), prelude=prelude)
-    return experiments.on(timed).once([Plan()])[0].call_seconds
+    return experiments.on(timed).once([Plan()])[0]

@@ -173,6 +173,8 @@ class Sampled(Event, frozen=True):
 
 class Timed(Event, frozen=True):
     seconds: float
+    was_busy: bool = False
+    """Whether other programs used cores that it needed."""
 
 
 RECOMPILE_LIMIT = "Dynamo hit its recompile limit"

@@ -117,6 +117,8 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     seconds: float = 0.0
     output: str = ""
     """The end of what it printed."""
+    was_busy: bool = False
+    """Whether other programs kept `call_seconds` from being measured well."""
 
     @property
     def passed(self) -> bool:
