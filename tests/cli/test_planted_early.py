@@ -154,6 +154,7 @@ def test_a_failure_that_shows_only_in_the_compiled_backward_graph(tmp_path):
         ("cause", "the captured backward"),
         ("condition", None),
     ]
+    assert diagnosis["culprits"][0]["source"][0]["text"].endswith("# guilty")
 
 
 LIES = """

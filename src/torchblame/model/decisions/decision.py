@@ -100,3 +100,5 @@ def lasting_id(id: str) -> str:
 
 CAPTURE = decision_id(Kind.COMPILED_AUTOGRAD, "capture")
 COMPILE_CAPTURED = decision_id(Kind.COMPILED_AUTOGRAD, "compile")
+CAPTURED_BACKWARD = "the captured backward"
+"""The name of the function that compiled autograd makes."""

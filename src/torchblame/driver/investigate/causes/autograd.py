@@ -11,7 +11,7 @@ from torchblame.driver.investigate.experiments import Experiments
 from torchblame.driver.investigate.explanation import Cause
 from torchblame.driver.investigate.failing_run import FailingRun
 from torchblame.driver.search.answer import Answer
-from torchblame.model.decisions.decision import CAPTURE, COMPILE_CAPTURED, Decision
+from torchblame.model.decisions.decision import CAPTURE, CAPTURED_BACKWARD, COMPILE_CAPTURED, Decision
 from torchblame.model.decisions.kinds import Kind, Stage
 from torchblame.model.decisions.plan import Watch
 
@@ -22,11 +22,15 @@ def needing_compiled_autograd(experiments: Experiments, top: FailingRun) -> Fail
         return None
     experiments.progress.question("Does it need compiled autograd?")
     traced = top.plan.watching(Watch.FORWARD_LINES)
-    without, with_lines = experiments.answers(top, [top.plan.without([CAPTURE]), traced])
-    if without is not Answer.PASSES:
+    uncaptured = top.plan.without([CAPTURE])
+    without, with_lines = experiments.run([uncaptured, traced])
+    fault = top.outcome.tally and top.outcome.tally.fault
+    # Without compiled autograd there is no such call, so its absence is no gap in the comparison.
+    is_gone = fault and fault.function == CAPTURED_BACKWARD and without.passed
+    if not (is_gone or top.judge(uncaptured, without) is Answer.PASSES):
         return None
     experiments.learn("It fails only with compiled autograd.")
-    return experiments.failing_run(traced) if with_lines is Answer.FAILS else top
+    return experiments.failing_run(traced) if top.judge(traced, with_lines) is Answer.FAILS else top
 
 
 def guilty_capture(experiments: Experiments, run: FailingRun) -> Cause | FailingRun:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from types import CodeType
 from typing import Any
 
+from torchblame.model.decisions.decision import CAPTURED_BACKWARD
 from torchblame.model.source import Owner, Source, live_frames, owner, pick_sources
 from torchblame.target.capture.disguise import identity_of
 from torchblame.target.patching import UnavailableError, resolve
@@ -28,7 +29,7 @@ def function_name(code: CodeType) -> str:
     if identity := identity_of(code):
         return identity.name
     if is_generated(code) and resolve("torch._dynamo.compiled_autograd").in_compiled_autograd_region:
-        return "the captured backward"
+        return CAPTURED_BACKWARD
     return str(getattr(code, "co_qualname", code.co_name)).rpartition("<locals>.")[2]
 
 
