@@ -422,3 +422,11 @@ def test_an_op_that_draws_in_python_now_and_then_is_no_fault(bench, wrong):
             compiled(torch.randn(4, 8))
     assert bool(bench.faults) == wrong
     assert wrong or NotCompared.RANDOM in bench.tally.obstacles
+
+
+def test_a_nudge_moves_a_constant_slice_that_is_normalised_in_a_narrow_dtype():
+    planes = torch.full((4, 8, 144), 0.5, dtype=torch.float16)
+    with Nudged(0):
+        nudged = F.instance_norm(planes)
+    assert not F.instance_norm(planes).any()
+    assert 1e-5 < nudged.abs().max() < 1e-4  # A last digit of the mean in float32, over the root of eps.

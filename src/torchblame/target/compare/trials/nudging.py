@@ -97,9 +97,12 @@ class Nudged(Interceptor):
             inside += _APPROXIMATION if is_approximated(op) else 0.0
             unit = last_digit if rounds_once(op) else epsilon
             size = self.step * unit(tensor.dtype) + inside * _computed_in(tensor.dtype)
-            if inside and summation.normalises(op) and tensor.shape == operand.shape and tensor.element_size() >= 4:
+            if inside and summation.normalises(op) and tensor.shape == operand.shape:
                 shared = summation.sharing_statistics(op, args, kwargs, tensor)
-                self._move_together(tensor, shared, inside * epsilon(tensor.dtype))
+                if tensor.element_size() >= 4:
+                    self._move_together(tensor, shared, inside * epsilon(tensor.dtype))
+                else:
+                    self._miss_the_mean(tensor, operand, shared, argument(op, args, kwargs, "eps"), inside * _SINGLE)
             self.nudge(tensor, size, accuracy, round_too=round_too)
         for tensor in _running_statistics(op, args, kwargs):
             inside = _APPROXIMATION + summation.error_of_term(terms) * _momentum(op, args, kwargs)
@@ -127,6 +130,14 @@ class Nudged(Interceptor):
             draws = torch.Generator().manual_seed(self.chance.getrandbits(32))
             scale, shift = (2 * size * (torch.rand(2, *usual.shape, generator=draws, device="cpu") - 0.5)).to(tensor)
             tensor.addcmul_(tensor, scale).addcmul_(usual, shift)
+
+    def _miss_the_mean(self, tensor: Any, operand: Any, dims: list[int], eps: float | None, size: float) -> None:
+        """Shifts each slice as an error in its mean would. In a narrow dtype that shows only where it is constant."""
+        if dims and eps and tensor.numel():
+            variance, mean = torch.var_mean(operand.float(), dims, correction=0, keepdim=True)
+            draws = torch.Generator().manual_seed(self.chance.getrandbits(32))
+            chance = torch.rand(mean.shape, generator=draws, device="cpu").to(mean) * 2 - 1
+            tensor.add_((size * chance * mean * (variance + eps).rsqrt()).nan_to_num_(0, 0, 0))
 
     def nudge(self, tensor: Any, size: float, accuracy: Accuracy, *, round_too: bool = False) -> None:
         """Moves the elements in place, equal ones alike, and none across 0 or past 1. `size` is relative."""
