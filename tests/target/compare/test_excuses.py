@@ -246,6 +246,15 @@ def test_integers_too_large_for_float64_are_compared_to_their_last_digit(bench):
     assert bench.fault.compiled_error == 7 / 8
 
 
+@pytest.mark.parametrize("fill", [torch.nan, torch.inf, -torch.inf])
+def test_the_lowest_float_is_exact_as_a_fill(bench, fill):
+    def mask(x):
+        return torch.masked_fill(x, x > 1, torch.finfo(x.dtype).min)
+
+    bench.compile(mask, {torch.masked_fill: lambda x, where, _: x.masked_fill(where, fill)})(torch.randn(64))
+    assert (len(bench.faults), bench.tally.undecided) == (1, 0)
+
+
 @pytest.mark.parametrize(("fill", "unexcused"), [(torch.nan, 1), (torch.inf, 1), (-torch.inf, 0)])
 def test_what_rounds_to_the_lowest_float_may_only_overflow(bench, fill, unexcused):
     mask = torch.tensor([0, torch.finfo(torch.float16).min]).half()
