@@ -53,8 +53,8 @@ test-gpu-3:
 	$(ON_GPU) --mode max-autotune corpus/planted/*.py corpus/triton/*.py
 
 corpus: $(VENV)/.ready-for-jobs
-	$(BIN)/python corpus/check.py corpus/planted/*.py corpus/real/*.py corpus/verdicts/*.py corpus/misses/*.py corpus/inside/*.py corpus/triton/*.py corpus/jobs/*.py corpus/models/*.py corpus/export/*.py
-	$(BIN)/python corpus/check.py --on interpreter corpus/planted/*.py
+	$(BIN)/python corpus/check.py corpus/planted/*.py corpus/real/*.py corpus/verdicts/*.py corpus/misses/*.py corpus/inside/*.py corpus/triton/*.py corpus/jobs/*.py corpus/models/*.py corpus/export/*.py; status=$$?; \
+	$(BIN)/python corpus/check.py --on interpreter corpus/planted/*.py && exit $$status
 
 benchmark: $(VENV)/.ready-for-jobs
 	$(BIN)/python benchmarks/bisector.py
