@@ -81,6 +81,16 @@ def sequel_misses(diagnosis: dict[str, Any]) -> Iterator[str]:
         yield f"the repro has {repro['ops']} ops in {repro['lines']} lines"
 
 
+def against_misses(case: Path, diagnosis: dict[str, Any]) -> Iterator[str]:
+    """A real bug's label lists those of torch 2.13.0 and 2.16.0 on which its script fails."""
+    if not diagnosis["against"]:
+        yield "nothing was run with the other torch"
+    for other in diagnosis["against"]:
+        release = other["torch"].partition("+")[0]
+        if other["fares"] != ("fails" if release in truth_of(case)["fails_on"] else "passes"):
+            yield f"with torch {release}, {other['subject']}: {other['fares']}"
+
+
 def adapted(case: Path, options: argparse.Namespace) -> str:
     text = case.read_text()
     if options.silent:
@@ -97,6 +107,7 @@ def check(case: Path, options: argparse.Namespace, work: Path, cache: Path) -> b
     if options.on == "interpreter" or "needs" in truth_of(case):
         shutil.copy(INTERPRETER, folder)
     flags = [*truth_of(case).get("options", []), *["--culprit-only"] * (not options.whole)]
+    flags += ["--against", str(options.against.absolute())] if options.against else []
     command = [sys.executable, "-m", "torchblame", "run", *flags, case.name]
     environment = os.environ | MODES[options.mode] | {"TORCHINDUCTOR_CACHE_DIR": str(cache)}
     environment["STARTS_LOG"] = str(work / f"{case.stem}.starts")
@@ -108,6 +119,7 @@ def check(case: Path, options: argparse.Namespace, work: Path, cache: Path) -> b
         return False
     found = list(misses(case, diagnosis))
     found += sequel_misses(diagnosis) if options.whole and diagnosis["verdict"] == "fault" else []
+    found += against_misses(case, diagnosis) if options.against else []
     cost = f"{diagnosis['seconds']:4.0f} s {diagnosis['probes']:4} probes"
     print(f"{case.stem:24} {cost}  {'; '.join(found) or 'right'}", flush=True)
     return not found
@@ -118,6 +130,7 @@ def main() -> int:
     parser.add_argument("cases", nargs="+", type=Path)
     parser.add_argument("--whole", action="store_true", help="also ask for a workaround and a small repro")
     parser.add_argument("--silent", action="store_true", help="take each script's own check out first")
+    parser.add_argument("--against", type=Path, metavar="PYTHON", help="also ask whether its torch has each real bug")
     parser.add_argument("--on", choices=OPENINGS, help="make Triton kernels, for the GPU or for Triton's interpreter")
     parser.add_argument("--mode", choices=MODES, default="default", help="compile with the settings of this mode")
     parser.add_argument("--at-once", type=int, default=1, metavar="N", help="how many to diagnose at once")
