@@ -18,6 +18,9 @@ torchblame COMMAND [OPTIONS] -m MODULE [ARGS...]
 torchblame COMMAND [OPTIONS] -- PROGRAM [ARGS...]
 ```
 
+Options go before the script, since all that follows it is the script's own. `replay` takes the folder of a capture in
+place of a script. `start`, `good`, `bad`, `skip`, `end` and `demo` take neither.
+
 The answer goes to standard output, and progress to standard error. A program's Python must have torchblame installed,
 and must not be started with `-I`, `-E` or `-S`. Every probe reads the same standard input, unless that is a terminal.
 A pipe is always read, so add `< /dev/null` inside `... | while read`.
@@ -34,7 +37,8 @@ call that disagrees with eager. Status 125, SIGKILL, SIGTERM and SIGHUP count ne
 | `fails_without_compile` | the script fails on its own | 3 |
 | `inconclusive` | [see why](../troubleshooting.md) | 4 |
 
-`trace` exits with 0 if a graph was recorded, even if the script failed, and with 4 if none was.
+`trace` exits with 0 if a graph was recorded, even if the script failed, and with 4 if none was. `decisions` exits
+with 4 if nothing was compiled. `good`, `bad` and `skip` exit with 0 until the last step, and then by the verdict.
 """
 
 

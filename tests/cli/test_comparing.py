@@ -111,6 +111,16 @@ def test_an_endless_job_ends_soon_after_the_call_that_its_plan_names(tmp_path, c
     assert result.stdout.split()[-1] in ("4", "5")
 
 
+def test_a_hunch_is_compared_with_eager_on_request_and_otherwise_says_that_it_was_not(tmp_path):
+    write(tmp_path / "main.py", BAD_GRADIENT)
+    hunch = ["--off", "setting:dynamo.capture_scalar_outputs=True"]
+    blind = torchblame("probe", *hunch, "main.py", cwd=tmp_path)
+    assert (blind.returncode, "give --compare" in blind.stderr) == (0, True)
+    compared = torchblame("probe", "--compare", *hunch, "main.py", cwd=tmp_path)
+    assert (compared.returncode, "has other values than in eager" in compared.stderr) == (1, True)
+    assert "give --compare" not in compared.stderr
+
+
 def test_a_cure_that_adds_graph_breaks_does_not_end_a_job_sooner(tmp_path):
     script = """
     import itertools, torch

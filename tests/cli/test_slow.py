@@ -78,6 +78,13 @@ def test_a_job_that_fails_by_itself_is_not_called_slow(tmp_path):
     assert "no data" in run.stdout
 
 
+def test_a_run_that_says_nothing_is_not_put_down_to_a_missing_compile(tmp_path):
+    write(tmp_path / "job.py", "raise SystemExit(125)")
+    result = torchblame("slow", "job.py", cwd=tmp_path)
+    assert (result.returncode, "status 125" in result.stdout) == (4, True)
+    assert "TORCHDYNAMO_DISABLE" not in result.stdout
+
+
 def test_run_points_to_slow_if_a_healthy_job_hits_the_recompile_limit(tmp_path):
     write(tmp_path / "job.py", RECOMPILING.replace("time.sleep(1)", "pass"))
     run = torchblame("run", "--culprit-only", "job.py", cwd=tmp_path)

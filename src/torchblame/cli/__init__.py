@@ -206,7 +206,10 @@ def trace(workload: Workload, out: Path, timeout: float | None) -> None:
 @timeout_option
 @click.option("--only", type=kinds, multiple=True, metavar="KIND", help="List only decisions of this kind.")
 def decisions(workload: Workload, out: Path, timeout: float | None, only: tuple[str, ...]) -> None:
-    """List the decisions that can be switched off for a script."""
+    """Run a script once, and list the decisions that can be switched off for it.
+
+    It is an ordinary run, which writes the job's files. Exit status: 0, or 4 if nothing was compiled.
+    """
     from torchblame.cli.decisions import list_decisions
 
     sys.exit(list_decisions(workload, out, timeout, frozenset(map(Kind, only))))
@@ -217,11 +220,14 @@ def decisions(workload: Workload, out: Path, timeout: float | None, only: tuple[
 @_plan_option
 @checking_options
 @click.option("--off", multiple=True, metavar="ID", help="Also switch off this decision, as `decisions` lists it.")
-def probe(workload: Workload, out: Path, plan: Path | None, off: tuple[str, ...], **checking: Any) -> None:
+@click.option("--compare", is_flag=True, help="Compare calls with eager, and exit with 1 at the first that is wrong.")
+def probe(
+    workload: Workload, out: Path, plan: Path | None, off: tuple[str, ...], compare: bool, **checking: Any
+) -> None:
     """Run a script once under a plan, with its own output and exit status."""
     from torchblame.cli.probe import run_once
 
-    sys.exit(run_once(workload, out, plan, off, _checks(checking)))
+    sys.exit(run_once(workload, out, plan, off, _checks(checking), compare=compare))
 
 
 @main.command()

@@ -13,7 +13,7 @@ from torchblame.driver.run.reading import read_processes
 from torchblame.driver.session.diagnosing import CAPTURE_IS_CODE
 from torchblame.model.checks.options import CheckOptions
 from torchblame.model.decisions import plan as plans
-from torchblame.model.decisions.plan import Plan
+from torchblame.model.decisions.plan import Plan, Watch
 from torchblame.model.decisions.settings import settings_in
 from torchblame.model.programs import capture
 from torchblame.model.programs.script import replay_variant
@@ -21,14 +21,27 @@ from torchblame.model.protocol.events import Refused
 from torchblame.model.workload import Workload
 
 
-def run_once(workload: Workload, out: Path, plan_file: Path | None, off: tuple[str, ...], checks: CheckOptions) -> int:
+def run_once(
+    workload: Workload,
+    out: Path,
+    plan_file: Path | None,
+    off: tuple[str, ...],
+    checks: CheckOptions,
+    *,
+    compare: bool = False,
+) -> int:
     plans.check_ids(off)
     plan = (plans.load(plan_file) if plan_file else Plan()).without(off)
+    plan = plan.watching(Watch.EAGER) if compare else plan
     preflight.check_workload(workload)
     preflight.torch_version()
     preflight.check_settings(settings_in(off))
     with claimed(out, replacing=()) as folder, launching(workload, folder.scratch, checks, warm=False) as launcher:
-        return _run(launcher, plan, "")
+        status = _run(launcher, plan, "")
+    is_a_hunch = plan_file is None and (off or checks != CheckOptions())
+    if is_a_hunch and not (compare or status):
+        click.echo("torchblame: no call was compared with eager. To see wrong numbers, give --compare.", err=True)
+    return status
 
 
 def replay_once(workload: Workload, out: Path, plan_file: Path | None, checks: CheckOptions) -> int:

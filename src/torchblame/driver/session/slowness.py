@@ -182,7 +182,9 @@ class _Inquiry:
 
         output = (f"Its output ended with:\n{first.output.strip()[-1000:]}",) if first.failure and first.output else ()
         if first.failure is None or first.failure.ending is Ending.TIMEOUT:
-            summary = first.void or "the job compiled nothing, or did not come to torch.compile in time"
+            if first.void:
+                return unsure(first.void)
+            summary = "the job compiled nothing, or did not come to torch.compile in time"
             return unsure(summary, "See whether it calls torch.compile, and whether TORCHDYNAMO_DISABLE is set.")
         fails_anyway = not first.backends and not first.failure.compiling and not first.called_compile
         if not (fails_anyway or obstacle):

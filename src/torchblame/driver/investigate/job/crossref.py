@@ -41,7 +41,8 @@ def cross_check(experiments: Experiments) -> Diagnosis:
     if not first.backends:
         raise nothing_to_chase(experiments, first)
     if not findings.coverage or not findings.coverage.checked:
-        raise InconclusiveError("no op was checked", "Widen --scope or --ignore, and let the script end normally.")
+        advice = "Leave out --scope and --ignore, and let the script end normally."
+        raise InconclusiveError("no op was checked", advice)
     return verdicts.honest_fakes(len(findings.mismatches))
 
 
