@@ -1,7 +1,7 @@
 """What `torchblame slow` costs, and whether it is right: on the scripts of `corpus/slow/`, beside a plain run of each.
 
-Both start from an empty cache. With `--step`, it measures what observing adds to a training step of distilgpt2, which
-needs transformers. The machine should be otherwise idle.
+A script that gets a workaround is then run with it. Each run starts from an empty cache. With `--step`, it measures
+what observing adds to a training step of distilgpt2, which needs transformers. The machine should be otherwise idle.
 """
 
 import atexit
@@ -29,19 +29,31 @@ def is_right(case: Path, diagnosis: dict) -> bool:
     return any(word in words for word in truth["culprit"]) and first["source"][0]["line"] in truth["lines"]
 
 
+def with_workaround(case: Path, results: Path, work: Path) -> str:
+    if not (results / "workaround.py").exists():
+        return ""
+    code = f"import runpy, sys; sys.path.append({str(results)!r}); import workaround; "
+    code += "runpy.run_path(sys.argv[1], run_name='__main__'); print('it came to its end')"
+    cured = from_nothing(case, ["-c", code], work)
+    return f"{cured.wall:.1f} s" if "it came to its end\n" in cured.output else "fails"
+
+
 def whole_diagnoses() -> None:
-    print("| Script | Answer | Starts | Plain run | torchblame | Plain runs |\n|---|---|---|---|---|---|")
+    print("| Script | Answer | Starts | Plain run | torchblame | Plain runs | With the workaround |")
+    print("|---|---|---|---|---|---|---|")
     ratios = []
     for case in sorted(CORPUS.glob("slow/*.py")):
         with tempfile.TemporaryDirectory() as work:
             plain = from_nothing(case, [], Path(work, "plain"))
             ours = from_nothing(case, ["-m", "torchblame", "slow"], Path(work, "ours"))
-            diagnosis = json.loads(Path(work, "ours/job/torchblame-out/diagnosis.json").read_text())
+            results = Path(work, "ours/job/torchblame-out")
+            diagnosis = json.loads((results / "diagnosis.json").read_text())
+            cured = with_workaround(case, results, Path(work, "cured"))
         ratios.append(ours.wall / plain.wall)
         answer = "right" if is_right(case, diagnosis) else f"not the label's: {diagnosis['verdict']}"
-        costs = f"{plain.wall:.1f} s | {ours.wall:.1f} s | {ratios[-1]:.1f}"
+        costs = f"{plain.wall:.1f} s | {ours.wall:.1f} s | {ratios[-1]:.1f} | {cured}"
         print(f"| {case.stem} | {answer} | {diagnosis['probes']} | {costs} |", flush=True)
-    print(f"| geometric mean | | | | | {statistics.geometric_mean(ratios):.1f} |")
+    print(f"| geometric mean | | | | | {statistics.geometric_mean(ratios):.1f} | |")
 
 
 def one_step() -> None:
