@@ -204,3 +204,16 @@ def test_crossref_reports_every_lie(tmp_path, options, reported):
     assert sorted(culprit["name"].split(".")[1] for culprit in diagnosis["culprits"]) == reported
     assert "undeclared mutation" in diagnosis["printed"]
     assert diagnosis["coverage"]["checked"] > 0
+
+
+@pytest.mark.slow
+def test_crossref_does_not_call_a_script_healthy_if_every_op_was_left_out(tmp_path):
+    script = """
+    import torch
+
+    torch.compile(lambda x: x.sin(), backend="aot_eager")(torch.ones(3))
+    """
+    diagnosis = diagnose(tmp_path, script, "crossref", "--ignore", "*")
+    assert diagnosis["verdict"] == "inconclusive"
+    assert "no op was checked" in diagnosis["printed"]
+    assert "Leave out --scope and --ignore" in diagnosis["printed"]
