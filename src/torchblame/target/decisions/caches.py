@@ -20,6 +20,7 @@ from torchblame.model.decisions.plan import STORED_ENTRIES, Caches
 from torchblame.model.decisions.settings import GRAPH_CACHES, Setting
 from torchblame.model.protocol.events import Note, Refused
 from torchblame.model.protocol.places import CACHE_VARIABLE, Places
+from torchblame.target.decisions.builds import building_whole
 from torchblame.target.decisions.settings import current, forced
 from torchblame.target.decisions.switchboard import Switchboard
 from torchblame.target.frontends.doors import Door, hooked
@@ -52,6 +53,7 @@ def hook(board: Switchboard, places: Places) -> Iterator[None]:
     theirs = Path(chosen if chosen and chosen != places.kernels else places.users_cache)
     with ExitStack() as stack:
         stack.enter_context(_compiling_into(places.kernels))
+        stack.enter_context(building_whole())
         stack.enter_context(borrowing_kernels(theirs if as_it_is else Path(places.first_kernels), links=as_it_is))
         with suppress(UnavailableError):
             stack.enter_context(

@@ -54,11 +54,13 @@ def prepare(places: Places) -> None:
     """Does what any compile would do first."""
     for module in ("torchblame.target.decisions.hooks", "torch._inductor.compile_fx", "torch._inductor.codegen.cpp"):
         importlib.import_module(module)
+    from torchblame.target.decisions.builds import building_whole
     from torchblame.target.decisions.caches import borrowing_kernels
 
     # Learning what the CPU can do takes kernels. In the first run's folder, only one process builds each.
     with (
         mock.patch.dict(os.environ, {CACHE_VARIABLE: places.first_kernels}),
+        building_whole(),
         borrowing_kernels(Path(places.users_cache), links=True),
         swallowing("learning what the CPU can do"),
     ):
@@ -69,6 +71,7 @@ def _compile_something(places: Places) -> None:
     """Goes once through all that a compile does, short of building a kernel, which no probe could use."""
     import torch
 
+    from torchblame.target.decisions.builds import building_whole
     from torchblame.target.decisions.caches import borrowing_kernels
 
     def refuse(build: Callable[..., None], lock: str, *args: object) -> None:
@@ -78,6 +81,7 @@ def _compile_something(places: Places) -> None:
 
     layer = torch.nn.Linear(4, 4)
     with (
+        building_whole(),
         borrowing_kernels(Path(places.users_cache), links=True),
         torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1),
         torch._functorch.config.patch(enable_autograd_cache=False),
