@@ -1,12 +1,13 @@
+import os
 import shlex
 from pathlib import Path
 
 import pytest
 import torch
-from torch._inductor.codecache import CppCodeCache
+from torch._inductor.codecache import CppCodeCache, FxGraphCache
 from torch._inductor.cpp_builder import CppBuilder, CppOptions
 
-from torchblame.model.decisions.plan import Plan
+from torchblame.model.decisions.plan import AS_IT_IS, Plan
 from torchblame.target.decisions.hooks import in_force
 from torchblame.target.patching import wrapped
 
@@ -41,9 +42,9 @@ def test_a_kernel_whose_build_was_ended_is_built_by_the_next_probe(places, tmp_p
 
 def test_half_a_precompiled_header_is_not_left_for_the_users_own_runs(places, tmp_path):
     (header := tmp_path / "prefix.h").write_text("int answer();")
-    builder = CppBuilder(str(header), str(header), CppOptions(precompiling=True))
-    built = Path(builder.get_target_file_path())
     with probe(places):
+        builder = CppBuilder(str(header), str(header), CppOptions(precompiling=True))
+        built = Path(builder.get_target_file_path())
         with compiler_that(is_ended_half_way), pytest.raises(KeyboardInterrupt):
             builder.build()
         assert not built.exists()
@@ -52,8 +53,33 @@ def test_half_a_precompiled_header_is_not_left_for_the_users_own_runs(places, tm
     assert built.stat().st_size > 0
 
 
-def test_what_the_job_builds_outside_the_cache_is_written_in_place(places, tmp_path):
-    builder, written = CppBuilder("model", "model.cpp", CppOptions(), output_dir=str(tmp_path / "release")), []
-    with probe(places), compiler_that(written.append):
+@pytest.mark.parametrize("compile_only", [False, True])
+def test_a_build_that_starts_after_its_probe_has_ended_leaves_no_half_either(places, tmp_path, compile_only):
+    with probe(places):
+        folder = Path(places.kernels, tmp_path.name)
+        builder = CppBuilder("queued", "queued.cpp", CppOptions(compile_only=compile_only), output_dir=str(folder))
+    with compiler_that(is_ended_half_way), pytest.raises(KeyboardInterrupt):
         builder.build()
+    assert not Path(builder.get_target_file_path()).exists()
+
+
+def test_what_the_job_builds_outside_the_cache_is_written_in_place(places, tmp_path):
+    written = []
+    with probe(places), compiler_that(written.append):
+        CppBuilder("model", "model.cpp", CppOptions(), output_dir=str(tmp_path / "release")).build()
     assert written == [tmp_path / "release" / "model.so"]
+
+
+def test_an_entry_of_the_users_whose_copying_was_ended_is_copied_again(places, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", places.kernels)
+    (theirs := Path(places.users_cache, "fxgraph", "bc", "abcd")).mkdir(parents=True)
+    (theirs / "entry").write_text("whole")
+
+    def end_half_way(original, source, copy, **kwargs):
+        is_ended_half_way(Path(copy))
+
+    with in_force(AS_IT_IS, places, lambda event: None):
+        with monkeypatch.context() as ended, wrapped("shutil:copyfile", end_half_way), pytest.raises(KeyboardInterrupt):
+            ended.setattr(os, "getpid", lambda: 0)
+            FxGraphCache._get_tmp_dir_for_key("abcd")
+        assert Path(FxGraphCache._get_tmp_dir_for_key("abcd"), "entry").read_text() == "whole"

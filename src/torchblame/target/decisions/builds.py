@@ -6,6 +6,7 @@ to the user's own runs.
 """
 
 import copy
+import functools
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,18 +20,23 @@ _UNFINISHED = ".part"
 
 
 def building_whole() -> Patch:
-    def build(original: Callable[[Any], None], builder: Any) -> None:
-        target = builder.get_target_file_path()
-        if builder._output != f"-o {target}" or not _is_shared(Path(target)):
-            original(builder)
-            return
-        aside = copy.copy(builder)
-        aside._output += _UNFINISHED
-        original(aside)
-        with suppress(FileNotFoundError):  # torch has its own error for a compiler that wrote nothing.
-            os.replace(target + _UNFINISHED, target)
+    """Changes each builder as it is made, since it may wait in a queue until the probe's hooks are gone."""
 
-    return wrapped("torch._inductor.cpp_builder:CppBuilder.build", build)
+    def make(original: Callable[..., None], builder: Any, *args: Any, **kwargs: Any) -> None:
+        original(builder, *args, **kwargs)
+        target = builder.get_target_file_path()
+        if builder._output.endswith(f"-o {target}") and _is_shared(Path(target)):
+            builder.build = functools.partial(_build_aside, builder, target)
+
+    return wrapped("torch._inductor.cpp_builder:CppBuilder.__init__", make)
+
+
+def _build_aside(builder: Any, target: str) -> None:
+    aside = copy.copy(builder)
+    aside._output += _UNFINISHED
+    type(builder).build(aside)
+    with suppress(FileNotFoundError):  # torch has its own error for a compiler that wrote nothing.
+        os.replace(target + _UNFINISHED, target)
 
 
 def _is_shared(target: Path) -> bool:

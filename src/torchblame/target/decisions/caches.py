@@ -167,8 +167,8 @@ def _relocated(cache: str, ours: Path, source: Path | None) -> Iterator[Patch]:
     def folder_for_key(original: Callable[..., str], *args: Any) -> str:
         folder = original(*args)
         if source and not os.path.exists(folder) and not _is_packing():
-            with suppress(OSError):
-                shutil.copytree(source / Path(folder).relative_to(ours), folder)
+            with suppress(OSError):  # Half a copy would hide the user's entry from later runs.
+                os.rename(shutil.copytree(source / Path(folder).relative_to(ours), f"{folder}.{os.getpid()}"), folder)
         return folder
 
     yield wrapped(f"{cache}._get_tmp_dir", lambda original, *args: original(*args) if _is_packing() else str(ours))
