@@ -1,4 +1,5 @@
 import pytest
+from msgspec import structs
 
 from torchblame.driver.report.html import speed_page
 from torchblame.model.diagnosis import Verdict
@@ -21,3 +22,9 @@ def test_the_bars_are_to_scale_and_a_costs_line_leads_into_the_explorer(sample, 
     assert page.locator("#costs h3").first.inner_text().startswith("<b>n</b> changes")
     page.locator("#costs a").last.click()
     assert page.locator("#source [aria-selected=true] .number").all_inner_texts() == [str(last.line)]
+
+
+def test_passes_that_were_not_recorded_are_not_said_to_have_changed_nothing(sample, opened, tmp_path):
+    trace = structs.replace(sample, graphs=tuple(structs.replace(graph, passes=()) for graph in sample.graphs))
+    (path := tmp_path / "report.html").write_bytes(speed_page(SpeedDiagnosis(verdict=Verdict.SLOW, summary="s"), trace))
+    opened(path).get_by_text("No pass was recorded").wait_for(timeout=10_000)

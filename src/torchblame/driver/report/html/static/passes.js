@@ -51,8 +51,9 @@ function passList(graph) {
     return details;
   };
   const idle = [...new Set(runs.filter((run) => !did(run)).map((run) => `${run.name} (${run.phase})`))];
+  const none = runs.length ? `No pass changed the graph of ${graph.function}.` : `No pass was recorded for ${graph.function}.`;
   return [
-    runs.some(did) ? html("div", { class: "card" }, runs.filter(did).map(entry)) : html("p", { class: "quiet" }, `No pass changed the graph of ${graph.function}.`),
+    runs.some(did) ? html("div", { class: "card" }, runs.filter(did).map(entry)) : html("p", { class: "quiet" }, none),
     idle.length > 0 && html("details", {}, html("summary", {}, `${idle.length} changed no op`), html("p", { class: "quiet" }, idle.join(", "))),
   ];
 }
