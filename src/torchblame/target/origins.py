@@ -9,6 +9,7 @@ from typing import Any
 
 from torchblame.model.front_ends import FrontEnd
 from torchblame.model.source import Frame, Source, distinct, pick_sources
+from torchblame.target.replacements import origin_of
 
 MOST_OPS, MOST_LINES = 12, 12
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
@@ -60,7 +61,7 @@ class Graph:
         while links:
             name = links[0].name if links[0].name in self.op_sources else name
             links = links[0].from_node
-        return name or self.anchors.get(meta.get("seq_nr", -1))
+        return name or (self.anchors.get(meta["seq_nr"]) if "seq_nr" in meta else None)
 
     def learn_anchors(self, nodes: Iterable[Any]) -> None:
         for node in nodes:
@@ -76,20 +77,25 @@ class Graph:
 
     def sources_of(self, nodes: Iterable[Any]) -> tuple[Source, ...]:
         """Returns the lines of several nodes: the innermost line of each, then the lines that called those."""
-        return distinct(heads_first([self.sources(_with_own_line(node).meta) for node in nodes]))[:MOST_LINES]
+        return distinct(heads_first([self.sources(origin_of(node)) for node in nodes]))[:MOST_LINES]
 
     def place(self, node: Any) -> str:
         """Returns the most stable name for where a node came from: its op in Dynamo's graph, or else its line."""
-        if anchor := self.anchor(node.meta):
+        # Stored plans and workarounds know a node that has no origin by the op whose sequence number is -1.
+        return self._place(node, {"seq_nr": -1, **node.meta})
+
+    def _place(self, node: Any, meta: Mapping[str, Any]) -> str:
+        if anchor := self.anchor(meta):
             return anchor
-        if node.name in self.op_sources and "val" not in node.meta and node.meta.get("stack_trace") not in self.inside:
+        if node.name in self.op_sources and "val" not in node.meta and meta.get("stack_trace") not in self.inside:
             return str(node.name)
-        return next((f"line{source.line}" for source in self.sources(node.meta)), "-")
+        return next((f"line{source.line}" for source in self.sources(meta)), "-")
 
     def label(self, node: Any) -> str:
         """Returns the node's op and the body or hook that it is in, or what is unusual about its inputs."""
-        unusual = self.inside.get(node.meta.get("stack_trace")) or self.unusual_inputs.get(self.place(node))
-        if kernel := _kernel_in(node) or self.launches.get(self.place(node)):
+        place = self._place(node, node.meta)
+        unusual = self.inside.get(node.meta.get("stack_trace")) or self.unusual_inputs.get(place)
+        if kernel := _kernel_in(node) or self.launches.get(place):
             unusual = f"launch of {kernel}"
         if not unusual and (hook := _IN_HOOK.search(node.meta.get("stack_trace") or "")):
             unusual = f"in the hook {hook[1]}"
@@ -116,12 +122,6 @@ def numbered(name: str, seen: Counter[str], mark: str = "~") -> str:
 def heads_first(groups: Sequence[Sequence[Any]]) -> list[Any]:
     """Returns the first item of each group, and then all the other items."""
     return [item for group in groups for item in group[:1]] + [item for group in groups for item in group[1:]]
-
-
-def _with_own_line(node: Any) -> Any:
-    """Returns the node, or for the `copy_` that writes a mutated input back (it has no line), its value's node."""
-    writes_back = str(node.target) == "aten.copy_.default" and not node.meta.get("from_node")
-    return node.args[1] if writes_back and hasattr(node.args[1], "meta") else node
 
 
 def op_name(node: Any) -> str:

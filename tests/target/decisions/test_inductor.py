@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchblame.model.decisions.decision import layout_id
 from torchblame.model.decisions.kinds import Kind
 from torchblame.model.decisions.plan import Watch
-from torchblame.target.origins import _module_path
+from torchblame.model.source import Source
+from torchblame.target.origins import Graph, _module_path
 
 
 def two_tanh(x):
@@ -236,6 +237,37 @@ def test_writing_a_mutated_input_back_has_the_line_of_the_mutation(under):
     outcome = under(EVERYTHING, lambda: torch.compile(update)(torch.ones(2), torch.ones(2)))[1]
     copy = named(outcome, Kind.LOWERING, "aten.copy_.default")
     assert [source.line for source in copy.source] == [line_of(update, "add_")]
+
+
+def assigns(x, y):
+    first = y.tanh()
+    out = x.sin()
+    out[1] = first
+    out.diagonal().zero_()
+    return out.cos()
+
+
+def sharpens(x, y):
+    first = y.tanh()
+    shares = (x / first.sum()).softmax(-1)
+    return shares.cos()
+
+
+@pytest.mark.parametrize(
+    ("function", "op", "text"),
+    [(assigns, "select_scatter", "out[1] ="), (assigns, "copy_", "zero_"), (sharpens, "amax", "softmax")],
+)
+def test_a_node_that_replaces_another_has_its_line(under, function, op, text):
+    outcome = under(EVERYTHING, lambda: torch.compile(function)(torch.ones(4, 8), torch.ones(8)))[1]
+    made = [each for each in outcome.of(Kind.LOWERING) if each.name == f"aten.{op}.default"]
+    assert {each.source[0].line for each in made} == {line_of(function, text)}
+
+
+def test_a_node_of_unknown_origin_has_no_line_and_keeps_its_stored_name():
+    graph = Graph("f", "f", (), op_sources={"first": (Source("m.py", 1, "first = y.tanh()"),)}, anchors={-1: "first"})
+    node = torch.fx.Graph().call_function(aten.ones.default, ([2],))
+    assert graph.sources_of([node]) == ()
+    assert graph.node_keys([node]) == {node: "first/aten.ones.default"}
 
 
 def test_a_kernel_that_reads_a_view_of_random_numbers_is_not_taken_for_wrong(under, tanh_as_sin):

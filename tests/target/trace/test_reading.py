@@ -91,6 +91,19 @@ def test_a_pattern_opens_on_its_line_and_leads_to_the_users_own_kernel(opened, t
     assert any("h.cos()" in line for line in texts(report, "#source .lit"))
 
 
+def test_an_assignment_to_a_row_leads_to_its_kernel(traced, opened, out):
+    def store(table, x):
+        row = x.tanh()
+        table[1] = row
+        return row.cos()
+
+    traced(lambda: torch.compile(store)(torch.zeros(4, 8), torch.ones(8)))
+    report = opened(out / "report.html")
+    report.locator("#source [role=option]", has_text="table[1] =").click()
+    (kernel,) = texts(report, "#kernels .lit")
+    assert "cpp_fused" in kernel
+
+
 def test_an_op_that_a_pass_left_behind_is_not_painted(opened, tmp_path):
     from torchblame.model.source import Source
     from torchblame.model.trace import FxGraph, Op, OpKind, Part, Trace, TracedGraph

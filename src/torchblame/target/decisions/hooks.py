@@ -33,6 +33,7 @@ from torchblame.target.errors import unbacked
 from torchblame.target.frontends import aot_compile, inductor, torch_compile
 from torchblame.target.frontends.export import hooks as export
 from torchblame.target.patching import Patch, UnavailableError
+from torchblame.target.replacements import noting_replacements
 
 DECISION_HOOKS: dict[str, Callable[[Switchboard], Patch]] = {
     "compiled autograd": capture.hook,
@@ -40,6 +41,7 @@ DECISION_HOOKS: dict[str, Callable[[Switchboard], Patch]] = {
     "statements": statements.hook,
     "higher-order ops": higher_order.hook,
     "the lines in bodies": body_lines.hook,
+    "the lines of replaced nodes": lambda _: noting_replacements(),
     "fake kernels": fake_kernels.hook,
     "shapes": shapes.hook,
     "decompositions": decompositions.hook,

@@ -6,6 +6,7 @@ from typing import Any
 from torchblame.model.trace import OpKind
 from torchblame.target.decisions.dynamo.traits import readable
 from torchblame.target.patching import wrapped
+from torchblame.target.replacements import noting_replacements
 from torchblame.target.trace import fx
 from torchblame.target.trace.recorder import Hooks, RecordedGraph, Recorder
 
@@ -68,6 +69,7 @@ def hooks(recorder: Recorder) -> Hooks:
     yield "AOTAutograd's graphs", wrapped(second_stage, compile_traced, takes=("aot_state", "aot_graph_capture"))
     yield "forward and backward graphs", wrapped(partitioner, partition)
     yield "Inductor's work", wrapped(f"{_COMPILE_FX}:_compile_fx_inner", compile_inner, takes=("gm",))
+    yield "the lines of replaced nodes", noting_replacements()
     yield "post-grad graphs", wrapped("torch._inductor.graph:GraphLowering.run", lower, takes=("self",))
 
 

@@ -10,6 +10,7 @@ from torchblame.model.source import Frame, Owner, Source, owner, source_at
 from torchblame.model.trace import FxGraph, Op, OpKind
 from torchblame.target.origins import frames_in, op_name
 from torchblame.target.patching import resolve
+from torchblame.target.replacements import origin_of
 from torchblame.target.trace.dtypes import retyped
 from torchblame.target.trace.recorder import RecordedGraph
 
@@ -78,8 +79,9 @@ def copied(
             target, kind = subject.inputs.get(node.name, (node.name, kind))
         elif kind is OpKind.CALL:
             is_dynamos = "val" not in node.meta and node.name in subject.origins.op_sources
-            origin = node.name if is_dynamos else subject.origins.anchor(node.meta)
-            if sources := subject.origins.op_sources.get(origin or "") or subject.origins.sources(node.meta):
+            meta = origin_of(node)
+            origin = node.name if is_dynamos else subject.origins.anchor(meta)
+            if sources := subject.origins.op_sources.get(origin or "") or subject.origins.sources(meta):
                 place = places.setdefault(sources, len(places))
         inputs = tuple(dict.fromkeys(read.name for read in state.inputs))
         value = tensor_type(dtypes[node], state.value.shape) if node in dtypes else _value(state.value)
