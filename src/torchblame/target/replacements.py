@@ -9,7 +9,8 @@ from typing import Any
 from torchblame.target.patching import Patch, patches, wrapped
 
 _REPLACED = "torchblame_replaced"
-_ORIGIN_KEYS = ("from_node", "seq_nr", "stack_trace", "nn_module_stack", "fwd_nn_module_stack")
+# Not the stack of modules: it holds classes, and torch drops it before pickling a graph only under its own key.
+_ORIGIN_KEYS = ("from_node", "seq_nr", "stack_trace")
 _PATTERN = "torch._inductor.pattern_matcher:ReplacementPatternEntry.replace_with_graph"
 
 
@@ -18,8 +19,7 @@ def origin_of(node: Any) -> Mapping[str, Any]:
 
     The `copy_` that writes a mutated input back has none, and goes by the node of its value.
     """
-    writes_back = str(node.target) == "aten.copy_.default" and not node.meta.get("from_node")
-    if writes_back and _REPLACED not in node.meta and hasattr(node.args[1], "meta"):
+    if _REPLACED not in node.meta and _writes_back(node):
         node = node.args[1]
     meta: Mapping[str, Any] = node.meta.get(_REPLACED, node.meta)
     return meta
@@ -39,10 +39,27 @@ def noting_replacements() -> Iterator[Patch]:
             _inherit(node, origin)
         return result
 
+    def first_passes(original: Callable[..., Any], gm: Any, *args: Any, **kwargs: Any) -> Any:
+        # They drop the node of `x.copy_(y)`, after which the value that is written back has the line that made `y`.
+        for node in filter(_writes_back, gm.graph.nodes):
+            _note(node, origin_of(node))
+        return original(gm, *args, **kwargs)
+
+    yield wrapped("torch._inductor.compile_fx:_recursive_joint_graph_passes", first_passes, takes=("gm",))
     yield wrapped("torch._inductor.fx_passes.reinplace:graph_call_function", write_to_view, takes=("graph", "fn"))
     yield wrapped(_PATTERN, pattern, takes=("match", "graph"))
 
 
+def _writes_back(node: Any) -> bool:
+    is_bare_copy = str(node.target) == "aten.copy_.default" and not node.meta.get("from_node")
+    return is_bare_copy and len(node.args) > 1 and hasattr(node.args[1], "meta")
+
+
 def _inherit(node: Any, origin: Mapping[str, Any]) -> None:
-    if not any(map(node.meta.get, _ORIGIN_KEYS)):
-        node.meta[_REPLACED] = {key: origin[key] for key in _ORIGIN_KEYS if key in origin}
+    # A `from_node` alone says nothing: when torch tracks provenance, it points into the pattern's own graph.
+    if "seq_nr" not in node.meta and not node.meta.get("stack_trace"):
+        _note(node, origin)
+
+
+def _note(node: Any, origin: Mapping[str, Any]) -> None:
+    node.meta[_REPLACED] = {key: origin[key] for key in _ORIGIN_KEYS if key in origin}

@@ -1,5 +1,7 @@
 """Each switch inside Inductor changes what the compiler does."""
 
+import pickle
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -253,14 +255,40 @@ def sharpens(x, y):
     return shares.cos()
 
 
+def overwrites(x, y):
+    first = y.tanh()
+    value = x.cos() + first
+    x.copy_(value)
+
+
 @pytest.mark.parametrize(
-    ("function", "op", "text"),
-    [(assigns, "select_scatter", "out[1] ="), (assigns, "copy_", "zero_"), (sharpens, "amax", "softmax")],
+    ("function", "op", "text", "provenance"),
+    [
+        (assigns, "select_scatter", "out[1] =", 0),
+        (assigns, "copy_", "zero_", 0),
+        (overwrites, "copy_", "copy_", 0),
+        (sharpens, "amax", "softmax", 0),
+        (sharpens, "amax", "softmax", 1),
+    ],
 )
-def test_a_node_that_replaces_another_has_its_line(under, function, op, text):
-    outcome = under(EVERYTHING, lambda: torch.compile(function)(torch.ones(4, 8), torch.ones(8)))[1]
+def test_a_node_that_replaces_another_has_its_line(under, function, op, text, provenance):
+    with config.patch({"trace.provenance_tracking_level": provenance}):
+        outcome = under(EVERYTHING, lambda: torch.compile(function)(torch.ones(4, 8), torch.ones(8)))[1]
     made = [each for each in outcome.of(Kind.LOWERING) if each.name == f"aten.{op}.default"]
     assert {each.source[0].line for each in made} == {line_of(function, text)}
+
+
+def test_the_origin_of_a_replaced_node_does_not_keep_its_graph_from_being_pickled(under):
+    class Local(torch.nn.Module):
+        def forward(self, x):
+            return sharpens(x, x)
+
+    metas, model = [], torch.nn.Sequential(Local())
+    with config.patch(post_grad_custom_post_pass=lambda graph: metas.extend(node.meta for node in graph.nodes)):
+        under(EVERYTHING, lambda: torch.compile(model)(torch.ones(4, 8)))
+    ours = [meta["torchblame_replaced"] for meta in metas if "torchblame_replaced" in meta]
+    assert ours
+    assert len(pickle.loads(pickle.dumps(ours))) == len(ours)
 
 
 def test_a_node_of_unknown_origin_has_no_line_and_keeps_its_stored_name():

@@ -70,6 +70,14 @@ def test_a_fused_graph_from_source_line_to_kernel_and_its_files(traced, out):
     assert "no-op" in "".join(ElementTree.fromstring(files["ir_pre_fusion.svg"]).itertext())
 
 
+def test_a_copy_that_is_given_its_source_by_name(traced):
+    def store(x, y):
+        return aten.copy_.default(x, src=y.sin())
+
+    graph, _ = only_part(traced(lambda: torch.compile(store)(torch.ones(2), torch.ones(2))))
+    assert "aten.copy_.default" in {op.target for op in graph.dynamo.ops}
+
+
 @pytest.mark.hooks
 def test_a_backward_graph_with_dynamic_shapes(traced):
     def wave(x):
